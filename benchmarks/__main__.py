@@ -5,14 +5,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 
 from benchmarks import arrays, counts, llama_cpp, resources
-from trueno import Device
+from trueno import Device, bench
+from trueno.bench import models
+from trueno.bench.plan import ModelFile, Plan, Scale
+from trueno.bench.report import Engine, Figure, Report, Skipped
 from trueno.cli import bench as command
 from trueno.cli.console import exit_status, warn
-from trueno.errors import UnsupportedError
-from trueno.tools import bench
-from trueno.tools.bench import models
-from trueno.tools.bench.plan import ModelFile, Plan, Scale
-from trueno.tools.bench.report import Engine, Figure, Report, Skipped
+from trueno.core.errors import UnsupportedError
 
 REAL_MODEL = "smolwide-q4_k_m"
 _NEED_A_MODEL = {*models.SECTIONS, *resources.MODEL_SECTIONS}

@@ -7,10 +7,10 @@ from types import ModuleType
 import numpy as np
 
 from trueno import Device
-from trueno.tools.bench.kernels import product_figures, rotation_length
-from trueno.tools.bench.plan import Plan
-from trueno.tools.bench.report import Engine, Figure, Skipped
-from trueno.tools.bench.timing import steady_seconds
+from trueno.bench.kernels import product_figures, rotation_length
+from trueno.bench.plan import Plan
+from trueno.bench.report import Engine, Figure, Skipped
+from trueno.bench.timing import steady_seconds
 
 
 def measure(devices: Sequence[Device], plan: Plan) -> Iterator[Figure | Skipped]:

@@ -9,12 +9,12 @@ from pathlib import Path
 from types import ModuleType
 
 import trueno
+from trueno.bench.models import decode_step
+from trueno.bench.overheads import feed_forward
+from trueno.bench.report import Engine, Figure
+from trueno.check.random_batch import RandomBatch
 from trueno.cli.options import configuration
 from trueno.llm.synthetic import write_random_model
-from trueno.tools.bench.models import decode_step
-from trueno.tools.bench.overheads import feed_forward
-from trueno.tools.bench.report import Engine, Figure
-from trueno.tools.random_batch import RandomBatch
 
 _PROMPT_TOKENS, _CONTEXT = 16, 128
 

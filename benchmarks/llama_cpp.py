@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 
 from tests.support import LLAMA_CPP
 from trueno import Device
-from trueno.errors import DeviceError, MissingFileError, TruenoError
+from trueno.bench.models import RATE, prompt_name, sequences_name
+from trueno.bench.plan import ModelFile, Plan
+from trueno.bench.report import Engine, Figure, Skipped, or_skipped
+from trueno.core.errors import DeviceError, MissingFileError, TruenoError
 from trueno.runtime.driver import DeviceInfo
-from trueno.tools.bench.models import RATE, prompt_name, sequences_name
-from trueno.tools.bench.plan import ModelFile, Plan
-from trueno.tools.bench.report import Engine, Figure, Skipped, or_skipped
 
 _APIS = {"wgpu": "Vulkan", "cuda": "CUDA"}
 _DEVICE_LINE = re.compile(r"^\s*((Vulkan|CUDA)\d+): (.+) \(\d+ MiB", re.MULTILINE)

@@ -11,13 +11,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import trueno
-from trueno.errors import DeviceError
-from trueno.llm.gguf_file import GgufFile
+from trueno.bench.plan import ModelFile, Plan
+from trueno.bench.report import Engine, Figure, Skipped, or_skipped
+from trueno.bench.timing import seconds_of, warm_median
+from trueno.core.errors import DeviceError
+from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.synthetic import SHAPES, write_random_model
-from trueno.llm.tokenizer import Tokenizer
-from trueno.tools.bench.plan import ModelFile, Plan
-from trueno.tools.bench.report import Engine, Figure, Skipped, or_skipped
-from trueno.tools.bench.timing import seconds_of, warm_median
+from trueno.llm.text.tokenizer import Tokenizer
 
 MODEL_SECTIONS = ("memory", "growth")
 SECTIONS = (*MODEL_SECTIONS, "vocabulary")

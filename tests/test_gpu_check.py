@@ -77,7 +77,9 @@ def test_it_runs_without_plugins_and_names_the_packages_that_it_missed(check):
         test_memory="import psutil",
         test_mixed=PLAIN
         + """
-from hypothesis import given, settings, strategies
+from hypothesis import given
+from hypothesis import settings
+from hypothesis import strategies
 @settings(max_examples=3)
 @given(strategies.integers())
 def test_property(n): assert False

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import trueno
 from trueno.backends.selection import DeviceList
+from trueno.llm.engine.scheduler import ModelStats
 from trueno.llm.model import Options
-from trueno.llm.scheduler import ModelStats
-from trueno.llm.tokenizer import Tokenizer
+from trueno.llm.text.tokenizer import Tokenizer
 from trueno.runtime.device import DeviceStats
 from trueno.runtime.driver import DeviceInfo
 from trueno.runtime.profile import KernelTime, Profile

@@ -7,8 +7,8 @@ from trueno import llm
 from trueno._version import __version__
 from trueno.backends.selection import adopt_device, list_devices, open_device
 from trueno.batch import BufferId, GpuCommandBatch
-from trueno.config import Config
-from trueno.errors import TruenoError
+from trueno.core.config import Config
+from trueno.core.errors import TruenoError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.custom import CustomOp, Kernel
 from trueno.graph.dispatch import KernelDispatch, execute_graph

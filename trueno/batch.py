@@ -7,7 +7,7 @@ from typing import Any, cast
 from numpy.typing import NDArray
 
 from trueno.backends.selection import given_or_default
-from trueno.errors import InvalidTypeError, InvalidValueError, StateError
+from trueno.core.errors import InvalidTypeError, InvalidValueError, StateError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.drawing import Drawing
 from trueno.graph.methods import OpMethods

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.cli.support import ON_NUMPY
-from tests.tools.support import TINY_SCALE
-from trueno.tools.bench.plan import Scale
+from tests.support.tools import TINY_SCALE
+from trueno.bench.plan import Scale
 
 
 @pytest.fixture(autouse=True)

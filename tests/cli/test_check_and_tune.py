@@ -3,10 +3,10 @@ from functools import partial
 import pytest
 
 import trueno
-from tests.tools.support import TINY_SIZES, break_kernel
+from tests.support.tools import TINY_SIZES, break_kernel
+from trueno.check.cases import all_cases
 from trueno.cli import check, tune
-from trueno.tools.cases import all_cases
-from trueno.tools.tune import Tuner
+from trueno.tune.search import Tuner
 
 ON_WGPU = ("--backend", "wgpu")
 

@@ -5,7 +5,7 @@ import pytest
 
 import trueno
 from tests.cli.support import ON_NUMPY, PATIENCE, library_answer, started, user
-from trueno.tools.prompt_files import IN_FLIGHT, ResultFile
+from trueno.cli.prompt_files import IN_FLIGHT, ResultFile
 
 LINES = [
     '"one"',

@@ -11,10 +11,15 @@ import pytest
 
 from tests.llm.checkpoints import edit_json, save_model
 from tests.support import llama_cpp
-from trueno.errors import FileAccessError, InvalidValueError, MissingFileError, MissingPackageError
+from trueno.core.errors import (
+    FileAccessError,
+    InvalidValueError,
+    MissingFileError,
+    MissingPackageError,
+)
 from trueno.llm import sources
-from trueno.llm.convert import convert
-from trueno.llm.gguf_file import GgufFile
+from trueno.llm.convert.weights import convert
+from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.sources import resolve_model
 from trueno.llm.synthetic import write_random_model
 

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import llama_cpp
 from tests.support.reference import PROSE, mean_kl, reference_logits
-from trueno.errors import TruenoError
-from trueno.llm.gguf_file import GgufFile
-from trueno.llm.hyperparameters import read_hyperparameters
+from trueno.core.errors import TruenoError
+from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.models.hyperparameters import read_hyperparameters
 from trueno.llm.synthetic import SHAPES, write_random_model
 from trueno.quant.formats import FORMATS
 

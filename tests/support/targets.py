@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import trueno
-from trueno.backends import tiles
+from trueno.kernels import tiles
 
 HARDWARE_ONLY = os.environ.get("TRUENO_TEST_HARDWARE") == "1"
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from trueno.config import Config, resolve_config
-from trueno.errors import DeviceError, InvalidTypeError, TruenoError
+from trueno.core.config import Config, resolve_config
+from trueno.core.errors import DeviceError, InvalidTypeError, TruenoError
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
 

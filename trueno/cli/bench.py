@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from trueno import bench
+from trueno.bench import chart, models
+from trueno.bench.plan import ModelFile, Plan, Scale, generated_model
+from trueno.bench.report import Figure, Report, Skipped
 from trueno.cli import options
 from trueno.cli.console import note
-from trueno.errors import InvalidValueError
-from trueno.files import atomic_path
-from trueno.llm.gguf_file import GgufFile
+from trueno.core.errors import InvalidValueError
+from trueno.core.files import atomic_path
+from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.sources import resolve_model
 from trueno.llm.synthetic import SHAPES
 from trueno.runtime.device import Device
-from trueno.tools import bench
-from trueno.tools.bench import chart, models
-from trueno.tools.bench.plan import ModelFile, Plan, Scale, generated_model
-from trueno.tools.bench.report import Figure, Report, Skipped
 
 
 def add_arguments(parser: ArgumentParser, sections: Sequence[str] = bench.SECTIONS) -> None:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from trueno.cli import options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line
-from trueno.errors import InvalidValueError
+from trueno.cli.conversation import Conversation
+from trueno.core.errors import InvalidValueError
 from trueno.llm.model import Options
-from trueno.tools.conversation import Conversation
 
 
 def add_arguments(parser: ArgumentParser) -> None:

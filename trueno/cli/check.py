@@ -5,11 +5,11 @@ from argparse import ArgumentParser, Namespace
 from itertools import groupby
 
 from trueno.backends.selection import open_device
+from trueno.check.cases import all_cases
+from trueno.check.compare import Outcome, check
+from trueno.check.environment import describe_device, describe_host
 from trueno.cli import options
 from trueno.cli.console import warn
-from trueno.tools.cases import all_cases
-from trueno.tools.check import Outcome, check
-from trueno.tools.environment import describe_device, describe_host
 
 _ROW = "{:<12}  {:>6}  {:>6}  {:>11}  {}"
 

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable
 
-from trueno.errors import TruenoError
+from trueno.core.errors import TruenoError
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141

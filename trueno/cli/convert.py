@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from trueno.cli import options
 from trueno.cli.console import note
-from trueno.llm.convert import convert
+from trueno.llm.convert.weights import convert
 
 
 def add_arguments(parser: ArgumentParser) -> None:

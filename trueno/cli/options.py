@@ -9,11 +9,11 @@ from typing import cast
 
 from trueno.backends.selection import open_device
 from trueno.cli.console import warn
-from trueno.config import BACKENDS, Config, resolve_config
-from trueno.llm.mixes import FILE_TYPES
+from trueno.core.config import BACKENDS, Config, resolve_config
+from trueno.llm.convert.mixes import FILE_TYPES
+from trueno.llm.engine.sampling import Sampling
 from trueno.llm.model import DEFAULT_CONTEXT, Model, Options, load
-from trueno.llm.sampling import Sampling
-from trueno.llm.stopping import StopStrings
+from trueno.llm.text.stopping import StopStrings
 
 MODEL_HELP = "a GGUF file, a safetensors folder, or OWNER/NAME[:Q4_K_M] on the Hugging Face hub"
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from trueno.cli import options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line, warn
-from trueno.errors import InvalidValueError
+from trueno.cli.conversation import as_messages
+from trueno.cli.prompt_files import Line, PromptFile, ResultFile, answer_all
+from trueno.core.errors import InvalidValueError
+from trueno.core.optional import require
 from trueno.llm.model import DEFAULT_MAX_TOKENS, Model, Options
-from trueno.llm.optional import require
-from trueno.llm.tokenizer import Prompt
-from trueno.tools.conversation import as_messages
-from trueno.tools.prompt_files import Line, PromptFile, ResultFile, answer_all
+from trueno.llm.text.tokenizer import Prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:

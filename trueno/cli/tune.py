@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from trueno.backends.selection import open_device
+from trueno.check.environment import settings
 from trueno.cli import options
-from trueno.tools.environment import settings
-from trueno.tools.tune import Tuner
+from trueno.tune.search import Tuner
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from trueno.errors import InvalidTypeError, InvalidValueError
+from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.graph.drawing import Drawing
 from trueno.graph.methods import OpMethods
 from trueno.graph.node import NodeId, OpParams, Resident, TensorNode, TensorOp

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from trueno.errors import InvalidValueError
+from trueno.core.errors import InvalidValueError
 from trueno.graph.node import NodeId, Resident
 
 #: Tokens in a page. Sixteen 16-byte pieces of a key make one coalesced 256-byte run.

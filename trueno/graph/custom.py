@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trueno.errors import InvalidTypeError, InvalidValueError
+from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.graph.node import whole_number
 
 

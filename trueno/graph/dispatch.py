@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trueno.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.node import TensorNode, TensorOp
 from trueno.graph.table import OPS

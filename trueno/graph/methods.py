@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from trueno.errors import InvalidTypeError, InvalidValueError
+from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.graph.cache import CacheView
 from trueno.graph.custom import CustomOp
 from trueno.graph.node import NodeId, OpParams, Resident, real_number, whole_number

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Self
 
-from trueno.errors import InvalidTypeError
+from trueno.core.errors import InvalidTypeError
 from trueno.quant.host import Shape
 from trueno.quant.tensor import HostTensor
 

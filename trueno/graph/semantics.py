@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.errors import OutOfRangeError
+from trueno.core.errors import OutOfRangeError
 from trueno.graph.cache import PADDING, PAGE_TOKENS, ROPE_POSITIONS, CacheSettings, Rotary
 from trueno.graph.node import OpParams
 from trueno.graph.shapes import slice_range

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from trueno.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
+from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from trueno.graph.cache import Rotary
 from trueno.graph.node import OpParams, TensorNode
 from trueno.quant.host import Shape, as_shape

@@ -11,20 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.backends.selection import given_or_default
-from trueno.errors import InvalidTypeError, InvalidValueError, StateError
+from trueno.core.errors import InvalidTypeError, InvalidValueError, StateError
 from trueno.graph.cache import PAGE_TOKENS, ROPE_POSITIONS
 from trueno.graph.node import whole_number
-from trueno.llm.engine import Engine
-from trueno.llm.gguf_file import GgufFile
-from trueno.llm.hyperparameters import read_hyperparameters
-from trueno.llm.pages import PagePool
-from trueno.llm.reading import blaming
-from trueno.llm.requests import Completion, Generation, Piece, Request, Scoring
-from trueno.llm.sampling import Sampler, Sampling
-from trueno.llm.scheduler import ModelStats, Scheduler
+from trueno.llm.engine.pages import PagePool
+from trueno.llm.engine.requests import Completion, Generation, Piece, Request, Scoring
+from trueno.llm.engine.sampling import Sampler, Sampling
+from trueno.llm.engine.scheduler import ModelStats, Scheduler
+from trueno.llm.engine.steps import Engine
+from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.files.reading import blaming
+from trueno.llm.models.hyperparameters import read_hyperparameters
 from trueno.llm.sources import resolve_model
-from trueno.llm.stopping import StopStrings
-from trueno.llm.tokenizer import Prompt, Tokenizer
+from trueno.llm.text.stopping import StopStrings
+from trueno.llm.text.tokenizer import Prompt, Tokenizer
 from trueno.runtime.device import Device
 from trueno.runtime.memory import ceil_div
 

@@ -5,12 +5,17 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from trueno.errors import InvalidValueError
-from trueno.files import atomic_path, cache_directory, file_errors
-from trueno.llm.checkpoint import SETTINGS_FILES, weight_files
-from trueno.llm.convert import CONVERTER_VERSION, convert_folder, fetch_checkpoint, model_name
-from trueno.llm.hub import Repository, Source, local_path
-from trueno.llm.mixes import file_type
+from trueno.core.errors import InvalidValueError
+from trueno.core.files import atomic_path, cache_directory, file_errors
+from trueno.llm.convert.mixes import file_type
+from trueno.llm.convert.weights import (
+    CONVERTER_VERSION,
+    convert_folder,
+    fetch_checkpoint,
+    model_name,
+)
+from trueno.llm.files.checkpoint import SETTINGS_FILES, weight_files
+from trueno.llm.files.hub import Repository, Source, local_path
 
 
 def resolve_model(source: Source, quantize: str | None = None, progress: bool = False) -> Path:

@@ -11,10 +11,10 @@ import numpy as np
 from gguf.constants import TokenType
 from gguf.vocab import bytes_to_unicode
 
-from trueno.errors import InvalidValueError
-from trueno.llm.architecture import ModelShape
-from trueno.llm.gguf_writer import write_model
-from trueno.llm.mixes import MIX
+from trueno.core.errors import InvalidValueError
+from trueno.llm.convert.gguf_writer import write_model
+from trueno.llm.convert.mixes import MIX
+from trueno.llm.models.architecture import ModelShape
 from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import weight_format
 from trueno.quant.host import Shape

@@ -8,7 +8,7 @@ import numpy as np
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
-from trueno.errors import InvalidTypeError, InvalidValueError
+from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.quant.formats import weight_format
 from trueno.quant.host import Shape, as_shape
 

@@ -5,7 +5,7 @@ from math import prod
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from trueno.errors import InvalidValueError, UnsupportedError
+from trueno.core.errors import InvalidValueError, UnsupportedError
 
 
 @dataclass(frozen=True)

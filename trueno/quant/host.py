@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, TruenoError
+from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, TruenoError
 
 Shape = tuple[int, ...]
 

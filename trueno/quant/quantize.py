@@ -3,7 +3,7 @@
 import gguf.quants
 import numpy as np
 
-from trueno.errors import InvalidValueError, UnsupportedError
+from trueno.core.errors import InvalidValueError, UnsupportedError
 from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import WeightFormat, weight_format
 from trueno.quant.host import Shape, as_float32, as_numbers

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trueno.errors import InvalidValueError
+from trueno.core.errors import InvalidValueError
 from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import WeightFormat, weight_format
 from trueno.quant.host import as_shape

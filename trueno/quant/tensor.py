@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.errors import InvalidValueError
+from trueno.core.errors import InvalidValueError
 from trueno.quant.array import QuantizedArray
 from trueno.quant.host import as_float32, as_int32
 from trueno.quant.quantize import quantize

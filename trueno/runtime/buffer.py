@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from trueno.errors import InvalidValueError, OutOfMemoryError, UnsupportedError
+from trueno.core.errors import InvalidValueError, OutOfMemoryError, UnsupportedError
 from trueno.graph.node import Resident
 from trueno.quant.host import Shape
 from trueno.quant.tensor import PLAIN_TYPES

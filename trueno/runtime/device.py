@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.config import Config
-from trueno.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
+from trueno.core.config import Config
+from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.dispatch import fitted
 from trueno.graph.node import TensorNode

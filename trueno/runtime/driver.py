@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.errors import UnsupportedError
+from trueno.core.errors import UnsupportedError
 from trueno.graph.custom import Kernel
 from trueno.quant import layout
 from trueno.quant.array import QuantizedArray

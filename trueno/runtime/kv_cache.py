@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trueno.errors import InvalidValueError
+from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import PAGE_TOKENS, CacheSettings, CacheView, Rotary
 from trueno.graph.node import NodeId, real_number, whole_number
 from trueno.runtime.buffer import Buffer

@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from trueno.errors import StateError
+from trueno.core.errors import StateError
 from trueno.runtime.worker import Worker
 
 #: Kernels load 16 bytes at a time, so every allocation is a whole number of those.

@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from trueno.files import atomic_path
+from trueno.core.files import atomic_path
 from trueno.runtime.driver import DeviceInfo, Launch
 from trueno.runtime.tables import aligned
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trueno.errors import InvalidTypeError, InvalidValueError
+from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.graph.dispatch import walk
 from trueno.graph.drawing import Drawing
 from trueno.graph.fusion import fuse, prune
@@ -201,3 +201,14 @@ class Program:
 
     def _repr_markdown_(self) -> str:
         return self.draw()._repr_markdown_()
+
+
+class Plan:
+    """What front ends use of a program."""
+
+    def __init__(self, program: Program) -> None:
+        self.start, self.outputs = program._start, program._outputs
+
+
+def plan_of(program: Program) -> Plan:
+    return Plan(program)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.graph.custom import Kernel
 from trueno.graph.dispatch import KernelDispatch
 from trueno.graph.node import TensorNode, whole_number

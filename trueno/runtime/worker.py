@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from trueno.errors import StateError
+from trueno.core.errors import StateError
 
 T = TypeVar("T")
 

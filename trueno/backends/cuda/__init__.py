@@ -2,7 +2,7 @@
 
 from trueno.backends.cuda.devices import find_devices
 from trueno.backends.cuda.dispatch import CudaDispatch
-from trueno.config import Config
+from trueno.core.config import Config
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
 

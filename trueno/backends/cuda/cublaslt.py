@@ -12,7 +12,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from trueno.errors import DeviceError, MissingPackageError
+from trueno.core.errors import DeviceError, MissingPackageError
 from trueno.runtime.driver import Launch
 
 _INSTALL = "pip install 'trueno[fp8]', or 'trueno[fp8-cuda13]' for CUDA 13"

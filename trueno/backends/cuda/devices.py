@@ -4,7 +4,7 @@ import importlib
 from dataclasses import dataclass
 from typing import Any, Self
 
-from trueno.errors import DeviceError
+from trueno.core.errors import DeviceError
 from trueno.runtime.driver import DeviceInfo
 
 _INSTALL = "pip install 'trueno[cuda]', or 'trueno[cuda13]' for CUDA 13"

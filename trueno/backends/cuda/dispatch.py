@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from trueno.backends.cuda.fp8 import Fp8Lowering
-from trueno.backends.lowering.attention import SPLIT_FROM, heads_to_share
-from trueno.backends.lowering.products import GemvShape, Matrix
-from trueno.backends.lowering.reductions import row_threads
-from trueno.backends.tiles import tiles_of
 from trueno.graph.cache import PAGE_TOKENS
+from trueno.kernels.lowering.attention import SPLIT_FROM, heads_to_share
+from trueno.kernels.lowering.products import GemvShape, Matrix
+from trueno.kernels.lowering.reductions import row_threads
+from trueno.kernels.tiles import tiles_of
 from trueno.runtime.memory import ceil_div
 
 _WARP = 32

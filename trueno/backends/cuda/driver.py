@@ -16,8 +16,8 @@ from trueno.backends.cuda.memory import Allocator, Block, is_out_of_memory
 from trueno.backends.cuda.pipeline import Pipeline
 from trueno.backends.cuda.recording import Bindable, Recording, wait_for_every_stream
 from trueno.backends.cuda.transfers import Downloads, Uploads
-from trueno.config import Config
-from trueno.errors import DeviceError, OutOfMemoryError
+from trueno.core.config import Config
+from trueno.core.errors import DeviceError, OutOfMemoryError
 from trueno.graph.custom import Kernel
 from trueno.quant.host import Shape
 from trueno.runtime.driver import Bytes, Copy, DeviceInfo, Driver, Launch, Limits

@@ -10,10 +10,10 @@ from weakref import WeakSet
 import numpy as np
 
 from trueno.backends.cuda.devices import Gpu
-from trueno.backends.lowering import GpuDispatch
-from trueno.backends.lowering.products import Activations, Matrix
-from trueno.errors import DeviceError, UnsupportedError
+from trueno.core.errors import DeviceError, UnsupportedError
 from trueno.graph.builder import ComputeGraph
+from trueno.kernels.lowering import GpuDispatch
+from trueno.kernels.lowering.products import Activations, Matrix
 from trueno.quant.layout import plane_groups
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from trueno.backends.cuda.memory import Block
-from trueno.errors import InvalidTypeError, InvalidValueError
+from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.quant.host import Shape
 from trueno.quant.tensor import PLAIN_TYPES
 from trueno.runtime.memory import ALIGNMENT

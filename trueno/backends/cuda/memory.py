@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 
-from trueno.errors import OutOfMemoryError
+from trueno.core.errors import OutOfMemoryError
 
 # cudaFree waits for the whole device, so the outputs that a loop makes and drops are reused.
 _SPARE_BYTES = 64 << 20

@@ -7,7 +7,7 @@ from functools import partial
 import cupy
 
 from trueno.backends.cuda.signature import Signature
-from trueno.errors import CompileError
+from trueno.core.errors import CompileError
 from trueno.graph.custom import Kernel
 from trueno.runtime.driver import Launch
 from trueno.runtime.shaders import Shader

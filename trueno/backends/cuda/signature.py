@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from trueno.errors import CompileError, InvalidValueError
+from trueno.core.errors import CompileError, InvalidValueError
 from trueno.graph.custom import Kernel
 from trueno.runtime.driver import Launch
 

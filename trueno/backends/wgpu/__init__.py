@@ -1,10 +1,10 @@
 """The wgpu backend: Vulkan, Metal, DirectX 12 and OpenGL."""
 
-from trueno.backends.lowering import GpuDispatch
 from trueno.backends.wgpu import adapters
 from trueno.backends.wgpu.adapters import find_devices
 from trueno.backends.wgpu.driver import WgpuDriver
-from trueno.config import Config
+from trueno.core.config import Config
+from trueno.kernels.lowering import GpuDispatch
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import wgpu
 
-from trueno.config import Config
-from trueno.errors import DeviceError, InvalidTypeError
+from trueno.core.config import Config
+from trueno.core.errors import DeviceError, InvalidTypeError
 from trueno.runtime.driver import DeviceInfo
 
 _TYPE_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}

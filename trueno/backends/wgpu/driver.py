@@ -16,7 +16,7 @@ import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from trueno.backends.wgpu.pipeline import Pipeline, compile_pipeline
-from trueno.errors import DeviceError, InvalidValueError, OutOfMemoryError, UnsupportedError
+from trueno.core.errors import DeviceError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from trueno.graph.custom import Kernel
 from trueno.quant.host import Shape
 from trueno.quant.tensor import PLAIN_TYPES

@@ -8,7 +8,7 @@ from typing import Any
 
 import wgpu
 
-from trueno.errors import CompileError, InvalidValueError
+from trueno.core.errors import CompileError, InvalidValueError
 from trueno.graph.custom import Kernel
 from trueno.runtime.shaders import Shader, shader_folder
 

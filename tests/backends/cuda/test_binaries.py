@@ -1,0 +1,94 @@
+"""What ptxas makes of the kernels, which the simulator cannot show."""
+
+import pytest
+
+import trueno
+from tests.backends.cuda.binaries import compiled
+from tests.backends.cuda.plans import layer, planned, product
+from tests.support import targets
+from trueno.backends.cuda.fp8 import FP8_MATMUL
+from trueno.quant.formats import FORMATS
+from trueno.runtime.shaders import Shader, shader_folder
+
+QUANTIZED = [name for name, form in FORMATS.items() if form.is_quantized]
+# Benchmarks and the profiler launch these themselves.
+TOOLS = {Shader.of("delay", 1), Shader.of("read_all", 256, LOADS=8, ADJACENT=True)}
+
+
+def kernels(device, build, architecture=90):
+    return list(dict.fromkeys(launch.kernel for launch in planned(device, build, architecture)))
+
+
+def every_op(device):
+    cache = trueno.KvCache(device, 16, kv_heads=1, head_dim=64)
+
+    def build(g, tensor):
+        x, gamma, ids = tensor((40, 256)), tensor((256,)), tensor((40,), "i32")
+        pages = tensor((128,), "i32")
+        steps = [(tensor((n, 64)), cache.at(tensor((n,), "i32"), pages)) for n in (1, 40)]
+        return [
+            *(g.gelu(g.add(x, gamma)), g.transpose(x), g.argmax(x), g.softmax(x), g.rope(x, ids)),
+            *(g.layer_norm(x, gamma, gamma), g.matmul(x, tensor((256, 64)))),
+            *(g.attention(q, q, q, cache=view) for q, view in steps),
+            *(g.mul_mat(x, tensor((64, 256), dtype)) for dtype in ("q4_k", "q2_k")),
+            g.get_rows(tensor((64, 256), "q6_k"), ids),
+        ]
+
+    return build
+
+
+def with_every_format(gemv, formats):
+    """One GEMV can serve any number of matrices, so one compilation covers all their decoders."""
+    matrices = tuple((f"w{number}", name, ("out",)) for number, name in enumerate(formats))
+    return Shader.of("gemv", gemv.threads, **{**dict(gemv.defines), "MATRICES": matrices})
+
+
+@pytest.mark.parametrize("architecture", [61, 75, 80, 86, 89, 90, 120])
+def test_every_kernel_and_format_compiles(cuda, monkeypatch, architecture):
+    found = {*TOOLS, *kernels(cuda, every_op(cuda), architecture)}
+    for formats in (QUANTIZED, [name for name in FORMATS if name not in QUANTIZED]):
+        (gemv,) = kernels(cuda, product(formats[0], 1, 64, 256), architecture)
+        found.add(with_every_format(gemv, formats))
+    expected = {path.stem for path in shader_folder("cuda").glob("*.cu")}
+    if architecture >= 89:
+        monkeypatch.setattr("trueno.backends.cuda.fp8._probe", lambda device: None)
+        with targets.open_target("cuda", fp8=True) as device:
+            found |= {*kernels(device, product("q4_k", 5, 64, 256), architecture)} - {FP8_MATMUL}
+    else:
+        expected -= {"fp8_convert", "fp8_finish"}
+    assert {kernel.name for kernel in found} == expected
+    for kernel in found:
+        assert compiled(kernel, architecture).path.stat().st_size
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("model", "tokens"),
+    [("qwen2.5-1.5b", 1), ("qwen2.5-1.5b", 8), ("llama-2-7b", 1), ("llama-2-7b", 512)],
+)
+def test_no_kernel_of_a_layer_spills(cuda, architecture, model, tokens):
+    for kernel in kernels(cuda, layer(cuda, model, tokens), architecture):
+        resources = compiled(kernel, architecture).resources
+        assert resources["STACK"] == resources["LOCAL"] == 0, kernel
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_q4_k_gemv_streams_16_byte_loads_into_dp4a(cuda, architecture):
+    (gemv,) = kernels(cuda, product("q4_k", 1, 4096, 4096), architecture)
+    binary = compiled(gemv, architecture)
+    # Eight units, each with its header, are all requested before the first is used.
+    streamed = [i for i, op in enumerate(binary.instructions) if op.startswith("LDG.E.EF")]
+    assert [binary.instructions[i] for i in streamed] == ["LDG.E.EF.128"] * 16
+    assert not any(op.startswith("IDP") for op in binary.instructions[streamed[0] : streamed[-1]])
+    assert binary.count(r"IDP\.4A") >= 8 * 8
+    assert binary.resources["REG"] <= 128
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("dtype", QUANTIZED)
+def test_the_gemm_runs_on_tensor_cores_and_does_not_spill(cuda, architecture, dtype):
+    _, gemm = kernels(cuda, product(dtype, 512, 4096, 4096), architecture)
+    binary = compiled(gemm, architecture)
+    assert binary.resources["STACK"] == binary.resources["LOCAL"] == 0
+    assert binary.count("IMMA") >= 8
+    assert not binary.count(r"IDP\.4A")

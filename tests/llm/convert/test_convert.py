@@ -1,0 +1,374 @@
+"""A converted model computes what transformers computes, and llama.cpp opens it."""
+
+import json
+import random
+import shutil
+import struct
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+from tests.llm import vocabularies
+from tests.llm.checkpoints import (
+    VOCAB_SIZE,
+    edit_json,
+    save_byte_pairs,
+    save_model,
+    save_sentence_pieces,
+)
+from tests.support import llama_cpp
+from tests.support.models import checkpoint, real_model
+from tests.support.reference import PROSE, mean_kl, perplexity, reference_logits
+from trueno.core.errors import FileAccessError, InvalidValueError, TruenoError, UnsupportedError
+from trueno.llm.convert.mixes import FILE_TYPES
+from trueno.llm.convert.weights import convert
+from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.models.hyperparameters import read_hyperparameters
+from trueno.llm.text.tokenizer import Tokenizer
+
+TEXT = vocabularies.AWKWARD_TEXT.partition("naïve")[0] + "é 🦙 zebra"
+
+
+def rope(rope_type, **settings):
+    parameters = {"rope_type": rope_type, "rope_theta": 5e4, "factor": 4.0, **settings}
+    return {"rope_parameters": parameters, "max_position_embeddings": 256}
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+MODELS = {
+    "llama": {},
+    "llama, tied, bf16": {"tie_word_embeddings": True, "dtype": "bfloat16"},
+    "llama with biases": {"attention_bias": True, "mlp_bias": True},
+    "llama 3": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    "linear": rope("linear"),
+    "mistral, f16": {"model_type": "mistral", "dtype": "float16", "head_dim": 32},
+    "qwen2, sharded": {"model_type": "qwen2", "shard_size": "100KB"},
+    "qwen2 with yarn": {"model_type": "qwen2", **rope("yarn", **ORIGINAL)},
+    "yarn with a magnitude": rope("yarn", attention_factor=0.9, **ORIGINAL),
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_model(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def converted(folder, kind=None):
+    return GgufFile.open(convert(folder, folder.parent / "out.gguf", kind))
+
+
+@pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
+def test_logits_match_transformers(tmp_path, settings):
+    model = save_model(tmp_path / "model", **settings)
+    file = converted(tmp_path / "model", "f32")
+    ids, from_llama_cpp = llama_cpp.logits(file.path, TEXT)
+    expected = model(torch.tensor([ids])).logits[0].numpy()
+    np.testing.assert_allclose(reference_logits(file.path, ids), expected, atol=2e-4)
+    assert mean_kl(expected, from_llama_cpp) < 1e-4
+    assert read_hyperparameters(file).vocab_size == VOCAB_SIZE
+    assert ("output.weight" in file.tensors) != model.config.tie_word_embeddings
+
+
+def test_the_older_layout_of_rope_settings_means_the_same(tmp_path):
+    save_model(folder := tmp_path / "model", **rope("yarn", **ORIGINAL))
+    expected = read_hyperparameters(converted(folder))
+    scaling = {"type": "yarn", "factor": 4, **ORIGINAL}
+    edit_json(folder / "config.json", rope_parameters=None, rope_theta=50000, rope_scaling=scaling)
+    assert read_hyperparameters(converted(folder)) == expected
+
+
+def test_a_sliding_window_limits_the_context(tmp_path):
+    save_model(tmp_path / "model", "mistral", sliding_window=48)
+    assert read_hyperparameters(converted(tmp_path / "model")).trained_context == 48
+
+
+@pytest.mark.parametrize("kind", FILE_TYPES)
+def test_llama_cpp_runs_every_type(tmp_path, kind):
+    model = save_model(tmp_path / "model", intermediate_size=256)
+    file = converted(tmp_path / "model", kind.upper())
+    ids, logits = llama_cpp.logits(file.path, TEXT)
+    assert mean_kl(model(torch.tensor([ids])).logits[0].numpy(), logits) < 0.2
+    assert file.tensors["blk.0.ffn_down.weight"].dtype == kind.removesuffix("_m")
+    assert file.tensors["output_norm.weight"].dtype == "f32"
+
+
+def formats(path):
+    return {name: tensor.dtype for name, tensor in GgufFile.open(path).tensors.items()}
+
+
+@pytest.mark.parametrize(("width", "ffn_width", "tied"), [(256, 96, False), (64, 48, True)])
+def test_the_mix_falls_back_as_llama_cpp_does(tmp_path, width, ffn_width, tied):
+    sizes = {"hidden_size": width, "intermediate_size": ffn_width}
+    save_model(folder := tmp_path / "model", tie_word_embeddings=tied, **sizes)
+    llama_cpp.run("llama-quantize", converted(folder).path, tmp_path / "theirs.gguf", "Q4_K_M")
+    assert formats(converted(folder, "q4_k_m").path) == formats(tmp_path / "theirs.gguf")
+
+
+def assert_as_good(ours, theirs):
+    assert formats(ours) == formats(theirs)
+    ids, logits = llama_cpp.logits(ours, PROSE)
+    their_ids, their_logits = llama_cpp.logits(theirs, PROSE)
+    assert ids == their_ids
+    assert perplexity(ids, logits) < 1.02 * perplexity(ids, their_logits)
+
+
+def test_smollm2_is_as_good_as_from_llama_quantize(tmp_path):
+    ours = convert(checkpoint(), tmp_path / "ours.gguf", "q4_k_m")
+    assert_as_good(ours, real_model("smol-q4_k_m"))
+
+
+def save_widened_smollm2(folder):
+    """The checkpoint behind the "smolwide" models: 576 columns padded to 768, and 192 to 256."""
+    shutil.copytree(checkpoint(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    sizes = {"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4}
+    edit_json(folder / "config.json", rms_norm_eps=0.75e-5, **sizes)
+    tensors = {}
+    for name, tensor in safetensors.torch.load_file(checkpoint() / "model.safetensors").items():
+        values = tensor.float().numpy()
+        padded = np.pad(values, [(0, n // 3 if n in (576, 192) else 0) for n in values.shape])
+        tensors[name] = padded * 0.75**0.5 if values.ndim == 1 else padded.astype(np.float16)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.slow
+def test_the_widened_smollm2_is_as_good_as_from_llama_quantize(tmp_path):
+    save_widened_smollm2(tmp_path / "wide")
+    ours = convert(tmp_path / "wide", tmp_path / "ours.gguf", "q4_k_m")
+    assert_as_good(ours, real_model("smolwide-q4_k_m"))
+
+
+def test_columns_after_a_large_norm_gain_are_quantized_more_finely(tmp_path):
+    save_model(folder := tmp_path / "model", hidden_size=256)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.post_attention_layernorm.weight"] = np.tile(
+        np.float32([9] + [1] * 31), 8
+    )
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    found = converted(folder, "q4_k").tensors["blk.1.ffn_up.weight"].dequantize()
+    errors = found - tensors["model.layers.1.mlp.up_proj.weight"]
+    assert errors[:, ::32].std() < 0.6 * errors.std()
+
+
+def assert_same_ids(folder, text=TEXT):
+    original = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    expected = original.encode(text)
+    file = converted(folder)
+    assert llama_cpp.tokenize(file.path, text) == expected
+    assert Tokenizer.from_metadata(file.metadata).encode_prompt(text) == expected
+    return file.metadata
+
+
+BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": True,
+    "use_regex": True,
+}
+
+
+def as_gpt2(folder):
+    save_byte_pairs(folder, transformers.GPT2Tokenizer)
+
+
+def as_smollm(folder):
+    steps = [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL]
+    edit_json(folder / "tokenizer.json", pre_tokenizer={"pretokenizers": steps})
+
+
+def as_llama3(folder):
+    path = folder / "tokenizer.json"
+    path.write_bytes(path.read_bytes().replace(rb"|\\p{N}|", rb"|\\p{N}{1,3}|"))
+    single = [
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
+    special = {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}}
+    template = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": single,
+        "special_tokens": special,
+    }
+    edit_json(path, post_processor=None, model={"ignore_merges": True})
+    edit_json(path, post_processor={"type": "Sequence", "processors": [BYTE_LEVEL, template]})
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("qwen2", lambda _: None),
+        ("gpt-2", as_gpt2),
+        ("smollm", as_smollm),
+        ("llama-bpe", as_llama3),
+    ],
+)
+def test_a_byte_level_tokenizer_keeps_its_ids(folder, name, change):
+    change(folder)
+    metadata = assert_same_ids(folder, TEXT + "<think>")
+    assert metadata["tokenizer.ggml.pre"] == name
+    assert metadata["tokenizer.ggml.token_type"][3:8] == [3, 3, 4, 4, 1]
+    assert len(metadata["tokenizer.ggml.tokens"]) == VOCAB_SIZE
+
+
+def test_sentencepiece_in_tokenizer_json_keeps_its_ids(folder):
+    metadata = vocabularies.sentence_pieces()
+    scores = [-float(i) for i in range(len(metadata["tokenizer.ggml.tokens"]))]
+    random.Random(0).shuffle(scores)
+    save_sentence_pieces(folder, metadata | {"tokenizer.ggml.scores": scores})
+    assert assert_same_ids(folder)["tokenizer.ggml.model"] == "llama"
+
+
+def sentencepiece_model(metadata, algorithm=2):
+    def field(number, content):
+        return bytes([number * 8 + 2, len(content) % 128 + 128, len(content) // 128]) + content
+
+    columns = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "scores", "token_type"))
+    pieces = [
+        field(1, field(1, text.encode()) + struct.pack("<BfBB", 0x15, score, 0x18, kind))
+        for text, score, kind in zip(*columns, strict=True)
+    ]
+    return b"".join(pieces) + field(2, bytes([0x18, algorithm])) + field(3, b"\x18\x00")
+
+
+def test_tokenizer_model_keeps_its_pieces_and_scores(folder):
+    expected = vocabularies.sentence_pieces(add_space_prefix=False)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(content := sentencepiece_model(expected))
+    (folder / "added_tokens.json").write_text(json.dumps({"<extra>": VOCAB_SIZE - 1}))
+    found = converted(folder).metadata
+    for key, value in expected.items():
+        assert (found[key][: len(value)] if isinstance(value, list) else found[key]) == value
+    assert found["tokenizer.ggml.tokens"][-1] == "<extra>"
+    assert found["tokenizer.ggml.add_bos_token"]
+
+    for bad, cause in (
+        (content[:-1], "past the end"),
+        (sentencepiece_model(expected, 1), "unigram"),
+    ):
+        (folder / "tokenizer.model").write_bytes(bad)
+        with pytest.raises(InvalidValueError, match=cause):
+            converted(folder)
+
+
+def test_the_chat_template_is_found_in_each_of_its_places(folder):
+    def template():
+        return converted(folder).metadata.get("tokenizer.chat_template")
+
+    assert template() is None
+    edit_json(folder / "tokenizer_config.json", chat_template="plain")
+    assert template() == "plain"
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    assert template() == "named"
+    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfown\r\nfile")
+    assert template() == "own\nfile"
+
+
+def test_generation_stops_at_every_listed_end_token(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 4, 3, 6])
+    assert Tokenizer.from_metadata(converted(folder).metadata).end_ids == {2, 3, 4, 6}
+
+
+def test_progress_goes_to_stderr_and_only_on_request(folder, capsys):
+    capsys.readouterr()
+    convert(folder, folder / "out.gguf")
+    assert capsys.readouterr() == ("", "")
+    convert(folder, folder / "out.gguf", progress=True)
+    printed = capsys.readouterr()
+    assert not printed.out
+    assert "Converting to f16: 100%" in printed.err
+
+
+def assert_refused(folder, cause, error=TruenoError):
+    out = folder.parent / "out" / "m.gguf"
+    out.parent.mkdir(exist_ok=True)
+    out.write_text("the earlier file")
+    with pytest.raises(error, match=cause) as caught:
+        convert(folder, out)
+    assert "\n" not in str(caught.value)
+    assert [path.read_text() for path in out.parent.iterdir()] == ["the earlier file"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("config", {"model_type": "gemma"}, "model type 'gemma'"),
+        ("config", {"hidden_act": "gelu"}, "'gelu'"),
+        ("config", {"quantization_config": {"bits": 4}}, "already quantized"),
+        ("config", {"rope_scaling": {"type": "dynamic"}}, "RoPE scaling 'dynamic'"),
+        ("config", {"partial_rotary_factor": 0.5}, "partial rotary"),
+        ("config", rope("yarn", beta_fast=8), "beta_fast is 8"),
+        ("tokenizer", {"normalizer": {"type": "Lowercase"}}, "'Lowercase'"),
+        ("tokenizer", {"model": {"type": "Unigram"}}, "'Unigram'"),
+        ("tokenizer", {"model": {"ignore_merges": True}}, "ignore_merges=True"),
+        (
+            "tokenizer",
+            {"pre_tokenizer": {"pretokenizers": [{"type": "Punctuation"}, BYTE_LEVEL]}},
+            "'Punctuation'",
+        ),
+    ],
+)
+def test_what_would_come_out_wrong_is_refused_by_name(folder, name, changes, cause):
+    edit_json(folder / f"{name}.json", **changes)
+    assert_refused(folder, cause, UnsupportedError)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("config.json", None, "config.json: No such file"),
+        ("config.json", lambda _: b"[1", "config.json is malformed"),
+        ("config.json", lambda old: old.replace(b"96", b"128"), r"ffn_gate.* shape \(96, 64\)"),
+        ("tokenizer.json", None, "no tokenizer.json or tokenizer.model"),
+        ("tokenizer.json", lambda old: old.replace(b'"merges"', b'"m"'), "'merges' is missing"),
+        ("model.safetensors", None, "no model.safetensors"),
+        ("model.safetensors", lambda old: old[:-100], "cut short"),
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com", "LFS pointer"),
+    ],
+)
+def test_a_damaged_folder_is_named(folder, name, damage, cause):
+    if damage:
+        (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    else:
+        (folder / name).unlink()
+    assert_refused(folder, cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "cause"),
+    [
+        ("lm_head.weight", None, "lm_head.weight is missing"),
+        ("model.norm.weight", np.full(64, np.nan, "f4"), "output_norm.weight: it holds nan"),
+        ("model.norm.weight", np.ones(64, "i1"), "'I8'"),
+        ("lm_head.weight", np.full((VOCAB_SIZE, 64), 1e5, "f4"), "100000 overflows f16"),
+        ("model.vision.weight", np.ones(3, "f4"), "'model.vision.weight' has no place"),
+    ],
+)
+def test_a_bad_tensor_is_named(folder, name, values, cause):
+    tensors = load_file(folder / "model.safetensors") | {name: values}
+    (folder / "model.safetensors").unlink()
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+    assert_refused(folder, cause)
+
+
+def test_a_shard_outside_the_folder_is_not_read(folder):
+    edit_json(folder / "model.safetensors.index.json", weight_map={"a": "../model.safetensors"})
+    assert_refused(folder, "outside its folder")
+
+
+def test_bad_arguments_are_named(folder):
+    with pytest.raises(UnsupportedError, match=r"'q5_k_m'.*q4_k_m"):
+        convert(folder, folder / "out.gguf", "q5_k_m")
+    with pytest.raises(FileAccessError, match="is a folder"):
+        convert(folder, folder)
+    with pytest.raises(FileAccessError, match="cannot write"):
+        convert(folder, folder / "config.json" / "out.gguf")
+    with pytest.raises(InvalidValueError, match="is a file"):
+        convert(folder / "model.safetensors", folder / "out.gguf")

@@ -1,0 +1,241 @@
+"""Many requests at once, over one pool of pages."""
+
+import asyncio
+import gc
+import random
+import tracemalloc
+from queue import SimpleQueue
+
+import pytest
+
+import trueno
+from tests.support import targets
+from trueno.llm.engine import sampling
+from trueno.llm.synthetic import write_random_model
+
+PREFIX = list(range(100, 150))
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_random_model(
+        tmp_path_factory.mktemp("model") / "tiny.gguf", biases=True, rope_freqs=True
+    )
+
+
+def load(path, target="cpu", **options):
+    device = targets.shared_device(target, activations="f32")
+    return trueno.llm.load(path, device, **{"kv_dtype": "f32", "context": 128, **options})
+
+
+async def idle(model):
+    async with asyncio.timeout(120):
+        while model.stats.running or model.stats.waiting:
+            await asyncio.sleep(0.01)
+    assert model.stats.free_pages == model.stats.pages
+
+
+def eight_requests(prefix=()):
+    return [
+        (
+            [*prefix, *range(10 * i, 10 * i + 1 + i % 2 * 7)],
+            {"max_tokens": 20 + i, "ignore_eos": True, "temperature": i % 3 / 2, "seed": i},
+        )
+        for i in range(8)
+    ]
+
+
+@pytest.mark.parametrize("prefix", [[], PREFIX], ids=["apart", "shared prefix"])
+async def test_eight_at_once_give_the_tokens_of_each_alone(gpu_target, path, prefix):
+    requests = eight_requests(prefix)
+    alone = [await load(path).generate(prompt, **options) for prompt, options in requests]
+    model = load(path, gpu_target)
+    assert await asyncio.gather(*(model.generate(p, **options) for p, options in requests)) == alone
+    assert await model.generate(requests[3][0], **requests[3][1]) == alone[3]
+    stats = model.stats
+    assert stats.decode_steps < sum(len(done.tokens) for done in alone) / 3
+    assert stats.shared_tokens == (8 * 48 if prefix else 0)
+    await idle(model)
+
+
+async def test_neighbours_that_fail_or_are_cancelled_change_nothing(gpu_target, path, monkeypatch):
+    requests, pick = eight_requests()[:6], sampling.Sampler.pick
+    alone = [await load(path).generate(prompt, **options) for prompt, options in requests]
+    model, picks = load(path, gpu_target), iter(range(99))
+
+    def failing(self, logits):
+        if self.sampling.seed == 99 and next(picks) == 4:
+            raise ArithmeticError("planted")
+        return pick(self, logits)
+
+    async def cancelled():
+        async for _ in model.stream([7], max_tokens=100, ignore_eos=True):
+            asyncio.current_task().cancel()
+
+    monkeypatch.setattr(sampling.Sampler, "pick", failing)
+    results = await asyncio.gather(
+        model.generate([8], max_tokens=50, temperature=1, seed=99, ignore_eos=True),
+        cancelled(),
+        *(model.generate(prompt, **options) for prompt, options in requests),
+        return_exceptions=True,
+    )
+    assert [type(result) for result in results[:2]] == [ArithmeticError, asyncio.CancelledError]
+    assert results[2:] == alone
+    await idle(model)
+
+
+def test_a_prompt_that_is_cancelled_while_its_neighbour_is_fed_is_never_fed(path, monkeypatch):
+    with load(path) as model:
+        scheduler, extend = model._scheduler, model._scheduler.engine.extend
+        requests = [model._generation([token] * 4, {"max_tokens": 1}) for token in (1, 2, 3)]
+        fed, answers = [], SimpleQueue()
+
+        def cancelling(kind, tokens, *rest):
+            fed.append(tokens[0])
+            requests[1].cancelled = True
+            return extend(kind, tokens, *rest)
+
+        monkeypatch.setattr(scheduler.engine, "extend", cancelling)
+        with scheduler._lock:  # So that one round takes all three.
+            for request in requests:
+                scheduler.submit(request, answers.put)
+        assert [answers.get(timeout=20).finish_reason is not None for _ in range(2)] == [True] * 2
+        assert fed == [1, 3] and model.stats.free_pages == model.stats.pages
+
+
+def test_requests_that_end_within_one_step_leave_a_neighbour_alone(path, monkeypatch):
+    """A single token runs in the program from whose output a greedy step takes its input."""
+    model, options = load(path), {"max_tokens": 12, "ignore_eos": True}
+    alone, scheduler, answers = model.generate_sync([1, 2], **options), model._scheduler, []
+    hand_over, visitors = scheduler._hand_over, [3, 4, 5]
+
+    def with_a_visitor():
+        if scheduler._ahead and visitors and len(answers) + len(visitors) == 3:
+            scheduler.submit(model._generation([visitors.pop()], {"max_tokens": 1}), answers.append)
+        hand_over()
+
+    monkeypatch.setattr(scheduler, "_hand_over", with_a_visitor)
+    assert model.generate_sync([1, 2], **options) == alone
+    assert len(answers) == 3
+
+
+async def test_a_later_turn_reuses_the_earlier_ones(path):
+    model = load(path)
+    first = await model.generate(PREFIX, max_tokens=20, ignore_eos=True)
+    turn = [*PREFIX, *first.tokens, 1, 2, 3]
+    assert await model.generate(turn, max_tokens=8) == await load(path).generate(turn, max_tokens=8)
+    assert (model.stats.shared_tokens, model.stats.prompt_tokens) == (
+        64,
+        len(PREFIX) + len(turn) - 64,
+    )
+
+
+async def test_a_long_prompt_does_not_stall_the_others(path):
+    model, order = load(path, context=4096), []
+
+    async def run(name, prompt):
+        await model.generate(prompt, max_tokens=3, ignore_eos=True)
+        order.append(name)
+
+    await asyncio.gather(run("long", [i % 500 for i in range(3500)]), run("short", [1, 2]))
+    assert order == ["short", "long"]
+
+
+async def test_requests_wait_in_order_when_the_pool_is_full(path):
+    model, order = load(path, cache_tokens=64), []
+
+    async def run(number, tokens):
+        await model.generate([number], max_tokens=tokens, ignore_eos=True)
+        order.append(number)
+
+    await asyncio.gather(run(0, 40), run(1, 60), run(2, 4), run(3, 60))
+    assert order == [0, 1, 2, 3]
+
+
+async def test_what_cannot_fit_or_queue_is_refused_at_once(path):
+    model = load(path, cache_tokens=64, max_queue=1)
+    with pytest.raises(MemoryError, match="room for 100 tokens, but the KV pool holds 64"):
+        await model.generate([1], max_tokens=100)
+    results = await asyncio.gather(
+        *(model.generate([i], max_tokens=60, ignore_eos=True) for i in range(3)),
+        return_exceptions=True,
+    )
+    assert [len(done.tokens) for done in results[:2]] == [60, 60]
+    assert "the queue is full: 1 requests" in str(results[2])
+    assert isinstance(results[2], trueno.TruenoError)
+
+
+async def test_a_failure_of_the_device_reaches_the_caller_and_returns_the_pages(path, monkeypatch):
+    model = load(path)
+    for method in ("decode", "extend"):
+        with monkeypatch.context() as patch:
+            patch.setattr(model._scheduler.engine, method, lambda *args: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                await model.generate([1, 2])
+        await idle(model)
+    assert len((await model.generate([1, 2], max_tokens=3)).tokens) == 3
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        n if n == "cpu" else pytest.param(n, marks=pytest.mark.slow)
+        for n in targets.select("cpu", "vulkan", "cuda")
+    ],
+)
+async def test_300_unruly_requests_end_with_every_page_free(path, name):
+    model, alone, chance = load(path, name, cache_tokens=256), load(path), random.Random(5)
+
+    async def client(prompt, tokens, manner, patience):
+        options = {"max_tokens": tokens, "ignore_eos": True}
+        if manner == "abandon":
+            await anext(model.stream(prompt, **options))
+            return None
+        task = asyncio.create_task(model.generate(prompt, **options))
+        if manner == "cancel":
+            await asyncio.sleep(patience)
+            task.cancel()
+        (done,) = await asyncio.gather(task, return_exceptions=True)
+        return done
+
+    async def crowd(count):
+        plans = [
+            (
+                PREFIX[: chance.choice([0, 20, 50])]
+                + chance.choices(range(512), k=chance.randint(1, 30)),
+                chance.randint(1, 30),
+                chance.choice(["wait", "wait", "cancel", "abandon"]),
+                chance.random(),
+            )
+            for _ in range(count)
+        ]
+        results = await asyncio.gather(*(client(*plan) for plan in plans))
+        await idle(model)
+        for (prompt, tokens, manner, _), done in zip(plans, results, strict=True):
+            if isinstance(done, trueno.llm.Completion):
+                assert len(done.tokens) == tokens
+                assert done == await alone.generate(prompt, max_tokens=tokens, ignore_eos=True)
+            else:
+                assert (manner, type(done)) in (
+                    ("cancel", asyncio.CancelledError),
+                    ("abandon", type(None)),
+                )
+
+    def memory():
+        gc.collect()
+        return model.device.stats.bytes_in_use, tracemalloc.get_traced_memory()[0]
+
+    for engine in (model._scheduler.engine, alone._scheduler.engine):
+        for kind, sizes in (("decode", (1, 2, 4, 8)), ("prompt", (2, 4, 8, 16, 32, 64))):
+            for rows in sizes:
+                engine.program(kind, rows)
+    await crowd(30)
+    tracemalloc.start()
+    try:
+        on_device, on_host = memory()
+        await crowd(300)
+        after_on_device, after_on_host = memory()
+    finally:
+        tracemalloc.stop()
+    assert after_on_device == on_device
+    assert after_on_host - on_host < 500_000

@@ -1,0 +1,125 @@
+import json
+from dataclasses import asdict, replace
+
+import pytest
+
+import trueno
+from tests.support.tools import TINY_SIZES, break_kernel
+from trueno.check.cases import all_cases
+from trueno.check.compare import tiled
+from trueno.check.random_batch import RandomBatch
+from trueno.core.errors import DeviceError
+from trueno.kernels import tiles
+from trueno.tune import search as tune
+from trueno.tune.search import Tuner, beats, device_seconds
+from trueno.tune.workloads import Sizes, workload_for
+
+#: A choice that no default makes, and that shows in a program as a kernel of its own.
+CHOICE = {"inline_tokens": (0,)}
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_few_cases(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUENO_CACHE", str(tmp_path))
+    cases = [case for case in all_cases() if (case.group, case.name) == ("GEMV", "q8_0")]
+    monkeypatch.setattr(tune, "all_cases", lambda: cases)
+
+
+@pytest.fixture
+def fresh():
+    with trueno.open_device("wgpu") as device:
+        yield device
+
+
+def favouring_the_choice(program):
+    return 1 / sum(1 + (launch.kernel.name == "quantize") for launch in program._launches)
+
+
+def tuned(device, clock=favouring_the_choice):
+    tuner = Tuner(device, CHOICE, TINY_SIZES, clock)
+    return tuner, [trial.verdict for trial in tuner.search()]
+
+
+def tiles_of_a_new_device():
+    with trueno.open_device("wgpu") as device:
+        return tiles.tiles_of(device)
+
+
+def test_a_winner_is_stored_and_later_devices_use_it(fresh):
+    tuner, verdicts = tuned(fresh)
+    assert verdicts == ["chosen"] and tiles_of_a_new_device() == tiles.default_tiles(fresh)
+    tuner.store()
+    assert tiles_of_a_new_device() == replace(tiles.default_tiles(fresh), inline_tokens=0)
+
+
+def test_a_tie_keeps_the_incumbent(fresh):
+    tuner, verdicts = tuned(fresh, clock=lambda program: 1.0)
+    assert verdicts == ["no faster"] and tuner.tiles == tiles.default_tiles(fresh)
+
+
+def test_a_gain_within_the_noise_is_no_win():
+    assert beats([8.0, 8.1, 8.2, 8.1, 8.0, 8.1, 30], [10, 10.1, 10.2, 10, 10, 10.1, 1])
+    assert not beats([7, 8, 9, 10, 11], [8, 9, 10, 11, 12])
+    assert not beats([9.9] * 5, [10] * 5)
+
+
+def test_a_winner_that_computes_the_wrong_thing_is_rejected(fresh, monkeypatch):
+    break_kernel(monkeypatch, "quantize", "params.eps", "0.1", NORM=True)
+    tuner, verdicts = tuned(fresh)
+    assert verdicts == ["wrong"] and tuner.tiles == tiles.default_tiles(fresh)
+
+
+def test_tiles_that_break_a_format_outside_the_workload_are_not_stored(fresh, monkeypatch):
+    tuner, _ = tuned(fresh)
+    break_kernel(monkeypatch, "gemv", "fn run(", "fn misnamed(")
+    with pytest.raises(DeviceError, match=r"nothing was stored.*GEMV q8_0"):
+        tuner.store()
+    assert tiles_of_a_new_device() == tiles.default_tiles(fresh)
+
+
+@pytest.mark.parametrize(
+    "damage", ["", '{"tiles": {"inline', "[]", json.dumps({"tiles": {"gemv_rows": 3}})]
+)
+def test_a_damaged_file_means_the_defaults(fresh, damage):
+    tiles.store_tiles(fresh, replace(tiles.default_tiles(fresh), inline_tokens=0)).write_text(
+        damage
+    )
+    assert tiles_of_a_new_device() == tiles.default_tiles(fresh)
+
+
+@pytest.mark.parametrize("changed", ["driver", "kernels"])
+def test_tiles_do_not_outlive_the_driver_or_the_kernels(fresh, monkeypatch, changed):
+    with monkeypatch.context() as earlier:
+        if changed == "driver":
+            earlier.setattr(fresh._driver, "info", replace(fresh.info, driver="older"))
+        else:
+            earlier.setattr(tiles, "kernel_version", lambda language: "older")
+        tiles.store_tiles(fresh, replace(tiles.default_tiles(fresh), inline_tokens=0))
+        assert tiles.tiles_of(fresh).inline_tokens == 0
+    assert tiles_of_a_new_device() == tiles.default_tiles(fresh)
+
+
+def test_every_default_is_a_choice_or_stored_files_would_be_refused(gpu):
+    for defaults in (tiles.Tiles(), tiles.SOFTWARE, tiles.default_tiles(gpu)):
+        assert all(value in tiles.CHOICES[name] for name, value in asdict(defaults).items())
+
+
+@pytest.mark.parametrize("parameter", tiles.CHOICES)
+def test_each_parameter_is_timed_on_work_that_it_changes(fresh, monkeypatch, parameter):
+    recorded = []
+    batch = RandomBatch(fresh)
+    monkeypatch.setattr(fresh._driver, "compile", lambda kernel: None)
+    monkeypatch.setattr(fresh._driver, "record", lambda launches, _: recorded.append(launches))
+    outputs = workload_for(parameter).build(batch, Sizes(vocabulary=1024, layers=1))
+    for value in (min(tiles.CHOICES[parameter]), max(tiles.CHOICES[parameter])):
+        batch._program = None
+        with tiled(fresh, tiles.Tiles(**{parameter: value})):
+            batch.execute_sync(outputs)
+    least, most = ([(x.kernel, x.grid) for x in launches] for launches in recorded[-2:])
+    assert least != most
+
+
+def test_the_clock_is_the_devices_own(gpu):
+    batch = RandomBatch(gpu)
+    batch.execute_sync([batch.relu(batch.normal(4096))])
+    assert 0 < device_seconds(batch._program) < 60

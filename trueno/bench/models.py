@@ -1,0 +1,146 @@
+"""Tokens a second, through the calls that users make."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from trueno.backends.selection import open_device
+from trueno.bench.plan import ModelFile, Plan, Scale
+from trueno.bench.report import Engine, Figure, Skipped, or_skipped
+from trueno.bench.timing import seconds_of, steady_seconds, timed_waits, warm_median
+from trueno.llm.engine.steps import Pending
+from trueno.llm.model import Model, load
+from trueno.runtime.device import Device
+from trueno.runtime.profile import Profile
+
+_AS_LOADED = ("decode", "prompt", "sequences", "host")
+#: The section, the field of `Config` that it switches, and what the table calls that.
+_SWITCHES = (("fusion", "fuse", "fusion"), ("replay", "graph_replay", "graph replay"))
+SECTIONS = (*_AS_LOADED, "context", *(section for section, _, _ in _SWITCHES))
+RATE = "tokens/s"
+
+
+def prompt_name(tokens: int) -> str:
+    return f"prompt of {tokens}"
+
+
+def sequences_name(count: int) -> str:
+    return f"{count} sequence{'s' * (count > 1)}"
+
+
+def measure(device: Device, plan: Plan) -> Iterator[Figure | Skipped]:
+    for file in plan.models:
+        what = f"{file.name} on {device.info}"
+        if plan.wants(*_AS_LOADED):
+            yield from or_skipped(what, _as_loaded(device, file, plan))
+        if plan.wants("context"):
+            yield from or_skipped(f"long contexts of {what}", _contexts(device, file, plan.scale))
+        for switch in _SWITCHES if file is plan.models[0] else ():
+            if not plan.wants(switch[0]):
+                continue
+            if switch[0] == "replay" and device.info.backend != "cuda":
+                yield Skipped(f"graph replay on {device.info.backend}", "only CUDA has graphs")
+            else:
+                yield from or_skipped(what, _on_and_off(device, file, plan.scale, *switch))
+
+
+def profile_step(device: Device, file: ModelFile, context: int = 128) -> Profile:
+    with load(file.path, device) as model:
+        decode_step(model, min(context, model.context))()
+        return model._scheduler.engine.program("decode", 1).profile()
+
+
+def decode_step(model: Model, context: int) -> Pending:
+    """Start the last step of a context. Its cost does not depend on what the cache holds."""
+    engine = model._scheduler.engine
+    return engine.decode([0], [context - 1], [range(engine.table_pages)], ["next"])
+
+
+class _Runner:
+    def __init__(self, model: Model, scale: Scale) -> None:
+        self._model, self._scale = model, scale
+        self._rng = np.random.default_rng(0)
+
+    def prompt_rate(self, tokens: int) -> float:
+        def seconds() -> float:
+            prompt = self._new_prompt(tokens)
+            return seconds_of(lambda: self._model.generate_sync(prompt, max_tokens=1))
+
+        return tokens / warm_median(seconds, self._scale.samples)
+
+    def decode_rate(self, sequences: int = 1) -> float:
+        async def rate() -> float:
+            streams = (self._arrivals() for _ in range(sequences))
+            return joint_rate(await asyncio.gather(*streams))
+
+        return warm_median(lambda: asyncio.run(rate()), self._scale.samples)
+
+    def host_seconds(self) -> float:
+        def seconds() -> float:
+            with timed_waits(self._model.device) as waits:
+                asyncio.run(self._arrivals())
+            # A software adapter sometimes takes the host's core, which a mean would count.
+            return statistics.median(began - ended for (_, ended), (began, _) in pairwise(waits))
+
+        return warm_median(seconds, self._scale.samples)
+
+    async def _arrivals(self) -> list[float]:
+        count = self._scale.decode_tokens + 1
+        pieces = self._model.stream(self._new_prompt(1), max_tokens=count, ignore_eos=True)
+        return [time.perf_counter() async for _ in pieces]
+
+    def _new_prompt(self, tokens: int) -> list[int]:
+        """Never the same twice, or its pages would be found in the pool."""
+        ids: list[int] = self._rng.integers(self._model.tokenizer.vocab_size, size=tokens).tolist()
+        return ids
+
+
+def joint_rate(streams: Sequence[Sequence[float]]) -> float:
+    """Tokens a second, from their arrival times, once the last prompt is done."""
+    start = max(times[0] for times in streams)
+    decoded = [arrival for times in streams for arrival in times[1:] if arrival >= start]
+    return len(decoded) / (max(decoded) - start)
+
+
+def _as_loaded(device: Device, file: ModelFile, plan: Plan) -> Iterator[Figure]:
+    def figure(section: str, name: str, value: float, unit: str = RATE) -> Figure:
+        return Engine.of(device).figure(section, file.name, name, value, unit)
+
+    with load(file.path, device) as model:
+        runner = _Runner(model, plan.scale)
+        if plan.wants("decode"):
+            yield figure("decode", "decode", runner.decode_rate())
+        for tokens in plan.scale.prompts if plan.wants("prompt") else ():
+            yield figure("prompt", prompt_name(tokens), runner.prompt_rate(tokens))
+        alone = None
+        for count in plan.scale.sequences if plan.wants("sequences") else ():
+            found = figure("sequences", sequences_name(count), runner.decode_rate(count))
+            yield found.against(alone.value, "one") if alone else found
+            alone = alone or found
+        if plan.wants("host"):
+            yield figure("host", "host time per token", runner.host_seconds() * 1e3, "ms")
+
+
+def _contexts(device: Device, file: ModelFile, scale: Scale) -> Iterator[Figure]:
+    with load(file.path, device, context=max(scale.contexts)) as model:
+        for context in scale.contexts:
+            seconds = steady_seconds(partial(decode_step, model, context), scale.samples)
+            name = f"decode at context {context:,}"
+            yield Engine.of(device).figure("context", file.name, name, 1 / seconds, RATE)
+
+
+def _on_and_off(
+    device: Device, file: ModelFile, scale: Scale, section: str, field: str, label: str
+) -> Iterator[Figure]:
+    def figure(state: str) -> Figure:
+        with open_device(device.config, **{field: state}) as other, load(file.path, other) as model:
+            rate = _Runner(model, scale).decode_rate()
+        return Engine.of(device).figure(section, file.name, f"decode, {label} {state}", rate, RATE)
+
+    yield (off := figure("off"))
+    yield figure("on").against(off.value, "off")

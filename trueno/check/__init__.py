@@ -1,0 +1,1 @@
+"""`trueno check`: every kernel of a device, against NumPy."""

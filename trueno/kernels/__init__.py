@@ -1,0 +1,1 @@
+"""Kernels for the GPU backends: the IR and its printers, templates, tiles, and lowering."""

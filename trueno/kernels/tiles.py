@@ -1,0 +1,115 @@
+"""The shapes of the kernels' tiles: defaults, choices, and what `trueno tune` stored."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from trueno.core.files import atomic_path, cache_directory
+from trueno.runtime.device import Device
+from trueno.runtime.shaders import kernel_version
+
+_FORMAT_VERSION = 1
+_CORES = next((count for count in (2, 8, 32) if count >= (os.cpu_count() or 1)), 256)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The defaults follow what published kernels use on real GPUs: a warp or two to a row with
+    adjacent 16-byte loads, two rows at a time, and 64 x 64 tiles for GEMM."""
+
+    #: Threads in a GEMV workgroup.
+    gemv_threads: int = 128
+    #: The most threads that share a row. Short rows get fewer.
+    gemv_lanes: int = 32
+    #: Rows that a thread works on together, loading each activation once.
+    gemv_rows: int = 2
+    #: Consecutive groups that a thread takes from a super-block, loading its scales once.
+    gemv_run: int = 1
+    #: The most workgroups of a GEMV that prepares its own activations; each loops over tiles.
+    gemv_groups: int = 1024
+    #: The most tokens whose activations a GEMV quantizes itself.
+    inline_tokens: int = 2
+    #: From this many tokens, GEMM replaces GEMV passes of eight tokens.
+    gemm_from: int = 9
+    #: Tokens for each thread of a GEMM, whose tile is 16 times as many.
+    gemm_tokens: int = 4
+    #: Threads, and so keys at a time, in a workgroup of decoding attention.
+    attention_threads: int = 128
+    #: The most workgroups that share one long context.
+    attention_splits: int = 32
+
+
+#: A software adapter runs a workgroup on one core, and loads for one lane at a time. It wants few
+#: loads and few barriers, where a GPU wants adjacent loads and many threads.
+SOFTWARE = Tiles(
+    gemv_threads=8,
+    gemv_lanes=1,
+    gemv_rows=6,
+    gemv_run=8,
+    gemv_groups=_CORES,
+    gemm_from=2**20,
+    attention_threads=32,
+    attention_splits=max(1, _CORES // 4),
+)
+
+#: What `trueno tune` may choose. The tests run every value.
+CHOICES: dict[str, tuple[int, ...]] = {
+    "gemv_threads": (8, 32, 64, 128, 256),
+    "gemv_lanes": (1, 8, 16, 32, 64),
+    "gemv_rows": (1, 2, 4, 6, 8),
+    "gemv_run": (1, 2, 8),
+    "gemv_groups": (2, 8, 32, 256, 1024, 4096),
+    "inline_tokens": (0, 1, 2),
+    "gemm_from": (9, 33, 2**20),
+    "gemm_tokens": (2, 4),
+    "attention_threads": (32, 64, 128),
+    "attention_splits": (1, 2, 8, 32, 64),
+}
+
+_in_use: WeakKeyDictionary[Device, Tiles] = WeakKeyDictionary()
+
+
+def default_tiles(device: Device) -> Tiles:
+    return SOFTWARE if device.info.is_software else Tiles()
+
+
+def tiles_of(device: Device) -> Tiles:
+    if device not in _in_use:
+        _in_use[device] = _stored(device) or default_tiles(device)
+    return _in_use[device]
+
+
+def use_tiles(device: Device, tiles: Tiles) -> None:
+    """For programs that are compiled from now on."""
+    _in_use[device] = tiles
+
+
+def store_tiles(device: Device, tiles: Tiles) -> Path:
+    """Keep `tiles` for this device, driver and version of the kernels."""
+    record = {"format": _FORMAT_VERSION, "for": _identity(device), "tiles": asdict(tiles)}
+    with atomic_path(_path(device)) as partial:
+        partial.write_text(json.dumps(record, indent=1), "utf-8")
+    return _path(device)
+
+
+def _identity(device: Device) -> list[str]:
+    info = device.info
+    return [info.backend, info.name, info.driver, kernel_version(device._driver.language)]
+
+
+def _path(device: Device) -> Path:
+    digest = hashlib.sha256(json.dumps(_identity(device)).encode()).hexdigest()[:16]
+    return cache_directory() / "tuning" / f"{digest}.json"
+
+
+def _stored(device: Device) -> Tiles | None:
+    """None for a file that is missing or damaged."""
+    try:
+        chosen = json.loads(_path(device).read_bytes())["tiles"]
+        valid = all(type(value) is int and value in CHOICES[name] for name, value in chosen.items())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+    return replace(default_tiles(device), **chosen) if valid else None

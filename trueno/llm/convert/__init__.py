@@ -1,0 +1,1 @@
+"""Converts other checkpoints to GGUF, so that there is one loader."""

@@ -1,0 +1,37 @@
+"""Which weight format each tensor of a model file gets."""
+
+from trueno.core.errors import UnsupportedError
+from trueno.quant.formats import FORMATS
+from trueno.quant.host import Shape
+from trueno.quant.quantize import WRITABLE_FORMATS
+
+MIX = "q4_k_m"
+FILE_TYPES = (*WRITABLE_FORMATS, MIX)
+
+# What stands in when a row is not a whole number of 256-value blocks. The last resort is f16.
+_FALLBACKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
+
+
+def file_type(name: str | None) -> str:
+    """The clean name of a type that `convert` can write."""
+    clean = "f16" if name is None else str(name).strip().lower()
+    if clean not in FILE_TYPES:
+        raise UnsupportedError(f"cannot quantize to {name!r}; use one of {', '.join(FILE_TYPES)}")
+    return clean
+
+
+def choose_formats(shapes: dict[str, Shape], kind: str, layers: int) -> dict[str, str]:
+    """One format for all matrices, or llama.cpp's Q4_K_M mix. Vectors stay in float32."""
+    sensitive = {"output.weight" if "output.weight" in shapes else "token_embd.weight"}
+    for layer in range(layers):
+        # The first and last eighth of the layers, and every third one between.
+        if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2:
+            sensitive |= {f"blk.{layer}.attn_v.weight", f"blk.{layer}.ffn_down.weight"}
+
+    formats = {}
+    for name, shape in shapes.items():
+        dtype = kind if kind != MIX else "q6_k" if name in sensitive else "q4_k"
+        while shape[-1] % FORMATS[dtype].block_size:
+            dtype = _FALLBACKS.get(dtype, "f16")
+        formats[name] = dtype if len(shape) > 1 else "f32"
+    return formats

@@ -1,0 +1,147 @@
+"""A model's weights and KV pool on a device, and a program for each bucket of token counts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueno.graph.builder import ComputeGraph
+from trueno.graph.cache import PADDING, PAGE_TOKENS
+from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.models.hyperparameters import Hyperparameters
+from trueno.llm.models.transformer import forward
+from trueno.runtime.buffer import Buffer
+from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
+from trueno.runtime.kv_cache import KvCache
+from trueno.runtime.memory import ceil_div
+from trueno.runtime.program import Program, plan_of
+
+#: "decode" has a row for each of several sequences. The others have a run of one sequence, and
+#: give logits for its last token ("prompt") or for all ("score").
+Kind = Literal["decode", "prompt", "score"]
+#: "next" is each row's likeliest token.
+Output = Literal["next", "logits"]
+#: Waits for a step, and returns its outputs. Call it once.
+Pending = Callable[[], dict[str, NDArray[Any]]]
+
+_FEWEST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 8, 512
+
+
+def bucket(tokens: int) -> int:
+    """The power of two that a count is padded to."""
+    return 1 << (tokens - 1).bit_length()
+
+
+class Engine:
+    def __init__(
+        self,
+        device: Device,
+        file: GgufFile,
+        model: Hyperparameters,
+        *,
+        context: int,
+        pool_pages: int,
+        kv_dtype: str,
+    ) -> None:
+        self.device, self.model = device, model
+        self.table_pages = ceil_div(context, PAGE_TOKENS)
+        self._caches = [
+            KvCache(
+                device,
+                pool_pages * PAGE_TOKENS,
+                kv_heads=model.kv_heads,
+                head_dim=model.head_dim,
+                dtype=kv_dtype,
+                style=model.rope_style,
+                frequencies=model.rope_frequencies,
+                magnitude=model.rope_magnitude,
+            )
+            for _ in range(model.layers)
+        ]
+        self.weights: dict[str, Buffer] = {}
+        for name, tensor in file.tensors.items():
+            is_matrix = len(tensor.shape) == 2
+            self.weights[name] = device.upload(tensor if is_matrix else tensor.dequantize())
+            file.release(name)
+        self._programs: dict[tuple[Kind, int], Program] = {}
+        self.steps_started = 0
+
+    def most_tokens(self, kind: Kind) -> int:
+        """The largest chunk of one sequence that is a short enough submit, and fits a buffer."""
+        limits, model = executor_of(self.device).limits, self.model
+        by_work = limits.products_per_submit // sum(w.size for w in self.weights.values())
+        widest = max(model.ffn_width, model.vocab_size if kind == "score" else model.width)
+        most = min(max(by_work, _FEWEST_CHUNK_TOKENS), limits.binding_bytes // (4 * widest))
+        return min(bucket(max(most, 1) + 1) // 2, _MOST_CHUNK_TOKENS)
+
+    def program(self, kind: Kind, rows: int) -> Program:
+        if (kind, rows) not in self._programs:
+            g = ComputeGraph()
+            tokens, positions = g.input("tokens", rows, "i32"), g.input("positions", rows, "i32")
+            tables = (rows, self.table_pages) if kind == "decode" else (self.table_pages,)
+            pages = g.input("pages", tables, "i32")
+            caches = [cache.at(positions, pages) for cache in self._caches]
+            last = g.input("last", 1, "i32") if kind == "prompt" else None
+            logits = g.output("logits", forward(g, self.model, self.weights, tokens, caches, last))
+            g.output("next", g.argmax(logits, -1))
+            self._programs[kind, rows] = self.device.compile(g)
+        return self._programs[kind, rows]
+
+    def decode(
+        self,
+        tokens: Sequence[int] | None,
+        positions: Sequence[int],
+        tables: Sequence[Sequence[int]],
+        outputs: Sequence[Output],
+    ) -> Pending:
+        """Start one token of several sequences.
+
+        Without `tokens`, it continues the sequences of the step that was started last. That left
+        its "next" and their tables on the device, so it need not have been read yet.
+        """
+        rows = bucket(len(positions))
+        program = self.program("decode", rows)
+        feeds: dict[str, Any] = {"positions": _padded(positions, rows, PADDING)}
+        if tokens is None:
+            feeds["tokens"] = plan_of(program).outputs["next"]
+        else:
+            feeds["tokens"] = _padded(tokens, rows)
+            feeds["pages"] = np.zeros((rows, self.table_pages), np.int32)
+            for row, table in zip(feeds["pages"], tables, strict=False):
+                row[: len(table)] = table
+        return self._start(program, feeds, outputs)
+
+    def extend(
+        self,
+        kind: Kind,
+        tokens: Sequence[int],
+        first: int,
+        table: Sequence[int],
+        outputs: Sequence[Output],
+    ) -> Pending:
+        """Start a run of one sequence, from the position `first`."""
+        if len(tokens) == 1:
+            return self.decode(tokens, [first], [table], outputs)
+        rows = bucket(len(tokens))
+        feeds = {
+            "tokens": _padded(tokens, rows),
+            "positions": _padded(range(first, first + len(tokens)), rows, PADDING),
+            "pages": _padded(table, self.table_pages),
+        }
+        if kind == "prompt":
+            feeds["last"] = _padded([len(tokens) - 1], 1)
+        return self._start(self.program(kind, rows), feeds, outputs)
+
+    def _start(self, program: Program, feeds: dict[str, Any], outputs: Sequence[Output]) -> Pending:
+        worker = executor_of(self.device).worker
+        self.steps_started += 1
+        wait = worker.call(plan_of(program).start, feeds, outputs)
+        return lambda: worker.call(wait).outputs
+
+
+def _padded(values: Sequence[int], length: int, filler: int = 0) -> NDArray[np.int32]:
+    array = np.full(length, filler, np.int32)
+    array[: len(values)] = values
+    return array

@@ -1,0 +1,1 @@
+"""Reading models: GGUF files, safetensors folders and the hub."""

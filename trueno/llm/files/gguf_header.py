@@ -1,0 +1,198 @@
+"""Parses the header of one GGUF file, in time and memory that no declared count can inflate.
+
+The `gguf` package's reader takes seconds on a large vocabulary and believes whatever it reads.
+"""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from trueno.core.errors import InvalidValueError, UnsupportedError
+from trueno.llm.files.reading import name_failed_download, quoted
+from trueno.quant.formats import FORMATS, WeightFormat
+from trueno.quant.host import Shape
+
+# Each is several times what the largest real models need.
+_MAX_HEADER_BYTES = 1 << 27
+_MAX_ENTRIES = 1 << 16
+_MAX_ARRAY_ITEMS = 1 << 22  # Over all arrays.
+_MAX_RANK = 4
+
+_STRUCT_CODES: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+_FORMATS_BY_ID = {int(form.ggml_type): form for form in FORMATS.values()}
+_TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    name: str
+    form: WeightFormat
+    shape: Shape  # In NumPy's order, the reverse of the file's.
+    offset: int  # From the start of the tensor data.
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.form.nbytes(self.shape)
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: list[TensorRecord]
+    data_start: int
+
+
+def parse_header(content: mmap.mmap) -> Header:
+    """Read the header of a whole file's `content`, and check that its tensors lie within it."""
+    _check_signature(content[:256])
+    cursor = _Cursor(content)
+    _, version, tensor_count, key_count = cursor.unpack("4sIQQ")
+    if version not in (2, 3):
+        found = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
+        raise UnsupportedError(f"{found} is not supported; use little-endian version 2 or 3")
+    for count, things in ((tensor_count, "tensors"), (key_count, "metadata keys")):
+        if count > _MAX_ENTRIES:
+            raise InvalidValueError(
+                f"the header declares {count:,} {things}; the limit is {_MAX_ENTRIES:,}"
+            )
+
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        (key,) = cursor.strings(1)
+        if key in metadata:
+            raise InvalidValueError(f"metadata key {quoted(key)} appears twice")
+        metadata[key] = cursor.value(key)
+    tensors = [cursor.tensor() for _ in range(tensor_count)]
+
+    alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise InvalidValueError(f"general.alignment is {quoted(alignment)}, not a power of two")
+    header = Header(metadata, tensors, cursor.position + -cursor.position % alignment)
+    _check_placement(header, alignment, len(content))
+    return header
+
+
+def _check_signature(start: bytes) -> None:
+    if start.startswith(b"GGUF"):
+        return
+    name_failed_download(start)
+    if start[8:10] == b'{"':
+        raise InvalidValueError("this is a safetensors file, not GGUF; name its folder instead")
+    raise InvalidValueError(f"not a GGUF file: it starts with {start[:4]!r}")
+
+
+def _check_placement(header: Header, alignment: int, file_size: int) -> None:
+    ordered = sorted(header.tensors, key=lambda tensor: tensor.offset)
+    for tensor in ordered:
+        if tensor.offset % alignment:
+            raise InvalidValueError(
+                f"tensor {quoted(tensor.name)} is misaligned: "
+                f"its offset {tensor.offset:,} is not a multiple of {alignment}"
+            )
+        if (end := header.data_start + tensor.end) > file_size:
+            raise InvalidValueError(
+                f"the file is cut short: it has {file_size:,} bytes, "
+                f"but tensor {quoted(tensor.name)} ends at {end:,}"
+            )
+    for first, second in pairwise(ordered):
+        if first.end > second.offset:
+            raise InvalidValueError(
+                f"tensors {quoted(first.name)} and {quoted(second.name)} overlap"
+            )
+
+
+class _Cursor:
+    def __init__(self, content: mmap.mmap) -> None:
+        self.position = 0
+        self._content = content
+        self._limit = min(len(content), _MAX_HEADER_BYTES)
+        self._items_left = _MAX_ARRAY_ITEMS
+
+    def unpack(self, codes: str) -> tuple[Any, ...]:
+        start = self.position
+        self.position += struct.calcsize("<" + codes)
+        if self.position > self._limit:
+            raise self._overrun(self.position)
+        return struct.unpack_from("<" + codes, self._content, start)
+
+    def strings(self, count: int) -> list[str]:
+        # A vocabulary spends its whole loading time here, hence the local names.
+        content, limit, length_at = self._content, self._limit, _LENGTH.unpack_from
+        strings, end = [], self.position
+        for _ in range(count):
+            if (start := end + 8) > limit:
+                raise self._overrun(start)
+            if (end := start + length_at(content, end)[0]) > limit:
+                raise self._overrun(end)
+            strings.append(content[start:end].decode("utf-8", "replace"))
+        self.position = end
+        return strings
+
+    def value(self, key: str) -> Any:
+        (kind,) = self.unpack("I")
+        if kind != GGUFValueType.ARRAY:
+            return self._items(key, kind, 1)[0]
+        kind, count = self.unpack("IQ")
+        self._items_left -= count
+        if self._items_left < 0:
+            raise InvalidValueError(
+                f"{quoted(key)} declares {count:,} items; "
+                f"the limit is {_MAX_ARRAY_ITEMS:,} for all arrays together"
+            )
+        return self._items(key, kind, count)
+
+    def tensor(self) -> TensorRecord:
+        (name,), (rank,) = self.strings(1), self.unpack("I")
+        if rank > _MAX_RANK:
+            raise InvalidValueError(
+                f"tensor {quoted(name)} declares {rank:,} dimensions; the limit is {_MAX_RANK}"
+            )
+        *sizes, kind, offset = self.unpack(f"{rank}QIQ")
+        shape = tuple(reversed(sizes))
+        if (form := _FORMATS_BY_ID.get(kind)) is None:
+            raise UnsupportedError(
+                f"tensor {quoted(name)} has the weight format {_TYPE_NAMES.get(kind, kind)}; "
+                f"trueno reads {', '.join(FORMATS).upper()}"
+            )
+        if 0 in shape or (sizes[0] if sizes else 1) % form.block_size:
+            raise InvalidValueError(
+                f"tensor {quoted(name)} has shape {shape}, "
+                f"which is not made of whole {form.name} blocks of {form.block_size}"
+            )
+        return TensorRecord(name, form, shape, offset)
+
+    def _items(self, key: str, kind: int, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return self.strings(count)
+        if kind == GGUFValueType.ARRAY:
+            raise UnsupportedError(f"{quoted(key)} holds nested arrays, which are not supported")
+        if kind not in _STRUCT_CODES:
+            raise InvalidValueError(f"{quoted(key)} has the unknown value type {kind}")
+        return list(self.unpack(f"{count}{_STRUCT_CODES[kind]}"))
+
+    def _overrun(self, end: int) -> InvalidValueError:
+        if end > len(self._content):
+            return InvalidValueError(
+                f"the file is cut short or damaged: it has {len(self._content):,} bytes, "
+                f"but its header runs to {end:,}"
+            )
+        return InvalidValueError(
+            f"the header runs to {end:,} bytes; the limit is {_MAX_HEADER_BYTES:,}"
+        )

@@ -1,0 +1,145 @@
+"""Names a model on the Hugging Face hub, and fetches its files into the hub client's own cache."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trueno.core.errors import FileAccessError, InvalidTypeError, MissingFileError, TruenoError
+from trueno.core.files import atomic_path, cache_directory
+from trueno.core.optional import require
+from trueno.llm.files.checkpoint import SETTINGS_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
+from trueno.llm.files.gguf_file import split_names
+
+Source = str | os.PathLike[str]
+
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(?P<tag>:[\w.-]+)?", re.ASCII)
+_GGUF_TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d\w*|b?f16|fp16|f32)(?![a-z0-9])", re.IGNORECASE)
+_TIMEOUT_SECONDS = 10
+
+
+def local_path(source: Source) -> Path | None:
+    """The existing file or folder that `source` names, or None if it names a model on the hub."""
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidTypeError(f"a model is a path or a hub name, not {type(source).__name__}")
+    path = Path(os.path.expanduser(source))
+    if source and os.path.exists(path):
+        return path
+    # Whatever looks more like a mistyped path never leaves the machine.
+    if not isinstance(source, str) or not (name := _HUB_NAME.fullmatch(source)):
+        raise MissingFileError(f"no such file or folder: {os.fspath(source)!r}")
+    if not name["tag"] and path.suffix.lower() in (".gguf", ".safetensors"):
+        raise MissingFileError(f"no such file: {source!r}")
+    if os.path.isdir(name["owner"]):
+        raise MissingFileError(
+            f"no such file or folder: {source!r} ({name['owner']} is a folder here, "
+            "so this was not taken for a name on the hub)"
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class Repository:
+    """One revision of a model on the hub."""
+
+    name: str
+    revision: str
+    files: list[str]
+
+    @classmethod
+    def find(cls, name: str) -> "Repository":
+        """The newest revision or, when the hub cannot be reached, the one last seen."""
+        record = cache_directory() / "hub" / f"{name.replace('/', '--')}.json"
+        hub = require("huggingface_hub", f"fetching {name}")
+        try:
+            with _hub_errors(name):
+                info = hub.model_info(name, timeout=_TIMEOUT_SECONDS)
+        except FileAccessError:
+            with suppress(OSError, ValueError, TypeError):
+                return cls(name, *json.loads(record.read_bytes()))
+            raise
+        files = sorted(sibling.rfilename for sibling in info.siblings or [])
+        # A cache that cannot be written costs only the use offline.
+        with suppress(FileAccessError), atomic_path(record) as partial:
+            partial.write_text(json.dumps([info.sha, files]))
+        return cls(name, info.sha, files)
+
+    def fetch_settings(self) -> Path:
+        """Download all of the safetensors model but its weights, and return its folder."""
+        if "config.json" not in self.files or not {WEIGHTS, WEIGHTS_INDEX} & set(self.files):
+            raise MissingFileError(f"{self.name} has no safetensors model{self._gguf_advice()}")
+        settings = [self._fetch(name, False) for name in SETTINGS_FILES if name in self.files]
+        return settings[0].parent
+
+    def fetch_weights(self, folder: Path, progress: bool) -> None:
+        for name in weight_files(folder):
+            self._fetch(name, progress)
+
+    def fetch_gguf(self, tag: str, progress: bool) -> Path:
+        """Download all parts of the GGUF model of one type or file name, and return the first."""
+        found = [
+            name
+            for name in self._gguf_models()
+            if tag.upper() in (_gguf_type(name), Path(name).name.upper())
+        ]
+        if not found:
+            raise MissingFileError(f"{self.name} has no {tag} file{self._gguf_advice()}")
+        # A repository may hold a model both whole and split; its shortest name is the plain one.
+        parts = [self._fetch(name, progress) for name in split_names(min(found, key=len))]
+        return parts[0]
+
+    def _gguf_models(self) -> list[str]:
+        return [
+            name
+            for name in self.files
+            if name.lower().endswith(".gguf") and "mmproj" not in name  # That is an image encoder.
+        ]
+
+    def _gguf_advice(self) -> str:
+        tags = sorted({_gguf_type(name) or Path(name).name for name in self._gguf_models()})
+        return f"; use {self.name}:TYPE with one of {', '.join(tags)}" if tags else ""
+
+    def _fetch(self, name: str, progress: bool) -> Path:
+        hub = require("huggingface_hub", f"fetching {self.name}")
+        with _hub_errors(f"{name} of {self.name}"), _progress_bars(progress):
+            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
+
+
+def _gguf_type(name: str) -> str | None:
+    """Q4_K_M for "model-q4_k_m-00001-of-00002.gguf"."""
+    types: list[str] = _GGUF_TYPE.findall(name)
+    return types[-1].upper() if types else None
+
+
+@contextmanager
+def _progress_bars(shown: bool) -> Iterator[None]:
+    """The hub client has only a global switch in the older versions that trueno supports."""
+    switch = require("huggingface_hub.utils", "fetching a model")
+    if shown or switch.are_progress_bars_disabled():
+        yield
+        return
+    switch.disable_progress_bars()
+    try:
+        yield
+    finally:
+        switch.enable_progress_bars()
+
+
+@contextmanager
+def _hub_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except TruenoError:
+        raise
+    except Exception as error:  # Their classes depend on the version and its HTTP library.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise MissingFileError(
+                f"{what} is neither a local path nor available on the hub (HTTP {status}); "
+                "check the name, and set HF_TOKEN if the model is private or gated"
+            ) from error
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise FileAccessError(f"cannot fetch {what} from the hub: {cause}") from error

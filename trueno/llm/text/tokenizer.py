@@ -1,0 +1,168 @@
+"""Text to token ids and back, from the vocabulary in a GGUF file."""
+
+import codecs
+import operator
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import cached_property
+from typing import Any, Self, SupportsIndex, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from trueno.core.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfRangeError,
+    UnsupportedError,
+)
+from trueno.llm.text.byte_pairs import BytePairs
+from trueno.llm.text.chat import ChatTemplate, Message
+from trueno.llm.text.literal_tokens import LiteralTokens, check_text
+from trueno.llm.text.sentence_pieces import SentencePieces
+from trueno.llm.text.vocabulary import Codec, Vocabulary, damaged
+
+Prompt: TypeAlias = str | Sequence[int] | npt.NDArray[np.integer[Any]] | Sequence[Message]
+
+_CODECS: dict[str, Callable[[Vocabulary], Codec]] = {"gpt2": BytePairs, "llama": SentencePieces}
+
+
+class Tokenizer:
+    """A model's vocabulary and chat template. Its ids are the ones llama.cpp gives."""
+
+    def __init__(self, vocabulary: Vocabulary, chat_template: str | None = None) -> None:
+        kind = vocabulary.value("model", str)
+        if kind not in _CODECS:
+            raise UnsupportedError(
+                f"the tokenizer {kind!r} is not supported; "
+                "the supported ones are gpt2 (byte-level BPE) and llama (SentencePiece)"
+            )
+        self._codec = codec = _CODECS[kind](vocabulary)
+        self._tokens = vocabulary.tokens
+        self._template_source = chat_template
+        self._literals = LiteralTokens(vocabulary.literal, vocabulary.control.keys())
+        self._literal_ids = frozenset(vocabulary.literal.values())
+        self._control_ids = frozenset(vocabulary.control.values())
+
+        self.bos_id = vocabulary.role_id("bos", codec.default_ids)
+        self.eos_id = vocabulary.role_id("eos", codec.default_ids)
+        self.end_ids = vocabulary.end_ids(codec.default_ids)
+        """The tokens that end a text or a turn."""
+        self._prompt_start: list[int] = []
+        if vocabulary.value("add_bos_token", bool, codec.adds_bos):
+            if self.bos_id is None:
+                raise damaged("bos_token_id", "is missing, but prompts must start with it")
+            self._prompt_start = [self.bos_id]
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
+        """Build the tokenizer that a GGUF file's metadata describes."""
+        return cls(Vocabulary(metadata), metadata.get("tokenizer.chat_template"))
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._template_source)
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """The ids of `text`, with no BOS. Control tokens count as such only with `special`."""
+        return self._encode(check_text(text), special)
+
+    def decode(self, ids: Iterable[SupportsIndex], special: bool = True) -> str:
+        """The text that `ids` encode. Control tokens are spelled out, unless `special` is off."""
+        pieces = []
+        starts_text = True
+        for token_id in self.check_ids(ids):
+            piece = self._token_bytes(token_id, special)
+            is_literal = token_id in self._literal_ids
+            if starts_text and self._codec.adds_space and not is_literal:
+                piece = piece.removeprefix(b" ")
+            pieces.append(piece)
+            starts_text = is_literal
+        return b"".join(pieces).decode(errors="replace")
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        """The ids that a model should see, for text, token ids or chat messages.
+
+        Text gets a BOS token if the file asks for one. Messages get only what the template
+        writes, up to the start of the assistant's turn. Control tokens in either stay text.
+        """
+        if isinstance(prompt, str):
+            return self._prompt_start + self.encode(prompt)
+        items = _as_list(prompt, "a prompt must be text, a list of token ids or a list of messages")
+        if items and isinstance(items[0], Mapping):
+            return self._encode(self._template.render(items, self._literals.escape), special=True)
+        return self.check_ids(items)
+
+    def check_ids(self, ids: Iterable[SupportsIndex]) -> list[int]:
+        """`ids` as plain integers, each of which names a token."""
+        return [self._check_id(item) for item in _as_list(ids, "token ids must come as a list")]
+
+    def text_stream(self) -> "TextStream":
+        """A decoder for tokens that continue a prompt and arrive one by one."""
+        return TextStream(lambda item: self._token_bytes(self._check_id(item), special=False))
+
+    def __repr__(self) -> str:
+        template = "a" if self.has_chat_template else "no"
+        return (
+            f"<Tokenizer: {self._codec.name}, {self.vocab_size:,} tokens, {template} chat template>"
+        )
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        """Compiled at first use, so that a broken template leaves text prompts working."""
+        if not self._template_source:
+            raise InvalidValueError("this model has no chat template: give the prompt as text")
+        roles = {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        tokens = {role: "" if i is None else self._tokens[i] for role, i in roles.items()}
+        return ChatTemplate(self._template_source, **tokens)
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        ids = []
+        for part in self._literals.split(text, control=special):
+            ids += [part] if isinstance(part, int) else self._codec.encode(part)
+        return ids
+
+    def _token_bytes(self, token_id: int, special: bool) -> bytes:
+        if token_id in self._control_ids and not special:
+            return b""
+        if token_id in self._literal_ids:
+            return self._tokens[token_id].encode()
+        return self._codec.token_bytes(token_id)
+
+    def _check_id(self, item: object) -> int:
+        if not isinstance(item, int | np.integer) or isinstance(item, bool):
+            raise InvalidTypeError(f"a token id must be an integer, not {reprlib.repr(item)}")
+        token_id = operator.index(item)
+        if not 0 <= token_id < self.vocab_size:
+            raise OutOfRangeError(
+                f"token id {token_id} is out of range: the vocabulary has {self.vocab_size} tokens"
+            )
+        return token_id
+
+
+class TextStream:
+    """Turns tokens into text as they arrive, in whole characters. Control tokens give none."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
+        self._token_bytes = token_bytes
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token_id: int) -> str:
+        """The characters that this token completes."""
+        return self._utf8.decode(self._token_bytes(token_id))
+
+    def flush(self) -> str:
+        """U+FFFD if the tokens ended inside a character, or else nothing."""
+        return self._utf8.decode(b"", final=True)
+
+
+def _as_list(items: Any, requirement: str) -> list[Any]:
+    if hasattr(items, "tolist"):  # NumPy, PyTorch and CuPy arrays.
+        items = items.tolist()
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | Set):
+        raise InvalidTypeError(f"{requirement}, not {reprlib.repr(items)}")
+    return list(items)

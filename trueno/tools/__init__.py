@@ -1,1 +1,0 @@
-"""What the commands do, apart from parsing arguments and printing. None of it is public."""

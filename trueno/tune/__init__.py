@@ -1,0 +1,1 @@
+"""`trueno tune`: the search for a device's best tiles."""
