@@ -1,0 +1,43 @@
+"""What a layer remembers of a sequence."""
+
+from dataclasses import dataclass
+from math import prod
+
+from trueno.graph.cache import Rotary
+
+
+@dataclass(frozen=True)
+class Kv:
+    """The keys and values of every token, or of the last `window` of them."""
+
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    window: int | None = None
+
+    def bytes_per_token(self, dtype: str) -> int:
+        return 2 * self.kv_heads * self.head_dim * (2 if dtype == "f16" else 4)
+
+
+@dataclass(frozen=True)
+class SharedKv:
+    """Nothing of its own: the layer reads the `Kv` of an earlier one."""
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """A gated delta layer's float32 state, whose size does not grow with the sequence."""
+
+    #: The convolution's last inputs: (taps - 1, channels).
+    conv: tuple[int, int]
+    #: (value heads, key size, value size).
+    memory: tuple[int, int, int]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * (prod(self.conv) + prod(self.memory))
+
+
+LayerState = Kv | SharedKv | Recurrent
