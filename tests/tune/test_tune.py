@@ -1,5 +1,9 @@
 import json
+import os
+import shutil
+import time
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 
@@ -8,8 +12,9 @@ from tests.support.tools import TINY_SIZES, break_kernel
 from trueno.check.cases import all_cases
 from trueno.check.compare import tiled
 from trueno.check.random_batch import RandomBatch
-from trueno.core.errors import DeviceError
+from trueno.core.errors import DeviceError, UnsupportedError
 from trueno.kernels import tiles
+from trueno.runtime.driver import DeviceInfo
 from trueno.tune import search as tune
 from trueno.tune.search import Tuner, beats, device_seconds
 from trueno.tune.workloads import Sizes, workload_for
@@ -78,25 +83,40 @@ def test_tiles_that_break_a_format_outside_the_workload_are_not_stored(fresh, mo
 
 
 @pytest.mark.parametrize(
-    "damage", ["", '{"tiles": {"inline', "[]", json.dumps({"tiles": {"gemv_rows": 3}})]
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[:-20],
+        lambda text: "[]",
+        lambda text: text.replace('"gemm_tokens": ', '"gemm_tokens": 7'),
+    ],
 )
 def test_a_damaged_file_means_the_defaults(fresh, damage):
-    tiles.store_tiles(fresh, replace(tiles.default_tiles(fresh), inline_tokens=0)).write_text(
-        damage
-    )
+    path = tiles.store_tiles(fresh, replace(tiles.default_tiles(fresh), inline_tokens=0))
+    path.write_text(damage(path.read_text()))
     assert tiles_of_a_new_device() == tiles.default_tiles(fresh)
 
 
-@pytest.mark.parametrize("changed", ["driver", "kernels"])
-def test_tiles_do_not_outlive_the_driver_or_the_kernels(fresh, monkeypatch, changed):
+def test_tiles_do_not_outlive_the_driver(fresh, monkeypatch):
     with monkeypatch.context() as earlier:
-        if changed == "driver":
-            earlier.setattr(fresh._driver, "info", replace(fresh.info, driver="older"))
-        else:
-            earlier.setattr(tiles, "kernel_version", lambda language: "older")
+        earlier.setattr(fresh._driver, "info", replace(fresh.info, driver="older"))
         tiles.store_tiles(fresh, replace(tiles.default_tiles(fresh), inline_tokens=0))
         assert tiles.tiles_of(fresh).inline_tokens == 0
     assert tiles_of_a_new_device() == tiles.default_tiles(fresh)
+
+
+def test_a_file_of_the_first_release_applies_until_the_device_is_tuned_again(tmp_path):
+    class Tuned:
+        info = DeviceInfo("wgpu", "Tuned Adapter", is_software=False, driver="1.2.3")
+
+    # Stored by commit e22e8ba, whose kernels' digest is in its name.
+    (released,) = (Path(__file__).parent / "released").iterdir()
+    (tmp_path / "tuning").mkdir()
+    os.utime(shutil.copy(released, tmp_path / "tuning"), (1e9, 1e9))
+    chosen = json.loads(released.read_text())["tiles"]
+    assert tiles.tiles_of(Tuned()) == tiles.Tiles(**chosen) != tiles.Tiles()
+    tiles.store_tiles(Tuned(), tiles.Tiles(gemv_rows=1))
+    assert tiles.tiles_of(Tuned()) == tiles.Tiles(gemv_rows=1)
 
 
 def test_every_default_is_a_choice_or_stored_files_would_be_refused(gpu):
@@ -119,7 +139,15 @@ def test_each_parameter_is_timed_on_work_that_it_changes(fresh, monkeypatch, par
     assert least != most
 
 
-def test_the_clock_is_the_devices_own(gpu):
-    batch = RandomBatch(gpu)
+def test_the_clock_is_the_devices_own_and_the_hosts_without_timestamps(fresh, monkeypatch):
+    batch = RandomBatch(fresh)
     batch.execute_sync([batch.relu(batch.normal(4096))])
-    assert 0 < device_seconds(batch._program) < 60
+    monkeypatch.setattr(fresh._driver, "time", lambda recording: [1234.5])
+    assert device_seconds(batch._program) == 1234.5
+
+    def refuse(recording):
+        raise UnsupportedError("no timestamps")
+
+    monkeypatch.setattr(fresh._driver, "time", refuse)
+    start = time.perf_counter()
+    assert 0 < device_seconds(batch._program) <= time.perf_counter() - start

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from trueno.core.files import atomic_path, cache_directory
 from trueno.runtime.device import Device
-from trueno.runtime.shaders import kernel_version
 
 _FORMAT_VERSION = 1
 _CORES = next((count for count in (2, 8, 32) if count >= (os.cpu_count() or 1)), 256)
@@ -88,28 +89,35 @@ def use_tiles(device: Device, tiles: Tiles) -> None:
 
 
 def store_tiles(device: Device, tiles: Tiles) -> Path:
-    """Keep `tiles` for this device, driver and version of the kernels."""
-    record = {"format": _FORMAT_VERSION, "for": _identity(device), "tiles": asdict(tiles)}
-    with atomic_path(_path(device)) as partial:
+    """Keep `tiles` for this device and driver. They outlive a change to the kernels, since every
+    choice stays right."""
+    identity = _identity(device)
+    record = {"format": _FORMAT_VERSION, "for": identity, "tiles": asdict(tiles)}
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    path = cache_directory() / "tuning" / f"{digest}.json"
+    with atomic_path(path) as partial:
         partial.write_text(json.dumps(record, indent=1), "utf-8")
-    return _path(device)
+    return path
 
 
 def _identity(device: Device) -> list[str]:
-    info = device.info
-    return [info.backend, info.name, info.driver, kernel_version(device._driver.language)]
-
-
-def _path(device: Device) -> Path:
-    digest = hashlib.sha256(json.dumps(_identity(device)).encode()).hexdigest()[:16]
-    return cache_directory() / "tuning" / f"{digest}.json"
+    return [device.info.backend, device.info.name, device.info.driver]
 
 
 def _stored(device: Device) -> Tiles | None:
-    """None for a file that is missing or damaged."""
-    try:
-        chosen = json.loads(_path(device).read_bytes())["tiles"]
-        valid = all(type(value) is int and value in CHOICES[name] for name, value in chosen.items())
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    """From the newest sound file for `device`.
+
+    Files are found by what they say, not by name: in those of version 0.1, a digest of the kernels
+    follows the identity, and is part of the name.
+    """
+    found = []
+    for path in (cache_directory() / "tuning").glob("*.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            record = json.loads(path.read_bytes())
+            chosen = record["tiles"]
+            valid = all(type(value) is int and value in CHOICES[n] for n, value in chosen.items())
+            if valid and record["for"][:3] == _identity(device):
+                found.append((path.stat().st_mtime_ns, chosen))
+    if not found:
         return None
-    return replace(default_tiles(device), **chosen) if valid else None
+    return replace(default_tiles(device), **max(found, key=itemgetter(0))[1])
