@@ -1,0 +1,36 @@
+// For each WGSL file named, prints a line of JSON: Tint's verdict, and naga's HLSL and MSL.
+// The first argument is the folder that holds node_modules.
+import { readFileSync } from "node:fs";
+import { pathToFileURL } from "node:url";
+
+const [folder, ...paths] = process.argv.slice(2);
+const load = (file) => import(pathToFileURL(`${folder}/node_modules/${file}`));
+const naga = await load("naga-wasm/dist/node.js");
+const dawn = (await load("webgpu/index.js")).create(["backend=null"]);
+const adapter = await dawn.requestAdapter();
+const device = await adapter.requestDevice({ requiredFeatures: ["subgroups", "shader-f16"] });
+
+async function tintErrors(source) {
+  // wgpu refuses this directive, and Tint needs it. It shares a line to keep the numbers.
+  const code = (/\bsubgroup([A-Z]|_)/.test(source) ? "enable subgroups; " : "") + source;
+  device.pushErrorScope("validation");
+  const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
+  await device.popErrorScope();
+  return messages.some(({ type }) => type === "error")
+    ? messages.map(({ lineNum, message }) => `line ${lineNum}: ${message}`).join("\n")
+    : "";
+}
+
+for (const path of paths) {
+  const source = readFileSync(path, "utf8");
+  const result = { tint: await tintErrors(source), naga: "", hlsl: "", msl: "" };
+  const write = (to, options) => naga.translate({ from: "wgsl", source, to, options });
+  try {
+    result.msl = write("msl", { langVersion: [2, 4] });
+    result.hlsl = write("hlsl", { shaderModel: "5_1" });
+  } catch (error) {
+    result.naga = error.formatted ?? String(error);
+  }
+  console.log(JSON.stringify(result));
+}
+process.exit(0);
