@@ -28,7 +28,7 @@ def find_faults(sources, *, fxc=True, amd=True, note=lambda text: None):
     if fxc:
         # DirectX has neither subgroups nor f16 with FXC, so it never gets those variants.
         valid = [name for name in valid if not _is_optional(sources[name])]
-        verdicts = compile_with_fxc([translated[name].hlsl for name in valid], FXC_SECONDS)
+        verdicts = compile_with_fxc([sources[name] for name in valid], FXC_SECONDS)
         for name, verdict in zip(valid, verdicts, strict=True):
             note(f"{name}: FXC: {verdict.seconds:.1f} s")
             blame(name, "FXC", verdict.errors)

@@ -1,4 +1,4 @@
-// For each WGSL file named, prints a line of JSON: Tint's verdict, and naga's HLSL and MSL.
+// For each WGSL file named, prints a line of JSON: Tint's verdict, and naga's MSL.
 // The first argument is the folder that holds node_modules.
 import { readFileSync } from "node:fs";
 import { pathToFileURL } from "node:url";
@@ -23,11 +23,9 @@ async function tintErrors(source) {
 
 for (const path of paths) {
   const source = readFileSync(path, "utf8");
-  const result = { tint: await tintErrors(source), naga: "", hlsl: "", msl: "" };
-  const write = (to, options) => naga.translate({ from: "wgsl", source, to, options });
+  const result = { tint: await tintErrors(source), naga: "", msl: "" };
   try {
-    result.msl = write("msl", { langVersion: [2, 4] });
-    result.hlsl = write("hlsl", { shaderModel: "5_1" });
+    result.msl = naga.translate({ from: "wgsl", source, to: "msl", options: { langVersion: [2, 4] } });
   } catch (error) {
     result.naga = error.formatted ?? String(error);
   }

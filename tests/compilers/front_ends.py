@@ -1,6 +1,5 @@
-"""Tint, which is Chrome's WGSL front end, and naga's writers for DirectX and Metal."""
+"""Tint, which is Chrome's WGSL front end, and naga's writer for Metal."""
 
-import re
 import shutil
 from dataclasses import dataclass
 
@@ -8,10 +7,6 @@ from tests.compilers.tools import HERE, as_files, installed, json_lines, run
 from tests.support import CACHE
 
 NODE = CACHE / "node"
-# This build of naga clears shared memory, which wgpu-native does not ask for.
-_CLEARING = re.compile(
-    r"    if \(\w+ == 0\) \{\n(?: +\w+ = \(.*\)0;\n)+    \}\n    GroupMemoryBarrier.*\n"
-)
 
 
 @dataclass(frozen=True)
@@ -19,7 +14,6 @@ class Translation:
     #: Each front end's errors, or nothing.
     tint: str
     naga: str
-    hlsl: str
     msl: str
 
 
@@ -28,5 +22,4 @@ def translate(sources):
     installed(NODE / "node_modules")
     with as_files(sources, ".wgsl") as paths:
         printed = run(installed(node), HERE / "front_ends.mjs", NODE, *paths)
-    found = json_lines(printed)
-    return [Translation(**each | {"hlsl": _CLEARING.sub("", each["hlsl"])}) for each in found]
+    return [Translation(**each) for each in json_lines(printed)]

@@ -1,47 +1,60 @@
-"""A program for Windows' Python: compiles each HLSL file named with FXC, as wgpu calls it.
+"""A program for Windows' Python: makes a DirectX 12 pipeline from each WGSL file named.
 
-Its arguments are the library, the seconds to allow for a file, and the files. It prints a line of
-JSON for each, and ends at the first that takes too long.
+That takes it through wgpu's own HLSL writer and FXC. The first argument is the seconds to allow
+for a file. It prints a line of JSON for each, and ends at the first that takes too long.
 """
 
-import ctypes
 import json
+import logging
 import os
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-_ENABLE_STRICTNESS = 1 << 11
+import wgpu
 
 
-def contents(blob):
-    if not blob:
-        return b""
-    methods = ctypes.cast(blob, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))[0]
-    call = ctypes.WINFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
-    return ctypes.string_at(call(methods[3])(blob), call(methods[4])(blob))
+class Hlsl(logging.Handler):
+    """Keeps the HLSL that wgpu last logged."""
+
+    lines = ()
+
+    def emit(self, record):
+        if record.getMessage().startswith("Naga generated shader"):
+            self.lines = record.getMessage().split("\n")
+
+    def quoted_in(self, errors):
+        return re.sub(
+            r"\S*\((\d+),[-\d]+\)", lambda at: f"`{self.lines[int(at[1])].strip()}`", errors
+        )
 
 
-def errors(library, source):
-    code, messages = ctypes.c_void_p(), ctypes.c_void_p()
-    status = library.D3DCompile(
-        *(source, ctypes.c_size_t(len(source)), b"hlsl", None, None, b"main", b"cs_5_1"),
-        *(_ENABLE_STRICTNESS, 0, ctypes.byref(code), ctypes.byref(messages)),
-    )
-    said = contents(messages).rstrip(b"\0").decode(errors="replace")
-    return "" if status >= 0 else said or f"D3DCompile returned {status}"
+def errors(device, source):
+    try:
+        module = device.create_shader_module(code=source)
+        device.create_compute_pipeline(layout="auto", compute={"module": module})
+    except wgpu.GPUError as error:
+        return " ".join(str(error).split())
+    return ""
 
 
 if __name__ == "__main__":
-    fxc, limit = ctypes.WinDLL(sys.argv[1]), float(sys.argv[2])
-    for path in sys.argv[3:]:
+    adapters = wgpu.gpu.enumerate_adapters_sync()
+    adapter = next(each for each in adapters if each.info["backend_type"] == "D3D12")
+    device = adapter.request_device_sync(required_limits=dict(adapter.limits))
+    limit, hlsl = float(sys.argv[1]), Hlsl()
+    wgpu.logger.addHandler(hlsl)
+    wgpu.logger.setLevel("DEBUG")
+    for path in sys.argv[2:]:
         started, seconds = time.process_time(), 0.0
-        job = ThreadPoolExecutor(1).submit(errors, fxc, Path(path).read_bytes())
+        job = ThreadPoolExecutor(1).submit(errors, device, Path(path).read_text("utf-8"))
         while not job.done() and seconds < limit:
             wait([job], 0.2)
             seconds = time.process_time() - started
-        found = job.result() if job.done() else f"it takes over {limit:g} s to compile"
+        found = hlsl.quoted_in(job.result()) if job.done() else f"it takes over {limit:g} s"
         print(json.dumps({"errors": found, "seconds": seconds}), flush=True)
         if not job.done():
-            os._exit(0)
+            break
+    os._exit(0)
