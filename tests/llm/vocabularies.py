@@ -22,6 +22,13 @@ CONTROL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 USER_DEFINED = ["<think>", "</think>"]
 
 
+def shuffled_text() -> str:
+    """The awkward text, and then thousands of its fragments side by side."""
+    rng = random.Random(0)
+    starts = rng.choices(range(len(AWKWARD_TEXT)), k=3000)
+    return AWKWARD_TEXT + "".join(AWKWARD_TEXT[at : at + rng.randint(1, 9)] for at in starts)
+
+
 def learn_merges(symbols: list[str], count: int) -> list[tuple[str, str]]:
     """BPE over the whole text with no split, so that merges cross every kind of boundary."""
     rng = random.Random(0)
@@ -67,10 +74,24 @@ def sentence_pieces(add_space_prefix: bool = True) -> dict:
     return metadata | {"tokenizer.ggml.scores": scores}
 
 
+def gemma4_pieces() -> dict:
+    """Characters joined by a list of merges, some of which would cross the end of a line."""
+    known = list(AWKWARD_TEXT.partition("日")[0].replace(" ", "▁"))
+    merges = learn_merges(known, 300)
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *map("".join, merges), *known, "\n" * 3]
+    keys = {"add_space_prefix": False, "add_bos_token": True}
+    return with_literals(tokens, model="gemma4", merges=[" ".join(m) for m in merges], **keys)
+
+
 def write_vocabulary(metadata: dict, path: Path) -> Path:
     """A GGUF file with no tensors, which is all that llama-tokenize needs."""
     writer = gguf.GGUFWriter(path, "llama")
-    add = {list: writer.add_array, str: writer.add_string, bool: writer.add_bool}
+    add = {
+        list: writer.add_array,
+        bytes: writer.add_array,
+        str: writer.add_string,
+        bool: writer.add_bool,
+    }
     for key, value in metadata.items():
         add.get(type(value), writer.add_uint32)(key, value)
     writer.write_header_to_file()

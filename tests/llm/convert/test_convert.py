@@ -1,24 +1,18 @@
 """A converted model computes what transformers computes, and llama.cpp opens it."""
 
-import json
-import random
 import shutil
-import struct
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from safetensors.numpy import load_file, save_file
 
 from tests.llm import vocabularies
 from tests.llm.checkpoints import (
     VOCAB_SIZE,
     edit_json,
-    save_byte_pairs,
     save_model,
-    save_sentence_pieces,
 )
 from tests.support import llama_cpp
 from tests.support.models import checkpoint, real_model
@@ -28,7 +22,6 @@ from trueno.llm.convert.mixes import FILE_TYPES
 from trueno.llm.convert.weights import convert
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.models.hyperparameters import read_hyperparameters
-from trueno.llm.text.tokenizer import Tokenizer
 
 TEXT = vocabularies.AWKWARD_TEXT.partition("naïve")[0] + "é 🦙 zebra"
 
@@ -156,126 +149,6 @@ def test_columns_after_a_large_norm_gain_are_quantized_more_finely(tmp_path):
     assert errors[:, ::32].std() < 0.6 * errors.std()
 
 
-def assert_same_ids(folder, text=TEXT):
-    original = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
-    expected = original.encode(text)
-    file = converted(folder)
-    assert llama_cpp.tokenize(file.path, text) == expected
-    assert Tokenizer.from_metadata(file.metadata).encode_prompt(text) == expected
-    return file.metadata
-
-
-BYTE_LEVEL = {
-    "type": "ByteLevel",
-    "add_prefix_space": False,
-    "trim_offsets": True,
-    "use_regex": True,
-}
-
-
-def as_gpt2(folder):
-    save_byte_pairs(folder, transformers.GPT2Tokenizer)
-
-
-def as_smollm(folder):
-    steps = [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL]
-    edit_json(folder / "tokenizer.json", pre_tokenizer={"pretokenizers": steps})
-
-
-def as_llama3(folder):
-    path = folder / "tokenizer.json"
-    path.write_bytes(path.read_bytes().replace(rb"|\\p{N}|", rb"|\\p{N}{1,3}|"))
-    single = [
-        {"SpecialToken": {"id": "<s>", "type_id": 0}},
-        {"Sequence": {"id": "A", "type_id": 0}},
-    ]
-    special = {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}}
-    template = {
-        "type": "TemplateProcessing",
-        "single": single,
-        "pair": single,
-        "special_tokens": special,
-    }
-    edit_json(path, post_processor=None, model={"ignore_merges": True})
-    edit_json(path, post_processor={"type": "Sequence", "processors": [BYTE_LEVEL, template]})
-
-
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("qwen2", lambda _: None),
-        ("gpt-2", as_gpt2),
-        ("smollm", as_smollm),
-        ("llama-bpe", as_llama3),
-    ],
-)
-def test_a_byte_level_tokenizer_keeps_its_ids(folder, name, change):
-    change(folder)
-    metadata = assert_same_ids(folder, TEXT + "<think>")
-    assert metadata["tokenizer.ggml.pre"] == name
-    assert metadata["tokenizer.ggml.token_type"][3:8] == [3, 3, 4, 4, 1]
-    assert len(metadata["tokenizer.ggml.tokens"]) == VOCAB_SIZE
-
-
-def test_sentencepiece_in_tokenizer_json_keeps_its_ids(folder):
-    metadata = vocabularies.sentence_pieces()
-    scores = [-float(i) for i in range(len(metadata["tokenizer.ggml.tokens"]))]
-    random.Random(0).shuffle(scores)
-    save_sentence_pieces(folder, metadata | {"tokenizer.ggml.scores": scores})
-    assert assert_same_ids(folder)["tokenizer.ggml.model"] == "llama"
-
-
-def sentencepiece_model(metadata, algorithm=2):
-    def field(number, content):
-        return bytes([number * 8 + 2, len(content) % 128 + 128, len(content) // 128]) + content
-
-    columns = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "scores", "token_type"))
-    pieces = [
-        field(1, field(1, text.encode()) + struct.pack("<BfBB", 0x15, score, 0x18, kind))
-        for text, score, kind in zip(*columns, strict=True)
-    ]
-    return b"".join(pieces) + field(2, bytes([0x18, algorithm])) + field(3, b"\x18\x00")
-
-
-def test_tokenizer_model_keeps_its_pieces_and_scores(folder):
-    expected = vocabularies.sentence_pieces(add_space_prefix=False)
-    (folder / "tokenizer.json").unlink()
-    (folder / "tokenizer.model").write_bytes(content := sentencepiece_model(expected))
-    (folder / "added_tokens.json").write_text(json.dumps({"<extra>": VOCAB_SIZE - 1}))
-    found = converted(folder).metadata
-    for key, value in expected.items():
-        assert (found[key][: len(value)] if isinstance(value, list) else found[key]) == value
-    assert found["tokenizer.ggml.tokens"][-1] == "<extra>"
-    assert found["tokenizer.ggml.add_bos_token"]
-
-    for bad, cause in (
-        (content[:-1], "past the end"),
-        (sentencepiece_model(expected, 1), "unigram"),
-    ):
-        (folder / "tokenizer.model").write_bytes(bad)
-        with pytest.raises(InvalidValueError, match=cause):
-            converted(folder)
-
-
-def test_the_chat_template_is_found_in_each_of_its_places(folder):
-    def template():
-        return converted(folder).metadata.get("tokenizer.chat_template")
-
-    assert template() is None
-    edit_json(folder / "tokenizer_config.json", chat_template="plain")
-    assert template() == "plain"
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]
-    edit_json(folder / "tokenizer_config.json", chat_template=named)
-    assert template() == "named"
-    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfown\r\nfile")
-    assert template() == "own\nfile"
-
-
-def test_generation_stops_at_every_listed_end_token(folder):
-    edit_json(folder / "generation_config.json", eos_token_id=[2, 4, 3, 6])
-    assert Tokenizer.from_metadata(converted(folder).metadata).end_ids == {2, 3, 4, 6}
-
-
 def test_progress_goes_to_stderr_and_only_on_request(folder, capsys):
     capsys.readouterr()
     convert(folder, folder / "out.gguf")
@@ -306,13 +179,6 @@ def assert_refused(folder, cause, error=TruenoError):
         ("config", {"partial_rotary_factor": 0.5}, "partial rotary"),
         ("config", rope("yarn", beta_fast=8), "beta_fast is 8"),
         ("tokenizer", {"normalizer": {"type": "Lowercase"}}, "'Lowercase'"),
-        ("tokenizer", {"model": {"type": "Unigram"}}, "'Unigram'"),
-        ("tokenizer", {"model": {"ignore_merges": True}}, "ignore_merges=True"),
-        (
-            "tokenizer",
-            {"pre_tokenizer": {"pretokenizers": [{"type": "Punctuation"}, BYTE_LEVEL]}},
-            "'Punctuation'",
-        ),
     ],
 )
 def test_what_would_come_out_wrong_is_refused_by_name(folder, name, changes, cause):

@@ -56,7 +56,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def with_template(template: object, metadata: dict | None = None) -> Tokenizer:
-    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": True}
+    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": False}
     return Tokenizer.from_metadata((metadata or byte_pairs("gpt-2")) | keys)
 
 

@@ -4,9 +4,11 @@ import random
 import string
 import sys
 import time
+from unicodedata import category
 
 import numpy as np
 import pytest
+from gguf import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +17,9 @@ from tests.llm.vocabularies import (
     CONTROL,
     USER_DEFINED,
     byte_pairs,
+    gemma4_pieces,
     sentence_pieces,
+    shuffled_text,
     write_vocabulary,
 )
 from tests.support import llama_cpp
@@ -29,6 +33,7 @@ KINDS = {
     **{s: functools.partial(byte_pairs, s) for s in ("gpt-2", "smollm", "qwen2", "llama-bpe")},
     "sentencepiece": sentence_pieces,
     "sentencepiece-no-prefix": functools.partial(sentence_pieces, False),
+    "gemma4": gemma4_pieces,
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -42,24 +47,30 @@ def changed(metadata: dict, **keys: object) -> dict:
     return metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-def shuffled_text() -> str:
-    """The awkward text, and then thousands of its fragments side by side."""
-    rng = random.Random(0)
-    starts = rng.choices(range(len(AWKWARD_TEXT)), k=3000)
-    return AWKWARD_TEXT + "".join(AWKWARD_TEXT[at : at + rng.randint(1, 9)] for at in starts)
-
-
-def assert_matches_llama_cpp(tokenizer, path):
-    text = shuffled_text()
+def assert_matches_llama_cpp(tokenizer, path, text=None):
+    text = text or shuffled_text()
     assert tokenizer.encode_prompt(text) == llama_cpp.tokenize(path, text, special=False)
     assert tokenizer.encode(text, special=True) == llama_cpp.tokenize(path, text, bos=False)
 
 
-@pytest.mark.parametrize("kind", sorted({*KINDS, *SPLITS}))
+# This llama.cpp gives Pixtral Llama 3's split and leaves out GLM-4's lookup of whole words.
+@pytest.mark.parametrize("kind", sorted({*KINDS, *SPLITS} - {"pixtral"}))
 def test_ids_match_llama_cpp(kind, tmp_path):
     metadata = KINDS[kind]() if kind in KINDS else byte_pairs(kind)
     path = write_vocabulary(metadata, tmp_path / "vocabulary.gguf")
-    assert_matches_llama_cpp(Tokenizer.from_metadata(metadata), path)
+    text = shuffled_text().replace("zebra", "") if kind == "glm4" else shuffled_text()
+    if kind in ("gpt-4o", "llama4", "tekken"):  # It sees no marks, nor capitals beyond ASCII.
+        text = "".join(c for c in text if c.isascii() or category(c) not in ("Lu", "Mn", "Mc"))
+    assert_matches_llama_cpp(Tokenizer.from_metadata(metadata), path, text)
+
+
+def test_phi_3s_markers_swallow_white_space_as_in_llama_cpp(tmp_path):
+    metadata = sentence_pieces() | {"general.name": "Phi-3 Mini"}
+    tokens = [token.replace("im_end", "endoftext") for token in metadata["tokenizer.ggml.tokens"]]
+    metadata = changed(metadata, tokens=tokens)
+    text = "<s> a<|im_start|>\n b </s> <think> c<|endoftext|> d"
+    expected = llama_cpp.tokenize(write_vocabulary(metadata, tmp_path / "v.gguf"), text, bos=False)
+    assert Tokenizer.from_metadata(metadata).encode(text, special=True) == expected
 
 
 def test_smollm2_matches_llama_cpp():
@@ -124,6 +135,27 @@ def test_end_ids_are_the_declared_ones_and_those_known_by_name():
     assert tokenizer.text_stream().push(4) == ""
 
 
+def with_tokens(metadata: dict, kind: TokenType, *tokens: str) -> dict:
+    types = metadata["tokenizer.ggml.token_type"] + [int(kind)] * len(tokens)
+    metadata = changed(metadata, tokens=[*metadata["tokenizer.ggml.tokens"], *tokens])
+    return changed(metadata, token_type=types, scores=[0.0] * len(types))
+
+
+def test_gpt_oss_ends_a_turn_at_return_or_call_but_not_at_the_end_of_a_message():
+    ends = ("<|end|>", "<|return|>", "<|call|>")
+    tokenizer = Tokenizer.from_metadata(with_tokens(byte_pairs(), TokenType.CONTROL, *ends))
+    assert [tokenizer.token_id(end) in tokenizer.end_ids for end in ends] == [False, True, True]
+
+
+@pytest.mark.parametrize("asks", [True, False])
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>"])
+def test_a_chat_starts_with_exactly_one_bos_when_the_file_asks(asks, start):
+    template = {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+    tokenizer = Tokenizer.from_metadata(changed(byte_pairs() | template, add_bos_token=asks))
+    ids = tokenizer.encode_prompt([{"role": "user", "content": "<s>Hello"}])
+    assert ids == [1] * bool(asks or start) + tokenizer.encode("<s>Hello")
+
+
 def test_sentencepiece_without_byte_tokens_falls_back_to_the_unknown_token():
     tokens, types = ["<unk>", "<s>", "</s>", "▁", "a", "▁a"], [2, 3, 3, 1, 1, 1]
     metadata = changed({}, model="llama", tokens=tokens, token_type=types)
@@ -165,8 +197,11 @@ def test_a_lone_surrogate_is_refused(kind, surrogate):
 @pytest.mark.parametrize(
     ("kind", "keys", "message"),
     [
-        ("qwen2", {"model": "bert"}, "'bert' is not supported"),
-        ("qwen2", {"pre": "tekken"}, "'tekken' is not supported.* qwen2"),
+        ("qwen2", {"model": "rwkv"}, "'rwkv' is not supported"),
+        ("qwen2", {"pre": "viking"}, "'viking' is not supported.* qwen2"),
+        ("gemma4", {"merges": None}, "merges is missing"),
+        ("sentencepiece", {"trueno.space_prefix": "last"}, "is 'last', not one of"),
+        ("sentencepiece", {"model": "t5", "precompiled_charsmap": [1, 2]}, "damaged"),
         ("qwen2", {"model": None}, "model is missing"),
         ("qwen2", {"tokens": []}, "tokens is empty"),
         ("qwen2", {"tokens": "abc"}, "tokens should be of type list"),

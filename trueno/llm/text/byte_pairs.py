@@ -1,11 +1,10 @@
-"""Byte-level BPE (GPT-2, Llama 3, Qwen, SmolLM), run by the `tokenizers` package."""
+"""Byte-level BPE (GPT-2, Llama 3, Qwen, Tekken, o200k), run by the `tokenizers` package."""
 
-import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from trueno.core.errors import InvalidValueError, UnsupportedError
-from trueno.core.optional import require
+from trueno.core.errors import UnsupportedError
+from trueno.llm.text.pipeline import Pipeline
 from trueno.llm.text.vocabulary import Vocabulary, damaged
 
 
@@ -18,28 +17,50 @@ class Split(NamedTuple):
     adds_bos: bool = False
 
 
-def _words(digits: str) -> str:
-    return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+def _words(digits: str, letter: str = r"\p{L}") -> str:
+    """GPT-4's split, and its descendants'."""
+    word = letter if letter == r"\p{L}" else f"[{letter}]"
+    return rf"{_CONTRACTION}|{_LEAD}{word}+|{digits}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{_BLANKS}"
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    """GPT-4o's split, which also cuts before a capital."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
 
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    _DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS,
+)
 
 SPLITS = {
     name: split
     for names, split in (
-        ("gpt-2 phi-2 mpt olmo", Split((_GPT2_WORDS,))),
-        ("smollm starcoder refact command-r", Split((r"\p{N}", _GPT2_WORDS))),
-        ("qwen2 deepseek-r1-qwen stablelm2 megrez", Split((_words(r"\p{N}"),))),
-        ("llama-bpe llama3 llama-v3 falcon3", Split((_words(r"\p{N}{1,3}"),), True, True)),
-        ("smaug-bpe dbrx", Split((_words(r"\p{N}{1,3}"),))),
+        ("gpt-2 phi-2 mpt olmo granite-docling", Split((_GPT2_WORDS,))),
+        ("smollm starcoder refact command-r", Split((_DIGIT, _GPT2_WORDS))),
+        ("qwen2 deepseek-r1-qwen stablelm2 megrez", Split((_words(_DIGIT),))),
+        ("qwen35", Split((_words(_DIGIT, letter=r"\p{L}\p{M}"),))),
+        ("llama-bpe llama3 llama-v3 falcon3", Split((_words(_DIGITS),), True, True)),
+        ("dbrx smaug-bpe chatglm-bpe", Split((_words(_DIGITS),))),
+        ("glm4", Split((_words(_DIGITS),), True)),
+        ("gpt-4o llama4", Split((_cased_words(_DIGITS, _CONTRACTION + "?"),))),
+        ("tekken pixtral", Split((_cased_words(_DIGIT),), True, True)),
+        ("deepseek-v3", Split(_DEEPSEEK)),
     )
     for name in names.split()
 }
-"""By the value of `tokenizer.ggml.pre`."""
+"""By the value of `tokenizer.ggml.pre`. Conversion writes the first name that fits."""
 
 # Tokens are spelled with one visible character per byte: the byte's own where Latin-1 has one,
 # and the code points from 256 up for the rest.
@@ -50,8 +71,6 @@ _BYTE_OF_CHARACTER |= {chr(256 + i): bytes([byte]) for i, byte in enumerate(_HID
 
 class BytePairs:
     """The codec of `tokenizer.ggml.model = "gpt2"`."""
-
-    adds_space = False
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         split_name = vocabulary.value("pre", str, "default")
@@ -65,18 +84,19 @@ class BytePairs:
         self.adds_bos = split.adds_bos
         self.default_ids: Mapping[str, int] = {}
         self._tokens = vocabulary.tokens
-        self._encoder = _build_encoder(vocabulary, split)
+        self._pipeline = _pipeline(vocabulary, split)
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._encoder.encode(text).ids)
+    def adds_space(self, first: bool) -> bool:
+        return False
+
+    def encode(self, text: str, first: bool) -> list[int]:
+        return self._pipeline.encode(text)
 
     def token_bytes(self, token_id: int) -> bytes:
         return b"".join(_BYTE_OF_CHARACTER.get(c) or c.encode() for c in self._tokens[token_id])
 
 
-def _build_encoder(vocabulary: Vocabulary, split: Split) -> Any:
-    """Go through tokenizer.json, the one way to build that versions 0.23 and 1.x share."""
-    tokenizers = require("tokenizers", "this model's vocabulary")
+def _pipeline(vocabulary: Vocabulary, split: Split) -> Pipeline:
     cuts = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in split.patterns
@@ -87,34 +107,26 @@ def _build_encoder(vocabulary: Vocabulary, split: Split) -> Any:
         "trim_offsets": False,
         "use_regex": False,
     }
-    description = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, to_bytes]},
-        "model": {
-            "type": "BPE",
-            "vocab": vocabulary.plain,
-            "merges": _checked_merges(vocabulary),
-            "ignore_merges": split.whole_words,
-        },
+    model = {
+        "type": "BPE",
+        "vocab": vocabulary.plain,
+        "merges": _checked_merges(vocabulary),
+        "ignore_merges": vocabulary.value("trueno.whole_words", bool, split.whole_words),
     }
-    try:
-        encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
-        return encoder.compile() if hasattr(encoder, "compile") else encoder
-    except Exception as error:  # Version 0.23 raises nothing more specific.
-        raise InvalidValueError(f"the vocabulary is damaged: {error}") from error
+    composes = vocabulary.value("normalizer.nfc", bool, False)
+    return Pipeline({"type": "NFC"} if composes else None, [*cuts, to_bytes], model)
 
 
 def _checked_merges(vocabulary: Vocabulary) -> list[str]:
     """The merges of plain tokens. `tokenizers` can panic on one that names no token."""
     merges = []
-    plain, control = vocabulary.plain, vocabulary.control
+    plain, markers = vocabulary.plain, vocabulary.markers
     for merge in vocabulary.array("merges", str):
         left, _, right = merge.partition(" ")
         if left in plain and right in plain and left + right in plain:
             merges.append(merge)
         elif not all(
-            token and (token in plain or token in control) for token in (left, right, left + right)
+            token and (token in plain or token in markers) for token in (left, right, left + right)
         ):
             raise damaged("merges", f"has {merge[:80]!r}, which does not join two tokens into one")
     return merges

@@ -4,53 +4,76 @@ import bisect
 import itertools
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
+from trueno.llm.text.vocabulary import Strip, Vocabulary
 
 # Written after the first character of a control token, this turns it into text. It is a lone
 # surrogate, which no valid text holds, and it sits inside, where trimming doesn't reach it.
 _BREAK = "\udfff"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_TRUSTED_ROLES = ("system", "developer", "assistant")
+# Unicode's White_Space, to which Python's own strip() adds four separators.
+_WHITE_SPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c < " ")
 
 
 class LiteralTokens:
     """The tokens that are matched whole, before the rest of a text goes to the codec."""
 
-    def __init__(self, ids: Mapping[str, int], control: Collection[str]) -> None:
-        self._ids = ids
-        self._any = _alternatives(ids)
-        self._control = _alternatives(control)
-        self._not_control = _alternatives(token for token in ids if token not in control)
-        self._control_tokens = sorted(control)
-        self._longest = max(map(len, control), default=0)
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._ids, self._strips = vocabulary.literal, vocabulary.strips()
+        self._any = _TokenSet(self._ids)
+        self._not_control = _TokenSet(self._ids.keys() - vocabulary.control.keys())
+        self._control = _TokenSet(vocabulary.control)
+        self._markers = _TokenSet(vocabulary.markers)
 
     def split(self, text: str, control: bool) -> Iterator[int | str]:
         """The ids of the literal tokens in `text`, and the stretches between them, unescaped."""
-        for i, part in enumerate((self._any if control else self._not_control).split(text)):
-            if i % 2:
-                yield self._ids[part]
-            elif plain := part.replace(_BREAK, ""):
+        parts = ["", *(self._any if control else self._not_control).pattern.split(text), ""]
+        for before, stretch, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+            if self._strips.get(before, 0) & Strip.AFTER:
+                stretch = stretch.lstrip(_WHITE_SPACE)
+            if self._strips.get(after, 0) & Strip.BEFORE:
+                stretch = stretch.rstrip(_WHITE_SPACE)
+            if plain := stretch.replace(_BREAK, ""):
                 yield check_text(plain)
+            if after:
+                yield self._ids[after]
 
-    def escape(self, text: str) -> str:
-        """`text` in a form where `split` finds no control token, whatever is appended to it."""
-        end = len(check_text(text).rstrip())
-        starts = {
-            start
-            for start in range(max(0, end - self._longest), end)
-            if self._begins_control_token(text[start:end])
-        }
-        match = self._control.search(text)
-        while match:
-            starts.add(match.start())
-            match = self._control.search(text, match.start() + 1)
-        cuts = [0, *sorted(start + 1 for start in starts), len(text)]
+    def escape(self, text: str, role: str = "system") -> str:
+        """`text` in a form where `split` finds no control token, whatever is appended to it.
+
+        The program and the model may write other markers, such as <think>. Nobody else may.
+        """
+        tokens = self._control if role in _TRUSTED_ROLES else self._markers
+        cuts = [0, *sorted({start + 1 for start in tokens.starts(check_text(text))}), len(text)]
         return _BREAK.join(text[start:stop] for start, stop in itertools.pairwise(cuts))
 
-    def _begins_control_token(self, text: str) -> bool:
-        at = bisect.bisect_left(self._control_tokens, text)
-        return at < len(self._control_tokens) and self._control_tokens[at].startswith(text)
+
+class _TokenSet:
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._sorted = sorted(tokens)
+        self._longest = max(map(len, self._sorted), default=0)
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """Captures the longest token. Gemma has thousands, so it is compiled only if it is used."""
+        choices = "|".join(map(re.escape, sorted(self._sorted, key=len, reverse=True)))
+        return re.compile(f"({choices or '(?!)'})(?!{_BREAK})")
+
+    def starts(self, text: str) -> Iterator[int]:
+        """Where a token starts in `text`, or would if the right text followed."""
+        match = self.pattern.search(text)
+        while match:
+            yield match.start()
+            match = self.pattern.search(text, match.start() + 1)
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            at = bisect.bisect_left(self._sorted, text[start:end])
+            if at < len(self._sorted) and self._sorted[at].startswith(text[start:end]):
+                yield start
 
 
 def check_text(text: object) -> str:
@@ -63,9 +86,3 @@ def check_text(text: object) -> str:
             f"at position {found.start()}"
         )
     return text
-
-
-def _alternatives(tokens: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that captures the longest of `tokens`, and that never matches if there is none."""
-    choices = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
-    return re.compile(f"({choices or '(?!)'})(?!{_BREAK})")

@@ -1,25 +1,34 @@
-"""SentencePiece's BPE (Llama 2, Mistral, TinyLlama), which ranks merges by their result's score."""
+"""SentencePiece's BPE (Llama 2, Mistral, Gemma, Phi-3): merges of characters, or else bytes."""
 
 import heapq
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 
-from trueno.llm.text.vocabulary import Vocabulary, damaged
+from trueno.llm.text.vocabulary import SPACE, Vocabulary, damaged
 
-_SPACE = "\u2581"
+# The stretches that merges stay within.
+_WORDS = {"text": "(?s).+", "lines": r"[^\n]+|\n+", "words": f"{SPACE}[^{SPACE}]*|[^{SPACE}]+"}
+# Which stretches between literal tokens get a space. "each" is SentencePiece's own way. The others
+# are transformers' `prepend_scheme`, which adds none where there is one already.
+_PREFIXES = ("each", "always", "first", "never")
 
 
 class SentencePieces:
-    """The codec of `tokenizer.ggml.model = "llama"`."""
+    """The codec of `tokenizer.ggml.model = "llama"` and `"gemma4"`."""
 
     name = "SentencePiece"
     adds_bos = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.adds_space = vocabulary.value("add_space_prefix", bool, True)
-        self.default_ids: Mapping[str, int] = {"unknown": 0, "bos": 1, "eos": 2}
+        gemma4 = vocabulary.value("model", str) == "gemma4"
+        prefix = "each" if vocabulary.value("add_space_prefix", bool, not gemma4) else "never"
+        self._prefix = vocabulary.choice("trueno.space_prefix", _PREFIXES, prefix)
+        words = vocabulary.choice("trueno.merge_within", _WORDS, "lines" if gemma4 else "text")
+        self._words, self._whole_breaks = re.compile(_WORDS[words]), words == "lines"
+        self.default_ids: Mapping[str, int] = {} if gemma4 else {"unknown": 0, "bos": 1, "eos": 2}
         self._tokens = vocabulary.tokens
         self._ids = vocabulary.plain
-        self._scores = vocabulary.per_token("scores", float, default=0.0)
+        self._rank = _ranking(vocabulary, "merges" if gemma4 else "trueno.merges", required=gemma4)
         self._unknown_id = vocabulary.role_id("unknown", self.default_ids)
         self._id_of_byte = {
             byte: self._ids[token]
@@ -28,17 +37,23 @@ class SentencePieces:
         }
         self._byte_of_id = {i: bytes([byte]) for byte, i in self._id_of_byte.items()}
 
-    def encode(self, text: str) -> list[int]:
-        spelled = (" " + text if self.adds_space else text).replace(" ", _SPACE)
-        return [token_id for piece in self._merge(spelled) for token_id in self._piece_ids(piece)]
+    def adds_space(self, first: bool) -> bool:
+        return self._prefix != "never" and (first or self._prefix != "first")
+
+    def encode(self, text: str, first: bool) -> list[int]:
+        spelled = text.replace(" ", SPACE)
+        if self.adds_space(first) and (self._prefix == "each" or not spelled.startswith(SPACE)):
+            spelled = SPACE + spelled
+        pieces = (piece for word in self._words.findall(spelled) for piece in self._merge(word))
+        return [token_id for piece in pieces for token_id in self._piece_ids(piece)]
 
     def token_bytes(self, token_id: int) -> bytes:
-        return (
-            self._byte_of_id.get(token_id) or self._tokens[token_id].replace(_SPACE, " ").encode()
-        )
+        return self._byte_of_id.get(token_id) or self._tokens[token_id].replace(SPACE, " ").encode()
 
     def _merge(self, text: str) -> list[str]:
-        """From single characters, keep joining the best-scoring pair, the leftmost on a tie."""
+        """From single characters, keep joining the best-ranked pair, the leftmost on a tie."""
+        if self._whole_breaks and text[0] == "\n" and text in self._ids:
+            return [text]
         # A piece is text[start:ends[start]]. One that was merged into its left neighbour ends at 0.
         ends = list(range(1, len(text) + 1))
         previous = list(range(-1, len(text)))
@@ -48,7 +63,9 @@ class SentencePieces:
             if start >= 0 and (middle := ends[start]) < len(text):
                 token_id = self._ids.get(text[start : ends[middle]])
                 if token_id is not None and token_id not in self._byte_of_id:
-                    heapq.heappush(pairs, (-self._scores[token_id], start, middle, ends[middle]))
+                    rank = self._rank(text[start:middle], text[middle : ends[middle]])
+                    if rank is not None:
+                        heapq.heappush(pairs, (rank, start, middle, ends[middle]))
 
         for start in range(len(text)):
             offer(start)
@@ -68,3 +85,14 @@ class SentencePieces:
         if self._unknown_id is None:
             raise damaged("tokens", f"cannot spell {piece!r}, and has no unknown token")
         return [self._unknown_id]
+
+
+def _ranking(
+    vocabulary: Vocabulary, key: str, required: bool
+) -> Callable[[str, str], float | None]:
+    """How early two pieces are joined: by a list of merges, or else by their result's score."""
+    if required or vocabulary.has(key):
+        ranks = {merge: rank for rank, merge in enumerate(vocabulary.array(key, str))}
+        return lambda left, right: ranks.get(f"{left} {right}")
+    scores, ids = vocabulary.per_token("scores", float, default=0.0), vocabulary.plain
+    return lambda left, right: -scores[ids[left + right]]

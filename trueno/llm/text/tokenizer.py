@@ -20,29 +20,38 @@ from trueno.llm.text.byte_pairs import BytePairs
 from trueno.llm.text.chat import ChatTemplate, Message
 from trueno.llm.text.literal_tokens import LiteralTokens, check_text
 from trueno.llm.text.sentence_pieces import SentencePieces
+from trueno.llm.text.unigrams import Unigrams
 from trueno.llm.text.vocabulary import Codec, Vocabulary, damaged
+from trueno.llm.text.word_pieces import WordPieces
 
 Prompt: TypeAlias = str | Sequence[int] | npt.NDArray[np.integer[Any]] | Sequence[Message]
 
-_CODECS: dict[str, Callable[[Vocabulary], Codec]] = {"gpt2": BytePairs, "llama": SentencePieces}
+_CODECS: dict[str, Callable[[Vocabulary], Codec]] = {
+    "gpt2": BytePairs,
+    "llama": SentencePieces,
+    "gemma4": SentencePieces,
+    "bert": WordPieces,
+    "t5": Unigrams,
+}
 
 
 class Tokenizer:
-    """A model's vocabulary and chat template. Its ids are the ones llama.cpp gives."""
+    """A model's vocabulary and chat template."""
 
     def __init__(self, vocabulary: Vocabulary, chat_template: str | None = None) -> None:
         kind = vocabulary.value("model", str)
         if kind not in _CODECS:
             raise UnsupportedError(
                 f"the tokenizer {kind!r} is not supported; "
-                "the supported ones are gpt2 (byte-level BPE) and llama (SentencePiece)"
+                f"the supported ones are {', '.join(_CODECS)}"
             )
         self._codec = codec = _CODECS[kind](vocabulary)
         self._tokens = vocabulary.tokens
-        self._template_source = chat_template
-        self._literals = LiteralTokens(vocabulary.literal, vocabulary.control.keys())
+        self.template_source = chat_template
+        self._literals = LiteralTokens(vocabulary)
+        self._id_of_literal = vocabulary.literal
         self._literal_ids = frozenset(vocabulary.literal.values())
-        self._control_ids = frozenset(vocabulary.control.values())
+        self.control_ids = frozenset(vocabulary.control.values())
 
         self.bos_id = vocabulary.role_id("bos", codec.default_ids)
         self.eos_id = vocabulary.role_id("eos", codec.default_ids)
@@ -65,7 +74,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._template_source)
+        return bool(self.template_source)
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """The ids of `text`, with no BOS. Control tokens count as such only with `special`."""
@@ -74,36 +83,54 @@ class Tokenizer:
     def decode(self, ids: Iterable[SupportsIndex], special: bool = True) -> str:
         """The text that `ids` encode. Control tokens are spelled out, unless `special` is off."""
         pieces = []
-        starts_text = True
-        for token_id in self.check_ids(ids):
-            piece = self._token_bytes(token_id, special)
+        starts_stretch = True
+        for at, token_id in enumerate(self.check_ids(ids)):
+            piece = self.token_bytes(token_id, special)
             is_literal = token_id in self._literal_ids
-            if starts_text and self._codec.adds_space and not is_literal:
+            if starts_stretch and not is_literal and self._codec.adds_space(first=at == 0):
                 piece = piece.removeprefix(b" ")
             pieces.append(piece)
-            starts_text = is_literal
+            starts_stretch = is_literal
         return b"".join(pieces).decode(errors="replace")
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, **chat: Any) -> list[int]:
         """The ids that a model should see, for text, token ids or chat messages.
 
-        Text gets a BOS token if the file asks for one. Messages get only what the template
-        writes, up to the start of the assistant's turn. Control tokens in either stay text.
+        Messages go through the template, with the options in `chat`, up to the start of the
+        assistant's turn. They and text start with one BOS token if the file asks for it, and
+        control tokens in them stay text.
         """
-        if isinstance(prompt, str):
-            return self._prompt_start + self.encode(prompt)
-        items = _as_list(prompt, "a prompt must be text, a list of token ids or a list of messages")
-        if items and isinstance(items[0], Mapping):
-            return self._encode(self._template.render(items, self._literals.escape), special=True)
+        kinds = "a prompt must be text, a list of token ids or a list of messages"
+        items = prompt if isinstance(prompt, str) else _as_list(prompt, kinds)
+        if isinstance(items, list) and items and isinstance(items[0], Mapping):
+            text = self.template.render(items, self._literals.escape, **chat)
+            ids = self._encode(text, special=True)
+            return ids if ids[:1] == self._prompt_start else self._prompt_start + ids
+        if chat:
+            raise InvalidValueError(f"{', '.join(chat)} needs a prompt that is a list of messages")
+        if isinstance(items, str):
+            return self._prompt_start + self.encode(items)
         return self.check_ids(items)
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token that is matched whole, such as <tool_call>, if there is one."""
+        return self._id_of_literal.get(token)
+
+    def token_bytes(self, token_id: int, special: bool = True) -> bytes:
+        """What a token adds to a text. A control token adds nothing unless `special` is on."""
+        if token_id in self.control_ids and not special:
+            return b""
+        if token_id in self._literal_ids:
+            return self._tokens[token_id].encode()
+        return self._codec.token_bytes(token_id)
 
     def check_ids(self, ids: Iterable[SupportsIndex]) -> list[int]:
         """`ids` as plain integers, each of which names a token."""
         return [self._check_id(item) for item in _as_list(ids, "token ids must come as a list")]
 
-    def text_stream(self) -> "TextStream":
+    def text_stream(self, special: bool = False) -> "TextStream":
         """A decoder for tokens that continue a prompt and arrive one by one."""
-        return TextStream(lambda item: self._token_bytes(self._check_id(item), special=False))
+        return TextStream(lambda item: self.token_bytes(self._check_id(item), special))
 
     def __repr__(self) -> str:
         template = "a" if self.has_chat_template else "no"
@@ -112,26 +139,19 @@ class Tokenizer:
         )
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         """Compiled at first use, so that a broken template leaves text prompts working."""
-        if not self._template_source:
+        if not self.template_source:
             raise InvalidValueError("this model has no chat template: give the prompt as text")
         roles = {"bos_token": self.bos_id, "eos_token": self.eos_id}
         tokens = {role: "" if i is None else self._tokens[i] for role, i in roles.items()}
-        return ChatTemplate(self._template_source, **tokens)
+        return ChatTemplate(self.template_source, **tokens)
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for part in self._literals.split(text, control=special):
-            ids += [part] if isinstance(part, int) else self._codec.encode(part)
+            ids += [part] if isinstance(part, int) else self._codec.encode(part, first=not ids)
         return ids
-
-    def _token_bytes(self, token_id: int, special: bool) -> bytes:
-        if token_id in self._control_ids and not special:
-            return b""
-        if token_id in self._literal_ids:
-            return self._tokens[token_id].encode()
-        return self._codec.token_bytes(token_id)
 
     def _check_id(self, item: object) -> int:
         if not isinstance(item, int | np.integer) or isinstance(item, bool):
@@ -145,7 +165,7 @@ class Tokenizer:
 
 
 class TextStream:
-    """Turns tokens into text as they arrive, in whole characters. Control tokens give none."""
+    """Turns tokens into text as they arrive, in whole characters."""
 
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
         self._token_bytes = token_bytes

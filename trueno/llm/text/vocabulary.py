@@ -1,7 +1,9 @@
 """The tokens of a GGUF file, checked, and what each kind of vocabulary must do with them."""
 
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from enum import IntFlag
 from typing import Any, Protocol, TypeVar
 
 from gguf import TokenType
@@ -9,6 +11,9 @@ from gguf import TokenType
 from trueno.core.errors import InvalidValueError
 
 T = TypeVar("T")
+
+SPACE = "\u2581"
+"""How SentencePiece spells a space."""
 
 # Files often omit these from their metadata or mistype them, so llama.cpp goes by name too.
 _END_TOKENS = frozenset(
@@ -19,7 +24,12 @@ _END_TOKENS = frozenset(
         "<|eot_id|>",
         "<|eom_id|>",
         "<|end|>",
+        "<|return|>",
+        "<|call|>",
         "<end_of_turn>",
+        "<turn|>",
+        "<|tool_response>",
+        "<eos>",
         "<end_of_utterance>",
         "<EOT>",
         "_<EOT>",
@@ -31,6 +41,15 @@ _END_TOKENS = frozenset(
     )
 )
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# A template may put a marker together from a role's name, so markers are known by their look too.
+_MARKER = re.compile(r"<[|\uff5c]|[|\uff5c]>|^\W+(system|user|assistant|model|tool)\W+$", re.I)
+
+
+class Strip(IntFlag):
+    """The sides on which a literal token swallows white space."""
+
+    BEFORE = 1
+    AFTER = 2
 
 
 class Codec(Protocol):
@@ -39,18 +58,23 @@ class Codec(Protocol):
     name: str
     adds_bos: bool
     """Whether a prompt starts with BOS when the file doesn't say."""
-    adds_space: bool
-    """Whether `encode` puts a space before the text."""
     default_ids: Mapping[str, int]
     """The ids of roles such as `bos` when the file names none."""
 
-    def encode(self, text: str) -> list[int]: ...
+    def adds_space(self, first: bool) -> bool:
+        """Whether `encode` puts a space before a stretch of text."""
+
+    def encode(self, text: str, first: bool) -> list[int]:
+        """The ids of a stretch of text, which is `first` unless a literal token comes before it."""
 
     def token_bytes(self, token_id: int) -> bytes: ...
 
 
 class Vocabulary:
-    """The `tokenizer.ggml.*` keys of a file's metadata."""
+    """The `tokenizer.ggml.*` keys of a file's metadata.
+
+    Those that go on with `trueno.` hold what tokenizer.json says and GGUF has no key for.
+    """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
@@ -64,12 +88,25 @@ class Vocabulary:
         """Tokens that give a prompt its structure, and that text must not turn into."""
         self.literal = self._of_type(TokenType.USER_DEFINED) | self.control
         """Tokens that are matched whole and spelled as they are: these and the likes of <think>."""
-        self.plain = {token: i for token, i in ids.items() if token and token not in self.control}
-        """The tokens that text may turn into."""
+        template = str(metadata.get("tokenizer.chat_template", ""))
+        self.markers = self.control.keys() | {t for t in self.literal if _is_marker(t, template)}
+        """Control tokens, and those that the chat template uses as if they were."""
+        self.plain = {token: i for token, i in ids.items() if token and token not in self.markers}
+        """The tokens that a codec may turn text into."""
+
+    def has(self, key: str) -> bool:
+        return f"tokenizer.ggml.{key}" in self._metadata
+
+    def choice(self, key: str, choices: Collection[str], default: str) -> str:
+        if (value := self.value(key, str, default)) not in choices:
+            raise damaged(key, f"is {reprlib.repr(value)}, not one of {', '.join(choices)}")
+        return value
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A scalar, which is required unless it has a default."""
         value = self._metadata.get(f"tokenizer.ggml.{key}", default)
+        if isinstance(value, bytes):  # An array of bytes, on its way to being written.
+            value = list(value)
         if value is None:
             raise damaged(key, "is missing")
         if not isinstance(value, kind):
@@ -102,7 +139,22 @@ class Vocabulary:
 
     def end_ids(self, defaults: Mapping[str, int]) -> frozenset[int]:
         declared = (self.role_id(role, defaults) for role in _END_ROLES)
-        return frozenset(i for i in (*declared, *self._named_ends.values()) if i is not None)
+        named = dict(self._named_ends)
+        if {"<|return|>", "<|call|>"} <= named.keys():  # gpt-oss goes on to its next message.
+            named.pop("<|end|>", None)
+        return frozenset(i for i in (*declared, *named.values()) if i is not None)
+
+    def strips(self) -> dict[str, int]:
+        """The `Strip` of each literal token."""
+        if self.has("trueno.token_strips"):
+            strips = self.per_token("trueno.token_strips", int, default=0)
+            return {token: strips[i] for token, i in self.literal.items()}
+        # llama.cpp's converter drops this setting, and its reader puts it back by the model's name.
+        if re.search("phi-?3", str(self._metadata.get("general.name")), re.I):
+            return dict.fromkeys(
+                self.literal.keys() - {"<unk>", "<s>", "<|endoftext|>"}, Strip.AFTER
+            )
+        return {}
 
     def _of_type(self, *types: TokenType) -> dict[str, int]:
         return {
@@ -110,6 +162,12 @@ class Vocabulary:
             for token_id, token in enumerate(self.tokens)
             if self.types[token_id] in types and token
         }
+
+
+def _is_marker(token: str, template: str) -> bool:
+    """Words, signs and runs of white space are in any template, and mark nothing."""
+    is_plain = len(token) < 3 or token.isspace() or token.strip().isalnum()
+    return bool(_MARKER.search(token)) or (not is_plain and token in template)
 
 
 def damaged(key: str, problem: str) -> InvalidValueError:
