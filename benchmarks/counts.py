@@ -45,7 +45,7 @@ def _on(device: trueno.Device, path: Path) -> Iterator[Figure]:
     result = feed_forward(batch)
     yield from _count(device, "FFN batch, replayed", lambda: batch.execute_sync([result]))
     with trueno.llm.load(path, device, context=_CONTEXT) as model:
-        engine, prompt = model._scheduler.engine, range(_PROMPT_TOKENS)
+        engine, prompt = model._engine.steps, range(_PROMPT_TOKENS)
         yield from _count(
             device,
             f"tiny model, prompt of {_PROMPT_TOKENS}",

@@ -14,7 +14,8 @@ from trueno.bench.plan import ModelFile, Plan, Scale
 from trueno.bench.report import Engine, Figure, Skipped, or_skipped
 from trueno.bench.timing import seconds_of, steady_seconds, timed_waits, warm_median
 from trueno.llm.engine.steps import Pending
-from trueno.llm.model import Model, load
+from trueno.llm.loading import load
+from trueno.llm.model import Model
 from trueno.runtime.device import Device
 from trueno.runtime.profile import Profile
 
@@ -52,12 +53,12 @@ def measure(device: Device, plan: Plan) -> Iterator[Figure | Skipped]:
 def profile_step(device: Device, file: ModelFile, context: int = 128) -> Profile:
     with load(file.path, device) as model:
         decode_step(model, min(context, model.context))()
-        return model._scheduler.engine.program("decode", 1).profile()
+        return model._engine.steps.program("decode", 1).profile()
 
 
 def decode_step(model: Model, context: int) -> Pending:
     """Start the last step of a context. Its cost does not depend on what the cache holds."""
-    engine = model._scheduler.engine
+    engine = model._engine.steps
     return engine.decode([0], [context - 1], [range(engine.table_pages)], ["next"])
 
 

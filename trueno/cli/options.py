@@ -12,7 +12,8 @@ from trueno.cli.console import warn
 from trueno.core.config import BACKENDS, Config, resolve_config
 from trueno.llm.convert.mixes import FILE_TYPES
 from trueno.llm.engine.sampling import Sampling
-from trueno.llm.model import DEFAULT_CONTEXT, Model, Options, load
+from trueno.llm.loading import DEFAULT_CONTEXT, load
+from trueno.llm.model import Model, Options
 from trueno.llm.text.stopping import StopStrings
 
 MODEL_HELP = "a GGUF file, a safetensors folder, or OWNER/NAME[:Q4_K_M] on the Hugging Face hub"
@@ -94,7 +95,7 @@ def add_generation_options(parser: ArgumentParser, max_tokens: int | None) -> No
 
 def generation_options(arguments: Namespace) -> Options:
     """Checked now, so that a slip costs no download."""
-    names = [field.name for field in fields(Sampling)]
+    names = [field.name for field in fields(Sampling) if field.name in arguments]
     sampling = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     Sampling(**sampling)
     StopStrings(arguments.stop)

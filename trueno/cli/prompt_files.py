@@ -15,8 +15,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.files import file_errors
-from trueno.llm.engine.requests import Completion
-from trueno.llm.model import Model, Options
+from trueno.llm.model import Completion, Model, Options
 
 #: Twice the sequences that a model runs at once, so that a free row is filled at the next step.
 IN_FLIGHT = 16

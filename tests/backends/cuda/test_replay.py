@@ -114,7 +114,7 @@ def model_file(tmp_path_factory):
 def test_a_decode_step_is_one_graph_launch_however_long_the_context(simulator, cuda, model_file):
     with trueno.llm.load(model_file, cuda, context=2048) as model:
         model.generate_sync([1], max_tokens=3, ignore_eos=True)
-        engine, table = model._scheduler.engine, range(128)
+        engine, table = model._engine.steps, range(128)
         gc.collect()
         for position in (3, 16, 129, 1025, 2047):
             with simulator.count() as counted:
@@ -133,7 +133,7 @@ def test_a_decode_step_is_one_graph_launch_however_long_the_context(simulator, c
 @pytest.mark.simulator
 def test_a_decode_step_requests_its_weights_once(simulator, cuda, model_file, record_property):
     with trueno.llm.load(model_file, cuda, context=2048) as model:
-        engine = model._scheduler.engine
+        engine = model._engine.steps
         with simulator.count(memory=True) as counted:
             engine.decode([5], [0], [[0]], ["next"])()
         # Every block reads a norm's gains with its activations, and they stay in L2 like those.

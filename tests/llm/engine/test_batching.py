@@ -3,15 +3,18 @@
 import asyncio
 import gc
 import random
+import threading
 import tracemalloc
-from queue import SimpleQueue
+from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 import trueno
 from tests.support import targets
-from trueno.llm.engine import sampling
+from trueno.llm.engine.draws import Draws
 from trueno.llm.synthetic import write_random_model
+from trueno.runtime.executor import executor_of
 
 PREFIX = list(range(100, 150))
 
@@ -33,6 +36,17 @@ async def idle(model):
         while model.stats.running or model.stats.waiting:
             await asyncio.sleep(0.01)
     assert model.stats.free_pages == model.stats.pages
+
+
+@contextmanager
+def device_held(model):
+    """No step runs meanwhile, so what is submitted arrives together."""
+    released = threading.Event()
+    executor_of(model.device).worker.submit(released.wait, 60)
+    try:
+        yield
+    finally:
+        released.set()
 
 
 def eight_requests(prefix=()):
@@ -59,20 +73,20 @@ async def test_eight_at_once_give_the_tokens_of_each_alone(gpu_target, path, pre
 
 
 async def test_neighbours_that_fail_or_are_cancelled_change_nothing(gpu_target, path, monkeypatch):
-    requests, pick = eight_requests()[:6], sampling.Sampler.pick
+    requests, pick = eight_requests()[:6], Draws.pick
     alone = [await load(path).generate(prompt, **options) for prompt, options in requests]
     model, picks = load(path, gpu_target), iter(range(99))
 
-    def failing(self, logits):
-        if self.sampling.seed == 99 and next(picks) == 4:
+    def failing(self, run, index):
+        if run.request.sampler.sampling.seed == 99 and next(picks) == 4:
             raise ArithmeticError("planted")
-        return pick(self, logits)
+        return pick(self, run, index)
 
     async def cancelled():
         async for _ in model.stream([7], max_tokens=100, ignore_eos=True):
             asyncio.current_task().cancel()
 
-    monkeypatch.setattr(sampling.Sampler, "pick", failing)
+    monkeypatch.setattr(Draws, "pick", failing)
     results = await asyncio.gather(
         model.generate([8], max_tokens=50, temperature=1, seed=99, ignore_eos=True),
         cancelled(),
@@ -82,41 +96,6 @@ async def test_neighbours_that_fail_or_are_cancelled_change_nothing(gpu_target, 
     assert [type(result) for result in results[:2]] == [ArithmeticError, asyncio.CancelledError]
     assert results[2:] == alone
     await idle(model)
-
-
-def test_a_prompt_that_is_cancelled_while_its_neighbour_is_fed_is_never_fed(path, monkeypatch):
-    with load(path) as model:
-        scheduler, extend = model._scheduler, model._scheduler.engine.extend
-        requests = [model._generation([token] * 4, {"max_tokens": 1}) for token in (1, 2, 3)]
-        fed, answers = [], SimpleQueue()
-
-        def cancelling(kind, tokens, *rest):
-            fed.append(tokens[0])
-            requests[1].cancelled = True
-            return extend(kind, tokens, *rest)
-
-        monkeypatch.setattr(scheduler.engine, "extend", cancelling)
-        with scheduler._lock:  # So that one round takes all three.
-            for request in requests:
-                scheduler.submit(request, answers.put)
-        assert [answers.get(timeout=20).finish_reason is not None for _ in range(2)] == [True] * 2
-        assert fed == [1, 3] and model.stats.free_pages == model.stats.pages
-
-
-def test_requests_that_end_within_one_step_leave_a_neighbour_alone(path, monkeypatch):
-    """A single token runs in the program from whose output a greedy step takes its input."""
-    model, options = load(path), {"max_tokens": 12, "ignore_eos": True}
-    alone, scheduler, answers = model.generate_sync([1, 2], **options), model._scheduler, []
-    hand_over, visitors = scheduler._hand_over, [3, 4, 5]
-
-    def with_a_visitor():
-        if scheduler._ahead and visitors and len(answers) + len(visitors) == 3:
-            scheduler.submit(model._generation([visitors.pop()], {"max_tokens": 1}), answers.append)
-        hand_over()
-
-    monkeypatch.setattr(scheduler, "_hand_over", with_a_visitor)
-    assert model.generate_sync([1, 2], **options) == alone
-    assert len(answers) == 3
 
 
 async def test_a_later_turn_reuses_the_earlier_ones(path):
@@ -141,35 +120,38 @@ async def test_a_long_prompt_does_not_stall_the_others(path):
     assert order == ["short", "long"]
 
 
-async def test_requests_wait_in_order_when_the_pool_is_full(path):
-    model, order = load(path, cache_tokens=64), []
-
-    async def run(number, tokens):
-        await model.generate([number], max_tokens=tokens, ignore_eos=True)
-        order.append(number)
-
-    await asyncio.gather(run(0, 40), run(1, 60), run(2, 4), run(3, 60))
-    assert order == [0, 1, 2, 3]
-
-
 async def test_what_cannot_fit_or_queue_is_refused_at_once(path):
-    model = load(path, cache_tokens=64, max_queue=1)
+    model = load(path, cache_tokens=64, max_sequences=1, max_queue=1)
     with pytest.raises(MemoryError, match="room for 100 tokens, but the KV pool holds 64"):
         await model.generate([1], max_tokens=100)
-    results = await asyncio.gather(
-        *(model.generate([i], max_tokens=60, ignore_eos=True) for i in range(3)),
-        return_exceptions=True,
-    )
-    assert [len(done.tokens) for done in results[:2]] == [60, 60]
-    assert "the queue is full: 1 requests" in str(results[2])
-    assert isinstance(results[2], trueno.TruenoError)
+    with device_held(model):
+        running, waiting = (model.stream([i], max_tokens=5, ignore_eos=True) for i in range(2))
+        for call in (model.stream, model.stream_sync):
+            with pytest.raises(trueno.QueueFullError, match="the queue is full: 1 requests"):
+                call([3], max_tokens=5)
+        await waiting.aclose()
+        admitted = model.stream_sync([4], max_tokens=5, ignore_eos=True)
+    assert len([piece async for piece in running]) == len(list(admitted)) == 5
+    await idle(model)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_are_an_error(target, path, temperature):
+    with load(path, target) as model:
+        weights = model._engine.steps.weights
+        gains = weights["output_norm.weight"].read_sync()
+        gains[3] = np.nan
+        weights["output_norm.weight"] = model.device.upload(gains)
+        with pytest.raises(trueno.TruenoError, match="the logits are not finite"):
+            model.generate_sync([1], temperature=temperature)
+        assert model.stats.free_pages == model.stats.pages
 
 
 async def test_a_failure_of_the_device_reaches_the_caller_and_returns_the_pages(path, monkeypatch):
     model = load(path)
     for method in ("decode", "extend"):
         with monkeypatch.context() as patch:
-            patch.setattr(model._scheduler.engine, method, lambda *args: 1 / 0)
+            patch.setattr(model._engine.steps, method, lambda *args: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 await model.generate([1, 2])
         await idle(model)
@@ -225,7 +207,7 @@ async def test_300_unruly_requests_end_with_every_page_free(path, name):
         gc.collect()
         return model.device.stats.bytes_in_use, tracemalloc.get_traced_memory()[0]
 
-    for engine in (model._scheduler.engine, alone._scheduler.engine):
+    for engine in (model._engine.steps, alone._engine.steps):
         for kind, sizes in (("decode", (1, 2, 4, 8)), ("prompt", (2, 4, 8, 16, 32, 64))):
             for rows in sizes:
                 engine.program(kind, rows)

@@ -8,7 +8,8 @@ import pytest
 
 import trueno
 from tests.support import targets
-from trueno.llm.engine import sampling
+from trueno.llm.engine.draws import Draws
+from trueno.llm.engine.requests import Pick
 from trueno.llm.synthetic import write_random_model
 
 
@@ -26,7 +27,7 @@ def model(path):
 def dictate(monkeypatch, tokens):
     """Make sampling give these tokens."""
     script = iter(tokens)
-    monkeypatch.setattr(sampling.Sampler, "pick", lambda self, logits: next(script))
+    monkeypatch.setattr(Draws, "pick", lambda *_: Pick(next(script), None, {}))
 
 
 async def test_stream_and_generate_agree_in_both_forms(model):
@@ -108,7 +109,7 @@ def test_a_bad_request_is_named(model, prompt, options, message):
     ("options", "message"),
     [
         ({"context": 0}, "context must be 1 to"),
-        ({"kv_dtype": "q8_0"}, "kv_dtype is 'q8_0'"),
+        ({"kv_dtype": "q4_0"}, "kv_dtype is 'q4_0'"),
         ({"max_sequences": 1.5}, "whole number"),
         ({"device": "cuda"}, "open_device"),
     ],

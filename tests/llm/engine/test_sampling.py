@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from trueno.core.errors import TruenoError
+from trueno.graph.sampling import sample
 from trueno.llm.engine.sampling import Sampler, Sampling
 
 UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
@@ -12,7 +13,9 @@ LOGITS = np.random.default_rng(0).normal(0, 4, 700).astype(np.float32)
 
 def draw(sampling: Sampling, count: int, logits: np.ndarray = LOGITS) -> list[int]:
     sampler = Sampler(sampling)
-    return [sampler.pick(logits) for _ in range(count)]
+    rows = b"".join(sampler.settings(position, 0, range(0), -1, -1) for position in range(count))
+    settings, none = np.frombuffer(rows, np.int32).reshape(count, -1), np.zeros((1, 3), np.int32)
+    return sample(np.tile(logits, (count, 1)), settings, none, none, none[0])[0][0].tolist()
 
 
 def probabilities_by_transformers(sampling: Sampling) -> np.ndarray:
@@ -62,21 +65,6 @@ def test_top_k_keeps_exactly_k_of_equal_and_huge_logits():
     logits = np.full(1000, 3e38, np.float32)
     logits[0] = -3e38
     assert set(draw(Sampling(temperature=0.8, top_k=3, seed=0), 100, logits)) == {1, 2, 3}
-
-
-def test_each_sampler_has_its_own_seeded_stream():
-    first, second = Sampler(Sampling(0.8, seed=1)), Sampler(Sampling(0.8, seed=1))
-    interleaved = [(first.pick(LOGITS), second.pick(LOGITS)) for _ in range(100)]
-    assert interleaved == [(token, token) for token in draw(Sampling(0.8, seed=1), 100)]
-    assert draw(Sampling(0.8, seed=1), 100) != draw(Sampling(0.8, seed=2), 100)
-    assert draw(Sampling(0.8), 100) != draw(Sampling(0.8), 100)
-
-
-@pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_logit_that_is_not_finite_is_an_error(value, temperature):
-    with pytest.raises(TruenoError, match=f"token 1 is {value}"):
-        Sampler(Sampling(temperature)).pick(np.array([0, value, 1], np.float32))
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,29 @@
-"""Chooses the next token from a row of logits."""
+"""How a request wants its tokens chosen, and the rows of the `sample` op that say so."""
 
 import math
 import numbers
 import reprlib
-from dataclasses import dataclass
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
+from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
+from trueno.graph.sampling import COLDEST, EDIT, LARGEST, MOST_LOGPROBS, SETTINGS, UNSEEN
 
-# The k-th largest of every 16th logit is a cheap floor that only about 16 k logits reach.
-_SAMPLE_STRIDE = 16
+MOST_BIASES = 1024
+_LARGEST_PENALTY = 10**6
+_ROW = struct.Struct("".join(SETTINGS[name].char for name in SETTINGS.names or ()))
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a token is drawn. The settings apply in the order of the fields, as in transformers.
+    """How a token is drawn: penalties, bias and mask, then the filters in the order of the fields.
 
-    The defaults switch the filters off, so `temperature=1` draws from the model's own
-    distribution.
+    The defaults switch everything off, so `temperature=1` draws from the model's own distribution.
     """
 
     temperature: float = 0.0
@@ -33,80 +36,111 @@ class Sampling:
     """Keep the tokens that are at least this likely, relative to the likeliest."""
     seed: int | None = None
     """The same seed and logits give the same tokens. `None` takes a new seed each time."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative, of tokens in prompt or answer."""
+    presence_penalty: float = 0.0
+    """Comes off the logit of each token that is in the answer."""
+    frequency_penalty: float = 0.0
+    """Comes off a token's logit for each time that it is in the answer."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    """Added to the logits of these ids. Minus infinity bans a token."""
+    logprobs: int | None = None
+    """Report each token's logprob, and those of this many of the likeliest, before any setting."""
 
     def __post_init__(self) -> None:
         self._check("temperature", float)
         self._check("top_k", int)
-        self._check("top_p", float, highest=1)
-        self._check("min_p", float, highest=1)
+        self._check("top_p", float, 0, 1)
+        self._check("min_p", float, 0, 1)
+        self._check("repetition_penalty", float, 1 / _LARGEST_PENALTY, _LARGEST_PENALTY)
+        self._check("presence_penalty", float, -_LARGEST_PENALTY, _LARGEST_PENALTY)
+        self._check("frequency_penalty", float, -_LARGEST_PENALTY, _LARGEST_PENALTY)
         if self.seed is not None:
             self._check("seed", int)
+        if self.logprobs is not None:
+            self._check("logprobs", int, 0, MOST_LOGPROBS)
+        object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
 
     @property
     def is_greedy(self) -> bool:
         """Whether the likeliest token is always the one taken."""
-        return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
+        return self.temperature < COLDEST or self.top_k == 1 or self.top_p == 0
 
-    def _check(self, name: str, kind: type[int] | type[float], highest: float = math.inf) -> None:
-        value = getattr(self, name)
-        noun = "an integer" if kind is int else "a number"
-        limits = "of 0 or more" if highest == math.inf else f"from 0 to {highest}"
-        problem = f"{name} must be {noun} {limits}, not {reprlib.repr(value)}"
-        accepted: Any = numbers.Integral if kind is int else numbers.Real
-        if isinstance(value, bool) or not isinstance(value, accepted):
-            raise InvalidTypeError(problem)
-        if not 0 <= value <= highest or value == math.inf:
-            raise InvalidValueError(problem)
-        object.__setattr__(self, name, kind(value))
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    def _check(self, name: str, kind: type, lowest: float = 0, highest: float = math.inf) -> None:
+        object.__setattr__(self, name, _number(name, getattr(self, name), kind, lowest, highest))
+
+
+def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> Any:
+    accepted: Any = numbers.Integral if kind is int else numbers.Real
+    is_number = isinstance(value, accepted) and not isinstance(value, bool)
+    if is_number and lowest <= value <= highest and value != math.inf:
+        return kind(value)
+    noun = "an integer" if kind is int else "a number"
+    limits = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
+    error = InvalidValueError if is_number else InvalidTypeError
+    raise error(f"{name} must be {noun} {limits}, not {reprlib.repr(value)}")
+
+
+def _checked_bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise InvalidTypeError(f"logit_bias must be a dict by token id, not {reprlib.repr(bias)}")
+    if len(bias) > MOST_BIASES:
+        raise InvalidValueError(f"logit_bias has {len(bias):,} ids; the most is {MOST_BIASES:,}")
+    return {
+        _number("an id in logit_bias", token, int, 0, 2**31 - 1): _number(
+            f"logit_bias[{token}]", value, float, -math.inf, LARGEST
+        )
+        for token, value in bias.items()
+    }
 
 
 class Sampler:
-    """Draws tokens from a random stream of its own, one number per token."""
+    """One request's side of the op: its random key, and a count of the tokens that it has seen."""
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int] = ()) -> None:
         self.sampling = sampling
-        self._random = np.random.default_rng(sampling.seed)
-
-    def pick(self, logits: npt.NDArray[np.float32]) -> int:
-        """The id of the next token, given one logit per token of the vocabulary."""
-        _check_logits(logits)
-        sampling = self.sampling
-        if sampling.is_greedy:
-            return int(logits.argmax())
-
-        ids = _top_k(logits, sampling.top_k)
-        kept = logits[ids].astype(np.float64)
-        with np.errstate(over="ignore", under="ignore"):  # A tiny temperature gives weights of 0.
-            weights = np.exp((kept - kept.max()) / sampling.temperature)
-        nucleus_weight = sampling.top_p * weights.sum()
-
-        # Both filters keep a run of the likeliest, so min_p may go first and shorten the sort.
-        likely = np.flatnonzero(weights >= sampling.min_p)
-        if sampling.top_p < 1:
-            likely = likely[np.argsort(-weights[likely], kind="stable")]
-            likely = likely[: np.searchsorted(weights[likely].cumsum(), nucleus_weight) + 1]
-
-        totals = weights[likely].cumsum()
-        drawn = np.searchsorted(totals, self._random.random() * totals[-1], side="right")
-        return int(ids[likely[drawn]])
-
-
-def _check_logits(logits: npt.NDArray[np.float32]) -> None:
-    if logits.ndim != 1 or logits.size == 0:
-        raise InvalidValueError(f"logits must be one row of values, not of shape {logits.shape}")
-    finite = np.isfinite(logits)
-    if not finite.all():
-        token_id = finite.argmin()
-        raise InvalidValueError(
-            f"the logit of token {token_id} is {logits[token_id]}: "
-            "the model's weights are damaged, or a value overflowed"
+        self.key: list[int] = np.random.SeedSequence(sampling.seed).generate_state(2).tolist()
+        self._filters = (
+            0.0 if sampling.is_greedy else min(sampling.temperature, LARGEST),
+            min(sampling.top_k, 2**31 - 1),
+            sampling.top_p,
+            sampling.min_p,
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            -1 if sampling.logprobs is None else sampling.logprobs,
         )
+        seen = dict.fromkeys(prompt if sampling.repetition_penalty != 1 else (), 0)
+        counts = dict.fromkeys(sampling.logit_bias, UNSEEN) | seen
+        bias = sampling.logit_bias
+        rows = [(token, n, max(bias.get(token, 0), -2 * LARGEST)) for token, n in counts.items()]
+        self._edits = np.array(rows, EDIT)
+        self._places = {token: place for place, token in enumerate(counts)}
 
+    @property
+    def edits(self) -> NDArray[np.void]:
+        return self._edits[: len(self._places)]
 
-def _top_k(logits: npt.NDArray[np.float32], k: int) -> npt.NDArray[np.intp]:
-    """The ids of the `k` largest logits, or all of them for 0. The lower id wins a tie."""
-    if not 0 < k < logits.size:
-        return np.arange(logits.size)
-    sample = logits[::_SAMPLE_STRIDE] if k * _SAMPLE_STRIDE <= logits.size else logits
-    ids = np.flatnonzero(logits >= np.partition(sample, -k)[-k])
-    return ids[np.argsort(-logits[ids], kind="stable")[:k]]
+    def count(self, token: int) -> None:
+        """Note a token of the answer."""
+        if not self.sampling.has_penalties:
+            return
+        if token not in self._places:
+            if len(self._places) == len(self._edits):
+                self._edits = np.resize(self._edits, 2 * len(self._edits) + 64)
+            self._edits[len(self._places)] = (token, UNSEEN, 0)
+            self._places[token] = len(self._places)
+        counts = self._edits["count"]
+        counts[self._places[token]] = max(counts[self._places[token]], 0) + 1
+
+    def settings(
+        self, position: int, first_edit: int, uncounted: range, mask: int, forced: int
+    ) -> bytes:
+        """A row of `SETTINGS`. `uncounted` are the step's rows whose tokens `edits` lacks."""
+        fed = (uncounted.start, uncounted.stop) if self.sampling.has_penalties else (0, 0)
+        edits = first_edit, first_edit + len(self._places)
+        return _ROW.pack(1, forced, mask, *self._filters, *self.key, position, *edits, *fed)

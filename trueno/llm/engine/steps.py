@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import PADDING, PAGE_TOKENS
+from trueno.graph.sampling import sample
+from trueno.llm.engine.draws import Draws, sampling_feeds
+from trueno.llm.engine.scheduler import Step, bucket
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.models.hyperparameters import Hyperparameters
 from trueno.llm.models.transformer import forward
@@ -29,12 +32,7 @@ Pending = Callable[[], dict[str, NDArray[Any]]]
 _FEWEST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 8, 512
 
 
-def bucket(tokens: int) -> int:
-    """The power of two that a count is padded to."""
-    return 1 << (tokens - 1).bit_length()
-
-
-class Engine:
+class Steps:
     def __init__(
         self,
         device: Device,
@@ -46,6 +44,7 @@ class Engine:
         kv_dtype: str,
     ) -> None:
         self.device, self.model = device, model
+        self.context, self.vocab_size = context, model.vocab_size
         self.table_pages = ceil_div(context, PAGE_TOKENS)
         self._caches = [
             KvCache(
@@ -66,7 +65,32 @@ class Engine:
             self.weights[name] = device.upload(tensor if is_matrix else tensor.dequantize())
             file.release(name)
         self._programs: dict[tuple[Kind, int], Program] = {}
-        self.steps_started = 0
+        self._picks = np.zeros((2, 0), np.int32)
+
+    def close(self) -> None:
+        self._caches, self.weights, self._programs = [], {}, {}
+
+    def start(self, step: Step) -> Callable[[], Draws]:
+        runs = step.runs
+        fed = [r.tokens if r.follows is None else [int(self._picks[0, r.follows])] for r in runs]
+        tables = [run.request.tables[0].pages.tolist() for run in runs]
+        tokens = [token for part in fed for token in part]
+        every = np.empty((step.rows, self.vocab_size), np.float32)
+        if step.rows == len(runs):
+            wait = self.decode(tokens, [run.position for run in runs], tables, ["logits"])
+            every[:] = wait()["logits"][: step.rows]
+        for run, part, table in zip(runs, fed, tables, strict=True):
+            if step.rows > len(runs):
+                count = len(part) if run.picks > 1 or not run.request.sampler else 1
+                kind: Kind = "score" if count > 1 else "prompt"
+                logits = self.extend(kind, part, run.position, table, ["logits"])()["logits"]
+                every[run.row + len(part) - count : run.row + len(part)] = logits[:count]
+        last = [r.row + len(r.tokens) + i for r in runs for i in range(-max(r.picks, 1), 0)]
+        feeds = {"edits": np.zeros((1, 3), np.int32), "masks": np.zeros((1, 1), np.int32)}
+        feeds |= sampling_feeds(step, len(last))
+        self._picks, ranked, logprobs = sample(every[last], fed=np.array(tokens, np.int32), **feeds)
+        outputs = {"picks": self._picks, "ranked": ranked, "logprobs": logprobs, "logits": every}
+        return lambda: Draws(outputs)
 
     def most_tokens(self, kind: Kind) -> int:
         """The largest chunk of one sequence that is a short enough submit, and fits a buffer."""
@@ -136,7 +160,6 @@ class Engine:
 
     def _start(self, program: Program, feeds: dict[str, Any], outputs: Sequence[Output]) -> Pending:
         worker = executor_of(self.device).worker
-        self.steps_started += 1
         wait = worker.call(plan_of(program).start, feeds, outputs)
         return lambda: worker.call(wait).outputs
 
