@@ -12,6 +12,7 @@ import pytest
 
 import trueno
 from tests.support import targets
+from trueno.core.errors import QueueFullError
 from trueno.llm.engine.draws import Draws
 from trueno.llm.synthetic import write_random_model
 from trueno.runtime.executor import executor_of
@@ -127,7 +128,7 @@ async def test_what_cannot_fit_or_queue_is_refused_at_once(path):
     with device_held(model):
         running, waiting = (model.stream([i], max_tokens=5, ignore_eos=True) for i in range(2))
         for call in (model.stream, model.stream_sync):
-            with pytest.raises(trueno.QueueFullError, match="the queue is full: 1 requests"):
+            with pytest.raises(QueueFullError, match="the queue is full: 1 requests"):
                 call([3], max_tokens=5)
         await waiting.aclose()
         admitted = model.stream_sync([4], max_tokens=5, ignore_eos=True)
