@@ -1,12 +1,11 @@
 """Tint, which is Chrome's WGSL front end, and naga's writer for Metal."""
 
-import shutil
 from dataclasses import dataclass
 
 from tests.compilers.tools import HERE, as_files, installed, json_lines, run
 from tests.support import CACHE
 
-NODE = CACHE / "node"
+_NODE = CACHE / "node"
 
 
 @dataclass(frozen=True)
@@ -18,8 +17,7 @@ class Translation:
 
 
 def translate(sources):
-    node = shutil.which("node", path=NODE / "bin") or shutil.which("node") or NODE / "bin/node"
-    installed(NODE / "node_modules")
+    installed(_NODE / "node_modules")
     with as_files(sources, ".wgsl") as paths:
-        printed = run(installed(node), HERE / "front_ends.mjs", NODE, *paths)
+        printed = run(installed(_NODE / "bin/node"), HERE / "front_ends.mjs", _NODE, *paths)
     return [Translation(**each) for each in json_lines(printed)]

@@ -30,8 +30,8 @@ def run_python(*arguments, **variables):
             WINEDEBUG="-all",
             VKD3D_DEBUG="none",
             VKD3D_SHADER_DEBUG="none",
-            # No offer to download .NET or a browser, and Microsoft's libraries in place of Wine's.
-            WINEDLLOVERRIDES="mscoree,mshtml=;d3dcompiler_47,ucrtbase=n,b",
+            # Microsoft's libraries in place of Wine's.
+            WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe=;d3dcompiler_47,ucrtbase=n,b",
             PYTHONPATH=f"Z:{_WINDOWS / 'packages'};Z:{ROOT}",
             **variables,
         )

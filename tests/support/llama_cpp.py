@@ -19,8 +19,8 @@ def program(name: str) -> Path:
     found = shutil.which(name, path=LLAMA_CPP / "bin") or shutil.which(name)
     if found is None:
         pytest.fail(
-            f"{name} is neither in {LLAMA_CPP / 'bin'} nor on PATH: run scripts/test with "
-            "micromamba, mamba or conda installed, or put a build of llama.cpp on PATH",
+            f"{name} is neither in {LLAMA_CPP / 'bin'} nor on PATH: run scripts/test, which "
+            "installs it, or put a build of llama.cpp on PATH",
             pytrace=False,
         )
     return Path(found)
