@@ -27,9 +27,7 @@ def warn(message: object, *origin: object, **more: object) -> None:
 
 def exit_status(command: Callable[[], int]) -> int:
     """Run `command`, and turn each expected way of failing into a status."""
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    _choose_encodings()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = warn
@@ -49,6 +47,15 @@ def exit_status(command: Callable[[], int]) -> int:
         except OSError:
             _discard_output()
         return 1
+
+
+def _choose_encodings() -> None:
+    """A terminal shows what it can. Pipes and files carry UTF-8, where Windows would pick a code
+    page that loses most of the world's letters."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            is_chosen = stream.isatty() or os.environ.get("PYTHONIOENCODING")
+            stream.reconfigure(encoding=None if is_chosen else "utf-8", errors="replace")
 
 
 def _discard_output() -> None:

@@ -1,12 +1,17 @@
 """Where trueno keeps what it derives, and how it writes files."""
 
+import filecmp
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trueno.core.errors import FileAccessError, MissingFileError, TruenoError
+
+# Seconds between tries to replace a file that is open. A virus scanner lets go within a second.
+_PAUSES = (0.05, 0.25, 0.7)
 
 
 def cache_directory() -> Path:
@@ -37,7 +42,26 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with file_errors("write", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
-            os.replace(partial, path)
+            _replace(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _replace(new: Path, path: Path) -> None:
+    """Windows refuses to replace a file that any process has open or mapped."""
+    for pause in (0.0, *_PAUSES):
+        time.sleep(pause)
+        try:
+            return os.replace(new, path)
+        except PermissionError:
+            if os.name != "nt" or not path.is_file():
+                raise
+        # Two processes that fill one cache make the same file, and the first may be using it.
+        with suppress(OSError):
+            if filecmp.cmp(new, path, shallow=False):
+                return None
+    raise FileAccessError(
+        f"cannot replace {path}: it is read-only or in use; close the models and programs that "
+        "have it open"
+    )
