@@ -39,8 +39,9 @@ FORMATS = {
     name: _describe(name)
     for name in (
         *("f32", "f16", "bf16"),
-        *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl"),
+        *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4"),
         *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+        *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
     )
 }
 

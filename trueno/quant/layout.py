@@ -3,7 +3,7 @@
 GGUF's blocks are 18 to 210 bytes long, so their fields are not aligned for vector loads. On
 upload they are sorted into planes. A plane holds one field of every *group* of 32 weights, in the
 order of the matrix, so that neighbouring threads load neighbouring, aligned pieces. No format
-grows by more than its padding, except Q3_K and IQ4_XS, whose 6-bit scales become bytes.
+grows by more than its padding, except Q3_K, IQ3_S and IQ4_XS, whose small scales become bytes.
 
 Kernels want a group as eight words of four int8, where word j is the weights 4j to 4j + 3:
 
@@ -26,6 +26,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.quant.array import QuantizedArray
+from trueno.quant.codebook_planes import PLANES, codebook
 from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
 
@@ -46,7 +47,8 @@ def packed_bytes(dtype: str, shape: Shape) -> int:
     form = FORMATS[dtype]
     if not form.is_quantized:
         return -(-form.nbytes(shape) // 4) * 4
-    return plane_groups(shape) * GROUP // form.block_size * sum(_plane_widths(dtype))
+    blocks = plane_groups(shape) * GROUP // form.block_size
+    return blocks * sum(_plane_widths(dtype)) + codebook(dtype).size
 
 
 def pack(weights: QuantizedArray) -> NDArray[np.uint8]:
@@ -58,7 +60,8 @@ def pack(weights: QuantizedArray) -> NDArray[np.uint8]:
     blocks = weights.data.reshape(-1, form.block_bytes)
     room = plane_groups(weights.shape) * GROUP // form.block_size
     widths = _plane_widths(weights.dtype)
-    planes = [plane.reshape(room, -1) for plane in np.split(packed, np.cumsum(widths[:-1]) * room)]
+    *flat, end = np.split(packed, np.cumsum(widths) * room)
+    planes, end[:] = [plane.reshape(room, -1) for plane in flat], codebook(weights.dtype)
     # In chunks, so that the temporaries stay in the processor's cache.
     step = _CHUNK_GROUPS * GROUP // form.block_size
     for first in range(0, len(blocks), step):
@@ -152,4 +155,6 @@ _PLANES: dict[str, Callable[[Bytes], list[Bytes]]] = {
     ],
     "q6_k": _q6_k,
     "iq4_xs": _iq4_xs,
+    "mxfp4": lambda b: [b[:, 1:], b[:, :1]],
+    **PLANES,
 }

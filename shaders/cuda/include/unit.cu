@@ -43,24 +43,30 @@ __device__ float2 k_scales(uint4 header, u32 unit) {
     return {d.x * int(byte & 63), d.y * int((byte >> 6 & 3) | (nibble & 15) << 2)};
 }
 
-// IQ4's nibbles index the int8 levels -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
-// A byte permutation looks up four nibbles at once in a table of eight.
-__device__ u32 iq4_lookup(u32 nibbles) {
-    const u32 negative = __byte_perm(0xbfad9881, 0xf6eaddcf, nibbles & 0x7777);
-    const u32 positive = __byte_perm(0x26190d01, 0x71594535, nibbles & 0x7777);
-    return __byte_perm(negative, positive, 0x3210 | (nibbles & 0x8888) >> 1);
+// Four nibbles' items in a table of 16 int8. A byte permutation looks up four at once in eight.
+__device__ u32 look_up(u32 nibbles, uint4 table) {
+    const u32 lower = __byte_perm(table.x, table.y, nibbles & 0x7777);
+    const u32 upper = __byte_perm(table.z, table.w, nibbles & 0x7777);
+    return __byte_perm(lower, upper, 0x3210 | (nibbles & 0x8888) >> 1);
 }
 
-__device__ Unit iq4_unit(uint4 nibbles, float scale) {
+__device__ Unit table_unit(uint4 nibbles, uint4 table, float scale) {
     u32 low[4], high[4];
     #pragma unroll
     for (u32 i = 0; i < 4; i++) {
-        const u32 first = iq4_lookup(element(nibbles, i)), second = iq4_lookup(element(nibbles, i) >> 16);
+        const u32 first = look_up(element(nibbles, i), table), second = look_up(element(nibbles, i) >> 16, table);
         low[i] = __byte_perm(first, second, 0x6420);
         high[i] = __byte_perm(first, second, 0x7531);
     }
     return {{low[0], low[1], low[2], low[3]}, {high[0], high[1], high[2], high[3]}, both(scale)};
 }
+
+// IQ4's nibbles index the levels -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
+__device__ Unit iq4_unit(uint4 nibbles, float scale) {
+    return table_unit(nibbles, {0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535}, scale);
+}
+
+#include "include/codebook.cu"
 
 // The base of a quantized format, which may redefine HALVES and OFFSET.
 template <class Format>

@@ -54,3 +54,37 @@ fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
 #endfor
     return levels;
 }
+
+// Four int8 for each word of magnitudes, negated where the low bit of `signs`' byte is set.
+// Seven bits are negated first, so that no carry reaches the next byte, even from a zero.
+fn with_signs(magnitudes: vec4<u32>, signs: vec4<u32>) -> vec4<u32> {
+    let top = signs << vec4(7u);
+    return ((magnitudes ^ (top - signs)) + signs) ^ top;
+}
+
+// MXFP4's nibbles are a sign and one of the magnitudes 0 1 2 3 4 6 8 12.
+fn fp4_levels(nibbles: vec4<u32>) -> vec4<u32> {
+    let fours = nibbles & vec4(0x04040404u);
+    let excess = nibbles & (fours - (fours >> vec4(2u)));
+    let magnitudes = (nibbles & vec4(0x07070707u)) + excess + (excess & (excess << vec4(1u)));
+    return with_signs(magnitudes, (nibbles >> vec4(3u)) & vec4(0x01010101u));
+}
+
+// The parity of each eight signs of IQ2 and IQ3, at bits 1, 3, 5 and 7: see quant/codebook_planes.py.
+fn spare_bits(signs: u32) -> u32 {
+    let halves = signs ^ (signs >> 16u);
+    let bytes = halves ^ (halves >> 8u);
+    return (bytes ^ (bytes << 1u)) & 0xaau;
+}
+
+// The same four bits, side by side.
+fn spare_nibble(spares: u32) -> u32 {
+    let pairs = ((spares >> 1u) | (spares >> 2u)) & 0x33u;
+    return (pairs | (pairs >> 2u)) & 15u;
+}
+
+// A group of IQ2 or IQ3, whose halves have the scales d * (2 * level + 1).
+fn codebook_unit(low: vec4<u32>, high: vec4<u32>, signs: u32, d: f32, levels: vec2<u32>) -> Unit {
+    let scale = d * vec2<f32>(2u * (levels & vec2(15u)) + 1u);
+    return Unit(with_signs(low, low_bits(signs)), with_signs(high, high_bits(signs)), scale, vec2(0.0));
+}
