@@ -7,10 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 
+import trueno
 from tests.llm.checkpoints import edit_json, save_model
-from tests.support import llama_cpp
+from tests.support import llama_cpp, targets
+from tests.support.reference import reference_logits
 from trueno.core.errors import (
     FileAccessError,
     InvalidValueError,
@@ -20,6 +23,7 @@ from trueno.core.errors import (
 from trueno.llm import sources
 from trueno.llm.convert.weights import convert
 from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.files.hub import Repository, hub_name, local_path
 from trueno.llm.sources import resolve_model
 from trueno.llm.synthetic import write_random_model
 
@@ -38,8 +42,8 @@ class FakeHub:
         if not self.online:
             raise ConnectionError("no route\nto host")
 
-    def model_info(self, name, timeout):
-        self.request(name)
+    def model_info(self, name, timeout, revision=None):
+        self.request(f"{name}@{revision}" if revision else name)
         if name != "acme/model":
             error = OSError("not found")
             error.response = SimpleNamespace(status_code=404)
@@ -137,8 +141,8 @@ def test_a_hub_model_is_converted_once_and_then_works_offline(hub, folder):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
-    edit_json(folder / "config.json", model_type="gemma")
-    with pytest.raises(NotImplementedError, match="acme/model: the model type 'gemma'"):
+    edit_json(folder / "config.json", model_type="mamba")
+    with pytest.raises(NotImplementedError, match="acme/model: the model type 'mamba'"):
         resolve_model("acme/model")
     assert not [name for name in hub.requests if name.endswith(".safetensors")]
 
@@ -193,6 +197,8 @@ def test_a_missing_tag_lists_those_there_are(gguf_repository, source):
         "./a/b",
         "/a/b",
         "a/b/c",
+        "https://huggingface.co/datasets/acme/model",
+        "https://example.com/acme/model",
         "published/typo",
         Path("a/b"),
     ],
@@ -211,8 +217,86 @@ def test_hub_failures_take_one_line(hub):
         resolve_model("acme/model")
 
 
-@pytest.mark.parametrize("package", ["huggingface_hub", "tqdm"])
-def test_a_missing_package_names_the_extra(folder, monkeypatch, package):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(MissingPackageError, match=f"{package} package.*llm extra"):
-        resolve_model("acme/model", progress=True)
+def test_a_missing_package_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(MissingPackageError, match=r"huggingface_hub package.*llm extra"):
+        resolve_model("acme/model")
+
+
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("https://huggingface.co/acme/model", "acme/model"),
+        (" hf.co/acme/model/ ", "acme/model"),
+        ("hf.co/acme/model:Q4_K_M", "acme/model:Q4_K_M"),
+        ("https://www.huggingface.co/acme/model/tree/main?library=x#files", "acme/model"),
+        ("https://huggingface.co/acme/model/discussions/3", "acme/model"),
+        ("https://huggingface.co/acme/model/blob/main/config.json", "acme/model"),
+        ("https://huggingface.co/acme/model/tree/main/Q8_0", "acme/model:Q8_0"),
+        ("https://huggingface.co/acme/model?show_file_info=a%2Fm.gguf", "acme/model:a/m.gguf"),
+        ("https://hf.co/acme/model/resolve/v2/m.gguf?download=true", "acme/model@v2:m.gguf"),
+    ],
+)
+def test_an_address_on_the_hub_is_a_name(address, name):
+    assert (local_path(address), hub_name(address)) == (None, name)
+
+
+def test_a_file_s_page_fetches_that_file_at_that_revision(hub, gguf_repository):
+    path = resolve_model("https://huggingface.co/acme/model/blob/v2/m-Q4_K.gguf")
+    assert (path.read_text(), hub.requests) == ("m-Q4_K", ["acme/model@v2", "m-Q4_K.gguf"])
+
+
+def test_a_model_s_page_shares_the_conversion_of_its_name(folder):
+    first = identity(resolve_model("acme/model"))
+    assert identity(resolve_model("https://huggingface.co/acme/model/tree/main")) == first
+
+
+@pytest.mark.parametrize("source", ["published", "acme/model"])
+def test_an_index_left_beside_a_single_file_is_ignored(hub, source):
+    save_model(hub.published)
+    shards = {"lm_head.weight": "model-00001-of-00002.safetensors"}
+    edit_json(hub.published / "model.safetensors.index.json", weight_map=shards)
+    assert len(GgufFile.open(resolve_model(source)).tensors) == 21
+
+
+def test_a_log_gets_a_line_for_each_download_and_no_bars(hub, folder, capsys, monkeypatch):
+    def download(*arguments, **options):
+        assert huggingface_hub.utils.are_progress_bars_disabled()
+        return hub.hf_hub_download(*arguments, **options)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    capsys.readouterr()
+    resolve_model("acme/model", progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    shards = sorted(path.name for path in folder.glob("*.safetensors"))
+    assert lines[: len(shards)] == [f"Downloading {name} of acme/model" for name in shards]
+    assert len(lines) <= len(shards) + 5
+
+
+@pytest.fixture
+def released(tmp_path):
+    """trueno 0.1's cache of acme/model as q8_0: a Mistral with a window of 16 tokens."""
+    shutil.copytree(Path(__file__).parent / "stored", tmp_path / "cache" / "models")
+    return next((tmp_path / "cache" / "models").glob("*.gguf"))
+
+
+def test_what_the_first_release_converted_still_opens_offline(hub, folder, released):
+    Repository.find("acme/model")
+    hub.online, ids, stored = False, list(range(300, 316)), released.read_bytes()
+    with pytest.warns(UserWarning, match="earlier trueno's conversion of acme/model"):
+        device = targets.shared_device("cpu", activations="f32")
+        model = trueno.llm.load("acme/model", device, quantize="q8_0", kv_dtype="f32")
+    np.testing.assert_allclose(model.logits_sync(ids), reference_logits(released, ids), atol=2e-3)
+    assert released.read_bytes() == stored
+
+
+def test_what_the_first_release_converted_is_made_again_from_its_source(folder, released):
+    assert resolve_model("acme/model", "q8_0") == released
+    assert released.read_bytes() == convert("acme/model", "direct.gguf", "q8_0").read_bytes()
+
+
+def test_a_window_that_the_first_release_stored_as_the_context_is_not_passed(released):
+    with pytest.warns(UserWarning, match="context of 16 tokens, not 64.*sliding window"):
+        model = trueno.llm.load(released, targets.shared_device("cpu"), context=64)
+    with pytest.raises(InvalidValueError, match="context holds 16"):
+        model.logits_sync(range(50))

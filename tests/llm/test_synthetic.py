@@ -10,7 +10,7 @@ from tests.support import llama_cpp
 from tests.support.reference import PROSE, mean_kl, reference_logits
 from trueno.core.errors import TruenoError
 from trueno.llm.files.gguf_file import GgufFile
-from trueno.llm.models.hyperparameters import read_hyperparameters
+from trueno.llm.models.network import read_network
 from trueno.llm.synthetic import SHAPES, write_random_model
 from trueno.quant.formats import FORMATS
 
@@ -72,7 +72,7 @@ def test_an_option_decides_whether_its_tensors_exist(tmp_path, options, name):
     plain = GgufFile.open(write_random_model(tmp_path / "plain.gguf"))
     varied = GgufFile.open(write_random_model(tmp_path / "varied.gguf", **options))
     assert name in plain.tensors.keys() ^ varied.tensors.keys()
-    assert read_hyperparameters(varied).layers == 2
+    assert len(read_network(varied).states) == 2
 
 
 def test_the_seed_decides_the_bytes(tmp_path):
@@ -90,8 +90,7 @@ def test_the_vocabulary_merges_letters_and_has_control_tokens(tmp_path):
 
 @pytest.mark.parametrize(("name", "weights"), [("qwen2.5-1.5b", 1.544e9), ("llama-2-7b", 6.607e9)])
 def test_presets_have_the_size_of_their_namesakes(name, weights):
-    slots = [slot for slot in SHAPES[name].tensor_slots() if slot.required]
-    assert sum(prod(slot.shape) for slot in slots) == pytest.approx(weights, rel=1e-3)
+    assert sum(map(prod, SHAPES[name].tensor_shapes().values())) == pytest.approx(weights, rel=1e-3)
 
 
 @pytest.mark.parametrize(

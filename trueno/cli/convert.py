@@ -1,4 +1,4 @@
-"""Convert a safetensors model to a GGUF file."""
+"""Convert a safetensors model to a GGUF file, or quantize an F16 GGUF file."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -8,7 +8,9 @@ from trueno.llm.convert.weights import convert
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a folder, or OWNER/NAME on the hub")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a folder, a file, or OWNER/NAME on the hub"
+    )
     parser.add_argument("out", metavar="OUT.gguf", help="the file to write")
     options.add_quantize_option(parser)
 

@@ -13,13 +13,11 @@ from trueno.llm.engine.steps import Steps
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.reading import blaming
 from trueno.llm.model import Model
-from trueno.llm.models.hyperparameters import read_hyperparameters
+from trueno.llm.models.network import DEFAULT_CONTEXT, read_network
 from trueno.llm.sources import resolve_model
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.runtime.device import Device
 from trueno.runtime.memory import ceil_div
-
-DEFAULT_CONTEXT = 4096
 
 
 def load(
@@ -52,22 +50,21 @@ def load(
     if kv_dtype not in ("f16", "f32"):
         raise InvalidValueError(f"kv_dtype is {kv_dtype!r}; use 'f16' or 'f32'")
     file = GgufFile.open(resolve_model(source, quantize, progress))
-    shape = read_hyperparameters(file)
+    network = read_network(file, context)
     with blaming(file.path):
         tokenizer = Tokenizer.from_metadata(file.metadata)
-        if tokenizer.vocab_size != shape.vocab_size:
+        if tokenizer.vocab_size != network.vocab_size:
             raise InvalidValueError(
                 f"the tokenizer has {tokenizer.vocab_size} tokens "
-                f"but the embedding has {shape.vocab_size} rows"
+                f"but the embedding has {network.vocab_size} rows"
             )
-    context = context or min(DEFAULT_CONTEXT, shape.trained_context)
+    context = network.context
     max_sequences = max_sequences or 8
     cache_tokens = cache_tokens or max(context, min(context * max_sequences, DEFAULT_CONTEXT))
     pool = PagePool(ceil_div(cache_tokens, PAGE_TOKENS))
     steps = Steps(
         given_or_default(device),
-        file,
-        shape,
+        network,
         context=context,
         pool_pages=pool.size,
         kv_dtype=kv_dtype,

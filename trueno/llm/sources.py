@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trueno.core.errors import InvalidValueError
+from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.files import atomic_path, cache_directory, file_errors
 from trueno.llm.convert.mixes import file_type
 from trueno.llm.convert.weights import (
@@ -15,11 +16,11 @@ from trueno.llm.convert.weights import (
     model_name,
 )
 from trueno.llm.files.checkpoint import SETTINGS_FILES, weight_files
-from trueno.llm.files.hub import Repository, Source, local_path
+from trueno.llm.files.hub import Repository, Source, hub_name, local_path
 
 
 def resolve_model(source: Source, quantize: str | None = None, progress: bool = False) -> Path:
-    """The GGUF file for a path, a folder, "owner/name" on the hub, or "owner/name:Q4_K_M".
+    """The GGUF file for a path, a folder, "owner/name", "owner/name:Q4_K_M" or a hub address.
 
     A safetensors model is converted to the type `quantize` once, and cached.
     """
@@ -27,7 +28,7 @@ def resolve_model(source: Source, quantize: str | None = None, progress: bool = 
     if path is not None and path.is_dir():
         return _converted(str(path.resolve()), _fingerprint(path), lambda: path, kind, progress)
 
-    name, _, tag = str(source).partition(":")
+    name, _, tag = hub_name(source).partition(":")
     if path is None and not tag:
         repository = Repository.find(name)
         return _converted(
@@ -52,19 +53,27 @@ def _converted(
     name = model_name(origin)
     path = cache_directory() / "models" / f"{name[:80]}-{_digest(origin)[:12]}-{kind}.gguf"
     receipt, made_from = path.with_suffix(".json"), [revision, CONVERTER_VERSION]
-    if not _is_intact(path, receipt, made_from):
+    if _is_intact(path, receipt, [made_from]):
+        return path
+    try:
         convert_folder(fetch(), path, kind, name, progress)
-        with atomic_path(receipt) as partial:
-            entry = {"made_from": made_from, "stamp": _stamp(path), "sha256": _file_digest(path)}
-            partial.write_text(json.dumps(entry))
+    except FileAccessError as error:
+        # An upgrade must not take a model away from someone who is offline.
+        if not _is_intact(path, receipt, [[revision, v] for v in range(1, CONVERTER_VERSION)]):
+            raise
+        warnings.warn(f"using an earlier trueno's conversion of {origin}: {error}", stacklevel=2)
+        return path
+    with atomic_path(receipt) as partial:
+        entry = {"made_from": made_from, "stamp": _stamp(path), "sha256": _file_digest(path)}
+        partial.write_text(json.dumps(entry), "utf-8")
     return path
 
 
-def _is_intact(path: Path, receipt: Path, made_from: object) -> bool:
+def _is_intact(path: Path, receipt: Path, accepted: Sequence[object]) -> bool:
     try:
         entry = json.loads(receipt.read_bytes())
         # Hashing gigabytes is slow, so it is kept for a file that was touched or copied since.
-        return entry["made_from"] == made_from and bool(
+        return entry["made_from"] in accepted and bool(
             entry["stamp"] == _stamp(path) or entry["sha256"] == _file_digest(path)
         )
     except (OSError, ValueError, LookupError, TypeError):

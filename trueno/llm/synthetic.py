@@ -1,8 +1,9 @@
 """Random models of any size, for benchmarks and tests that cannot download a real one."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from gguf.vocab import bytes_to_unicode
 
 from trueno.core.errors import InvalidValueError
 from trueno.llm.convert.gguf_writer import write_model
-from trueno.llm.convert.mixes import MIX
-from trueno.llm.models.architecture import ModelShape
+from trueno.llm.convert.mixes import MIX, choose_formats
+from trueno.llm.models.catalog import architecture_named
+from trueno.llm.models.network import Blueprint
 from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import weight_format
 from trueno.quant.host import Shape
@@ -22,6 +24,48 @@ from trueno.quant.quantize import quantize
 from trueno.quant.random import random_weights
 
 __all__ = ["SHAPES", "ModelShape", "write_random_model"]
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    architecture: str
+    layers: int
+    width: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    trained_context: int = 4096
+    #: Further GGUF keys, without the architecture's name: "expert_count", for one.
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        name = architecture_named(self.architecture).name
+        keys = {
+            "block_count": self.layers,
+            "context_length": self.trained_context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.ffn_width,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_dim,
+            "attention.value_length": self.head_dim,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "rope.dimension_count": self.head_dim,
+            "rope.freq_base": 1e4 if name == "llama" else 1e6,
+            "vocab_size": self.vocab_size,
+            **self.settings,
+        }
+        return {"general.architecture": name} | {f"{name}.{k}": v for k, v in keys.items()}
+
+    def tensor_shapes(self, *optional: str) -> dict[str, Shape]:
+        """Those that the model needs, and those of its optional ones whose names end so."""
+        return Blueprint(
+            self.metadata, self.vocab_size, lambda name: name.endswith(optional)
+        ).shapes
+
 
 SHAPES = {
     # architecture, layers, width, FFN width, heads, KV heads, head size, vocabulary, context
@@ -53,7 +97,7 @@ def write_random_model(
     metadata: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> Path:
-    """Write a dense random model whose activations stay near 1 and whose logits are near ±2.
+    """Write a random model whose activations stay near 1 and whose logits are near ±2.
 
     `shape` may name one of `SHAPES`, and `architecture` overrides its own. `dtype` is any weight
     format, or "q4_k_m". qwen3 always has `head_norms`. qwen2 has `biases` by default; they go on
@@ -74,28 +118,23 @@ def write_random_model(
         extras += ["q_norm.weight", "k_norm.weight"]
     if biases or (biases is None and family == "qwen2"):
         extras += [".bias"] if family == "llama" else ["q.bias", "k.bias", "v.bias"]
-    shapes = {
-        slot.name: slot.shape
-        for slot in model.tensor_slots()
-        if slot.required or slot.name.endswith(tuple(extras))
-    }
-    keys = {
-        "general.name": f"random {family}",
-        f"{family}.attention.layer_norm_rms_epsilon": 1e-5,
-        f"{family}.rope.freq_base": 1e4 if family == "llama" else 1e6,
-        **_vocabulary(model.vocab_size),
-        **(metadata or {}),
-    }
-    rng = np.random.default_rng(seed)
-    write_model(
-        Path(path),
-        model,
-        MIX if dtype.lower() == MIX else weight_format(dtype).name,
-        keys,
-        shapes,
-        lambda name, dtype: _random_tensor(rng, name, dtype, shapes[name]),
-    )
+    shapes = dict(sorted(model.tensor_shapes(*extras).items(), key=lambda item: _place(item[0])))
+    keys = {"general.name": f"random {family}", **model.metadata, **_vocabulary(model.vocab_size)}
+    kind = MIX if dtype.lower() == MIX else weight_format(dtype).name
+    formats, rng = choose_formats(shapes, kind), np.random.default_rng(seed)
+
+    def produce(name: str) -> QuantizedArray:
+        return _random_tensor(rng, name, formats[name], shapes[name])
+
+    write_model(Path(path), kind, {**keys, **(metadata or {})}, formats, shapes, produce)
     return Path(path)
+
+
+def _place(name: str) -> tuple[float, bool, bool]:
+    """A layer's norms come first. The order decides which model a seed gives."""
+    if name.startswith("blk."):
+        return int(name.split(".")[1]), "norm" not in name, "_q_" in name or "_k_" in name
+    return math.inf if name.startswith("output") else -1, False, False
 
 
 def _random_tensor(rng: np.random.Generator, name: str, dtype: str, shape: Shape) -> QuantizedArray:

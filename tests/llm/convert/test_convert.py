@@ -6,24 +6,27 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 
+import trueno
 from tests.llm import vocabularies
 from tests.llm.checkpoints import (
     VOCAB_SIZE,
     edit_json,
     save_model,
 )
-from tests.support import llama_cpp
+from tests.support import llama_cpp, targets
 from tests.support.models import checkpoint, real_model
 from tests.support.reference import PROSE, mean_kl, perplexity, reference_logits
 from trueno.core.errors import FileAccessError, InvalidValueError, TruenoError, UnsupportedError
 from trueno.llm.convert.mixes import FILE_TYPES
 from trueno.llm.convert.weights import convert
 from trueno.llm.files.gguf_file import GgufFile
-from trueno.llm.models.hyperparameters import read_hyperparameters
+from trueno.llm.models.network import read_network
 
 TEXT = vocabularies.AWKWARD_TEXT.partition("naïve")[0] + "é 🦙 zebra"
+IDS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 50).tolist()
 
 
 def rope(rope_type, **settings):
@@ -64,21 +67,88 @@ def test_logits_match_transformers(tmp_path, settings):
     expected = model(torch.tensor([ids])).logits[0].numpy()
     np.testing.assert_allclose(reference_logits(file.path, ids), expected, atol=2e-4)
     assert mean_kl(expected, from_llama_cpp) < 1e-4
-    assert read_hyperparameters(file).vocab_size == VOCAB_SIZE
+    assert read_network(file).vocab_size == VOCAB_SIZE
     assert ("output.weight" in file.tensors) != model.config.tie_word_embeddings
 
 
 def test_the_older_layout_of_rope_settings_means_the_same(tmp_path):
     save_model(folder := tmp_path / "model", **rope("yarn", **ORIGINAL))
-    expected = read_hyperparameters(converted(folder))
+    expected = read_network(converted(folder)).states
     scaling = {"type": "yarn", "factor": 4, **ORIGINAL}
     edit_json(folder / "config.json", rope_parameters=None, rope_theta=50000, rope_scaling=scaling)
-    assert read_hyperparameters(converted(folder)) == expected
+    assert read_network(converted(folder)).states == expected
 
 
-def test_a_sliding_window_limits_the_context(tmp_path):
-    save_model(tmp_path / "model", "mistral", sliding_window=48)
-    assert read_hyperparameters(converted(tmp_path / "model")).trained_context == 48
+def logits(source, ids, context=64):
+    device = targets.shared_device("cpu", activations="f32")
+    with trueno.llm.load(source, device, context=context, kv_dtype="f32") as model:
+        return model.logits_sync(ids, chunk=32)
+
+
+def replace_tensors(folder, **changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    (folder / "model.safetensors").unlink()
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "ramp",
+    [
+        {"beta_fast": 4.0, "beta_slow": 0.5},
+        {"truncate": False},
+        {"mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+    ids=str,
+)
+def test_all_of_yarn_matches_transformers(tmp_path, ramp):
+    model = save_model(tmp_path / "model", head_dim=32, **rope("yarn", **ORIGINAL, **ramp))
+    found = logits(converted(tmp_path / "model", "f32").path, IDS)
+    np.testing.assert_allclose(found, model(torch.tensor([IDS])).logits[0], atol=2e-3)
+
+
+def test_attn_factor_multiplies_the_magnitude_as_in_llama_cpp(tmp_path):
+    usual = 1 + 0.1 * np.log(4)
+    model = save_model(tmp_path / "model", **rope("yarn", attention_factor=0.8 * usual, **ORIGINAL))
+    changes = {"attention_factor": None, "attn_factor": 0.8}
+    edit_json(tmp_path / "model" / "config.json", rope_parameters=changes)
+    ids, from_llama_cpp = llama_cpp.logits(path := converted(tmp_path / "model", "f32").path, TEXT)
+    expected = model(torch.tensor([ids])).logits[0].numpy()
+    np.testing.assert_allclose(logits(path, ids, 256), expected, atol=2e-3)
+    assert mean_kl(expected, from_llama_cpp) < 1e-4
+
+
+def test_a_sliding_window_is_never_ignored(tmp_path):
+    save_model(tmp_path / "model", "mistral", sliding_window=16)
+    with pytest.raises(UnsupportedError, match="sliding window of 16"):
+        logits(converted(tmp_path / "model").path, IDS)
+
+
+@pytest.mark.parametrize("stored", ["both", "copies", "head"])
+def test_a_tied_config_gives_way_to_the_tensors_as_in_transformers(folder, stored):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    head = load_file(folder / "model.safetensors")["lm_head.weight"]
+    if stored != "both":
+        replace_tensors(
+            folder, **{"model.embed_tokens.weight": head if stored == "copies" else None}
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    file = converted(folder, "f32")
+    expected = model(torch.tensor([IDS])).logits[0].detach()
+    np.testing.assert_allclose(logits(file.path, IDS), expected, atol=2e-3)
+    assert ("output.weight" in file.tensors) == (stored == "both")
+
+
+def test_an_f16_gguf_quantizes_as_its_checkpoint_does(tmp_path):
+    save_model(folder := tmp_path / "model", "qwen2", dtype="float16", hidden_size=256)
+    direct, half = converted(folder, "q4_k_m"), convert(folder, tmp_path / "half.gguf")
+    file = GgufFile.open(convert(half, tmp_path / "small.gguf", "q4_k_m"))
+    assert (file.metadata, file.types) == (direct.metadata, direct.types)
+    for name, tensor in direct.tensors.items():
+        np.testing.assert_array_equal(file.tensors[name].data, tensor.data)
+    with pytest.raises(UnsupportedError, match=r"already quantized \(token_embd.weight is q4_k"):
+        convert(file.path, tmp_path / "again.gguf", "q8_0")
+    with pytest.raises(InvalidValueError, match="is the source"):
+        convert(half, half, "q8_0")
 
 
 @pytest.mark.parametrize("kind", FILE_TYPES)
@@ -156,7 +226,9 @@ def test_progress_goes_to_stderr_and_only_on_request(folder, capsys):
     convert(folder, folder / "out.gguf", progress=True)
     printed = capsys.readouterr()
     assert not printed.out
-    assert "Converting to f16: 100%" in printed.err
+    assert printed.err.endswith("Converting to f16: 100%\n")
+    assert printed.err.count("\n") <= 5
+    assert "\r" not in printed.err
 
 
 def assert_refused(folder, cause, error=TruenoError):
@@ -172,12 +244,15 @@ def assert_refused(folder, cause, error=TruenoError):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("config", {"model_type": "gemma"}, "model type 'gemma'"),
+        ("config", {"model_type": "mamba"}, "model type 'mamba'"),
         ("config", {"hidden_act": "gelu"}, "'gelu'"),
         ("config", {"quantization_config": {"bits": 4}}, "already quantized"),
         ("config", {"rope_scaling": {"type": "dynamic"}}, "RoPE scaling 'dynamic'"),
+        ("config", rope("linear", attn_factor=0.9), "RoPE setting 'attn_factor'"),
+        ("config", rope("yarn", alpha=2, short_mscale=1.2), "'alpha'.*; .*'short_mscale'"),
+        ("config", {"hidden_act": "relu", "is_causal": False}, "'relu'.*; bidirectional"),
         ("config", {"partial_rotary_factor": 0.5}, "partial rotary"),
-        ("config", rope("yarn", beta_fast=8), "beta_fast is 8"),
+        ("config", rope("yarn", extrapolation_factor=0.5), "extrapolation_factor is 0.5"),
         ("tokenizer", {"normalizer": {"type": "Lowercase"}}, "'Lowercase'"),
     ],
 )
@@ -218,13 +293,12 @@ def test_a_damaged_folder_is_named(folder, name, damage, cause):
     ],
 )
 def test_a_bad_tensor_is_named(folder, name, values, cause):
-    tensors = load_file(folder / "model.safetensors") | {name: values}
-    (folder / "model.safetensors").unlink()
-    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+    replace_tensors(folder, **{name: values})
     assert_refused(folder, cause)
 
 
 def test_a_shard_outside_the_folder_is_not_read(folder):
+    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
     edit_json(folder / "model.safetensors.index.json", weight_map={"a": "../model.safetensors"})
     assert_refused(folder, "outside its folder")
 
@@ -236,5 +310,5 @@ def test_bad_arguments_are_named(folder):
         convert(folder, folder)
     with pytest.raises(FileAccessError, match="cannot write"):
         convert(folder, folder / "config.json" / "out.gguf")
-    with pytest.raises(InvalidValueError, match="is a file"):
+    with pytest.raises(InvalidValueError, match="name its folder"):
         convert(folder / "model.safetensors", folder / "out.gguf")

@@ -16,7 +16,7 @@ from tests.support import llama_cpp
 from tests.support.models import real_model
 from trueno.core.errors import FileAccessError, InvalidValueError, MissingFileError, TruenoError
 from trueno.llm.files.gguf_file import GgufFile
-from trueno.llm.models.hyperparameters import read_hyperparameters
+from trueno.llm.models.network import read_network
 from trueno.llm.synthetic import SHAPES, ModelShape, write_random_model
 
 Kind = gguf.GGUFValueType
@@ -184,7 +184,7 @@ def test_any_part_opens_the_whole_of_a_split_model(tmp_path, parts):
     for part in parts:
         file = GgufFile.open(part)
         assert_same_tensors(file, gguf.GGUFReader(whole.path))
-        assert read_hyperparameters(file) == read_hyperparameters(whole)
+        assert read_network(file).states == read_network(whole).states
 
 
 def test_a_missing_swapped_or_renamed_part_is_named(tmp_path, parts):
@@ -240,11 +240,11 @@ def test_damaged_files_raise_only_trueno_errors(tmp_path, cases):
         path.write_bytes(mutate(rng, bytearray(original), header_size))
         with within(seconds=1, megabytes=5):
             try:
-                model = read_hyperparameters(GgufFile.open(path))
+                rotary = read_network(GgufFile.open(path)).states[0].rotary
             except TruenoError as error:
                 assert str(error).isprintable()
                 assert len(str(error)) < 1000
             else:
-                assert np.isfinite([*model.rope_frequencies, model.rope_magnitude]).all()
+                assert np.isfinite([*rotary.frequencies, rotary.magnitude]).all()
                 accepted += 1
     assert 0.05 < accepted / cases < 0.5

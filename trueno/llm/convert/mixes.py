@@ -1,5 +1,8 @@
 """Which weight format each tensor of a model file gets."""
 
+import re
+from collections.abc import Mapping
+
 from trueno.core.errors import UnsupportedError
 from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
@@ -10,6 +13,9 @@ FILE_TYPES = (*WRITABLE_FORMATS, MIX)
 
 # What stands in when a row is not a whole number of 256-value blocks. The last resort is f16.
 _FALLBACKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
+_SENSITIVE = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp")
+# Small matrices that no product reads, and routers, whose rounding would change the experts chosen.
+_FULL_PRECISION = re.compile(r"\.bias$|ffn_gate_inp|ssm_conv1d|position_embd|token_types")
 
 
 def file_type(name: str | None) -> str:
@@ -20,18 +26,19 @@ def file_type(name: str | None) -> str:
     return clean
 
 
-def choose_formats(shapes: dict[str, Shape], kind: str, layers: int) -> dict[str, str]:
+def choose_formats(shapes: Mapping[str, Shape], kind: str) -> dict[str, str]:
     """One format for all matrices, or llama.cpp's Q4_K_M mix. Vectors stay in float32."""
     sensitive = {"output.weight" if "output.weight" in shapes else "token_embd.weight"}
+    layers = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
     for layer in range(layers):
         # The first and last eighth of the layers, and every third one between.
         if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2:
-            sensitive |= {f"blk.{layer}.attn_v.weight", f"blk.{layer}.ffn_down.weight"}
+            sensitive |= {f"blk.{layer}.{name}.weight" for name in _SENSITIVE}
 
     formats = {}
     for name, shape in shapes.items():
         dtype = kind if kind != MIX else "q6_k" if name in sensitive else "q4_k"
         while shape[-1] % FORMATS[dtype].block_size:
             dtype = _FALLBACKS.get(dtype, "f16")
-        formats[name] = dtype if len(shape) > 1 else "f32"
+        formats[name] = dtype if len(shape) > 1 and not _FULL_PRECISION.search(name) else "f32"
     return formats

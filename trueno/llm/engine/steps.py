@@ -11,10 +11,8 @@ from trueno.graph.cache import PADDING, PAGE_TOKENS
 from trueno.graph.sampling import sample
 from trueno.llm.engine.draws import Draws, sampling_feeds
 from trueno.llm.engine.scheduler import Step, bucket
-from trueno.llm.files.gguf_file import GgufFile
-from trueno.llm.models.hyperparameters import Hyperparameters
-from trueno.llm.models.transformer import forward
-from trueno.runtime.buffer import Buffer
+from trueno.llm.models.network import Network
+from trueno.llm.models.state import Kv
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
 from trueno.runtime.kv_cache import KvCache
@@ -36,8 +34,7 @@ class Steps:
     def __init__(
         self,
         device: Device,
-        file: GgufFile,
-        model: Hyperparameters,
+        model: Network,
         *,
         context: int,
         pool_pages: int,
@@ -50,20 +47,17 @@ class Steps:
             KvCache(
                 device,
                 pool_pages * PAGE_TOKENS,
-                kv_heads=model.kv_heads,
-                head_dim=model.head_dim,
+                kv_heads=kv.kv_heads,
+                head_dim=kv.head_dim,
                 dtype=kv_dtype,
-                style=model.rope_style,
-                frequencies=model.rope_frequencies,
-                magnitude=model.rope_magnitude,
+                style=kv.rotary.style,
+                frequencies=kv.rotary.frequencies,
+                magnitude=kv.rotary.magnitude,
             )
-            for _ in range(model.layers)
+            for kv in model.states
+            if isinstance(kv, Kv)
         ]
-        self.weights: dict[str, Buffer] = {}
-        for name, tensor in file.tensors.items():
-            is_matrix = len(tensor.shape) == 2
-            self.weights[name] = device.upload(tensor if is_matrix else tensor.dequantize())
-            file.release(name)
+        self.weights = model.upload(device)
         self._programs: dict[tuple[Kind, int], Program] = {}
         self._picks = np.zeros((2, 0), np.int32)
 
@@ -95,8 +89,8 @@ class Steps:
     def most_tokens(self, kind: Kind) -> int:
         """The largest chunk of one sequence that is a short enough submit, and fits a buffer."""
         limits, model = executor_of(self.device).limits, self.model
-        by_work = limits.products_per_submit // sum(w.size for w in self.weights.values())
-        widest = max(model.ffn_width, model.vocab_size if kind == "score" else model.width)
+        by_work = limits.products_per_submit // model.products
+        widest = max(model.widest, model.vocab_size if kind == "score" else 1)
         most = min(max(by_work, _FEWEST_CHUNK_TOKENS), limits.binding_bytes // (4 * widest))
         return min(bucket(max(most, 1) + 1) // 2, _MOST_CHUNK_TOKENS)
 
@@ -108,7 +102,8 @@ class Steps:
             pages = g.input("pages", tables, "i32")
             caches = [cache.at(positions, pages) for cache in self._caches]
             last = g.input("last", 1, "i32") if kind == "prompt" else None
-            logits = g.output("logits", forward(g, self.model, self.weights, tokens, caches, last))
+            logits = self.model.forward(g, self.weights, tokens, positions, caches, last)
+            g.output("logits", logits)
             g.output("next", g.argmax(logits, -1))
             self._programs[kind, rows] = self.device.compile(g)
         return self._programs[kind, rows]

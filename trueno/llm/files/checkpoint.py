@@ -2,11 +2,12 @@
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,35 +15,23 @@ from numpy.typing import NDArray
 from trueno.core.errors import InvalidValueError, MissingFileError, TruenoError, UnsupportedError
 from trueno.core.files import file_errors
 from trueno.llm.files.reading import blaming, map_file, name_failed_download, quoted, release_pages
+from trueno.llm.files.tensors import Tensor
 from trueno.quant.array import QuantizedArray
+from trueno.quant.host import Shape, as_shape
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 SETTINGS_FILES = (
     *("config.json", "generation_config.json", WEIGHTS_INDEX),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
-    "chat_template.jinja",
+    *("special_tokens_map.json", "vocab.txt", "chat_template.jinja", "chat_template.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    "1_Pooling/config.json",
 )
 """Every file that conversion may read, apart from the weights."""
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_CHUNK_VALUES = 1 << 22
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    array: QuantizedArray
-    content: mmap.mmap
-    start: int
-
-    def chunks(self) -> Iterator[NDArray[np.float32]]:
-        """Whole rows as float32 matrices, a few megabytes at a time."""
-        columns = self.array.shape[-1]
-        rows = self.array.data.reshape(-1, self.array.data.shape[-1])
-        step = max(_CHUNK_VALUES // columns, 1)
-        for first in range(0, len(rows), step):
-            raw = rows[first : first + step]
-            yield QuantizedArray.from_bytes(raw, self.array.dtype, (len(raw), columns)).dequantize()
-            release_pages(self.content, self.start + first * rows.shape[1], raw.nbytes)
+_FLOATS = ("F32", "F16", "BF16")
+_MXFP4_BLOCK_BYTES = 16
 
 
 @contextmanager
@@ -74,8 +63,11 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold the weights. Only the index needs to be present."""
-    if not (index := read_json(folder / WEIGHTS_INDEX)):
+    """The names of the files that hold the weights. Of shards, only the index needs to be present.
+
+    As in transformers, a single file wins: an index beside it is left over from an earlier save.
+    """
+    if (folder / WEIGHTS).exists() or not (index := read_json(folder / WEIGHTS_INDEX)):
         return [WEIGHTS]
     with well_formed(WEIGHTS_INDEX):
         names = sorted(set(index["weight_map"].values()))
@@ -85,18 +77,32 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def read_tensors(folder: Path) -> dict[str, StoredTensor]:
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """All tensors by name. One of a type that trueno lacks is refused when it is read."""
     if not (folder / WEIGHTS).exists() and not (folder / WEIGHTS_INDEX).exists():
         raise MissingFileError(f"{folder} has no {WEIGHTS} or {WEIGHTS_INDEX}")
-    tensors: dict[str, StoredTensor] = {}
+    entries: dict[str, _Entry] = {}
     for name in weight_files(folder):
         content = map_file(folder / name)
         with blaming(name), well_formed("the header"):
-            tensors.update(_parse_safetensors(content))
-    return tensors
+            entries.update(_parse_safetensors(content))
+    tensors = {}
+    with well_formed("the checkpoint"):
+        for name in [name for name, entry in entries.items() if entry.dtype == "U8"]:
+            if (stem := name.removesuffix("_blocks")) != name:
+                tensors[stem] = _mxfp4(stem, entries.pop(name), entries.pop(f"{stem}_scales"))
+    return tensors | {name: _floats(name, entry) for name, entry in entries.items()}
 
 
-def _parse_safetensors(content: mmap.mmap) -> Iterator[tuple[str, StoredTensor]]:
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    shape: Shape
+    data: NDArray[np.uint8]
+    release: Callable[[], None]
+
+
+def _parse_safetensors(content: mmap.mmap) -> Iterator[tuple[str, _Entry]]:
     data_start = 8 + int.from_bytes(content[:8], "little")
     if data_start > min(len(content), _MAX_HEADER_BYTES):
         name_failed_download(content[:256])
@@ -106,16 +112,46 @@ def _parse_safetensors(content: mmap.mmap) -> Iterator[tuple[str, StoredTensor]]
     for name, entry in json.loads(content[8:data_start]).items():
         if name == "__metadata__":
             continue
-        if entry["dtype"] not in ("F32", "F16", "BF16"):
-            raise UnsupportedError(
-                f"tensor {quoted(name)} holds {quoted(entry['dtype'])}, not F32, F16 or BF16"
-            )
         start, end = (data_start + offset for offset in entry["data_offsets"])
         if not data_start <= start <= end <= len(content):
             raise InvalidValueError(
                 f"the file is cut short or damaged: it has {len(content):,} bytes, "
                 f"but tensor {quoted(name)} runs from {start:,} to {end:,}"
             )
-        raw = memoryview(content)[start:end]
-        array = QuantizedArray.from_bytes(raw, entry["dtype"], entry["shape"])
-        yield name, StoredTensor(array, content, start)
+        data = np.frombuffer(content, np.uint8, end - start, start)
+        release = partial(release_pages, content, start, end - start)
+        yield name, _Entry(str(entry["dtype"]), as_shape(entry["shape"]), data, release)
+
+
+def _floats(name: str, entry: _Entry) -> Tensor:
+    def refuse() -> NoReturn:
+        raise UnsupportedError(
+            f"tensor {quoted(name)} holds {quoted(entry.dtype)}, not F32, F16 or BF16"
+        )
+
+    if entry.dtype not in _FLOATS:
+        return Tensor(entry.shape, entry.dtype, refuse)
+    with blaming(f"tensor {quoted(name)}"):
+        array = QuantizedArray.from_bytes(entry.data, entry.dtype, entry.shape)
+    return Tensor.of(array, entry.release)
+
+
+def _mxfp4(name: str, blocks: _Entry, scales: _Entry) -> Tensor:
+    """Experts as gpt-oss stores them, moved into GGUF's blocks without any rounding."""
+    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MXFP4_BLOCK_BYTES):
+        raise InvalidValueError(
+            f"tensor {quoted(name)} has MXFP4 blocks of {blocks.shape} and scales of {scales.shape}"
+        )
+    experts, rows, count = scales.shape
+    shape = (rows, count * 2 * _MXFP4_BLOCK_BYTES)
+    all_pairs, all_exponents = blocks.data.reshape(blocks.shape), scales.data.reshape(scales.shape)
+
+    def planes() -> Iterator[QuantizedArray]:
+        for pairs, exponents in zip(all_pairs, all_exponents, strict=True):
+            # A byte holds two neighbours here, but in GGUF values i and i + 16.
+            codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(rows, count, 2, -1)
+            data = np.dstack([exponents, codes[:, :, 0] | codes[:, :, 1] << 4])
+            yield QuantizedArray.from_bytes(data, "mxfp4", shape)
+            blocks.release()
+
+    return Tensor((experts, *shape), "mxfp4", planes)

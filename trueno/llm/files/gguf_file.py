@@ -30,6 +30,8 @@ class GgufFile:
     def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
         self.path = path
         self.metadata = metadata
+        #: GGUF's type for each value of `metadata`; for a list, that of its items.
+        self.types: dict[str, int] = {}
         self.tensors: dict[str, QuantizedArray] = {}
         self._places: dict[str, tuple[mmap.mmap, int]] = {}
 
@@ -77,6 +79,7 @@ class GgufFile:
                     memoryview(content)[start:end], record.form.name, record.shape
                 )
                 self._places[record.name] = content, start
+        self.types |= header.types
         return header.metadata
 
     def release(self, name: str) -> None:

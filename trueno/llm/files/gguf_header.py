@@ -55,6 +55,8 @@ class TensorRecord:
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
+    #: The type of each value; for an array, that of its items.
+    types: dict[str, int]
     tensors: list[TensorRecord]
     data_start: int
 
@@ -74,17 +76,18 @@ def parse_header(content: mmap.mmap) -> Header:
             )
 
     metadata: dict[str, Any] = {}
+    types: dict[str, int] = {}
     for _ in range(key_count):
         (key,) = cursor.strings(1)
         if key in metadata:
             raise InvalidValueError(f"metadata key {quoted(key)} appears twice")
-        metadata[key] = cursor.value(key)
+        types[key], metadata[key] = cursor.value(key)
     tensors = [cursor.tensor() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise InvalidValueError(f"general.alignment is {quoted(alignment)}, not a power of two")
-    header = Header(metadata, tensors, cursor.position + -cursor.position % alignment)
+    header = Header(metadata, types, tensors, cursor.position + -cursor.position % alignment)
     _check_placement(header, alignment, len(content))
     return header
 
@@ -145,10 +148,10 @@ class _Cursor:
         self.position = end
         return strings
 
-    def value(self, key: str) -> Any:
+    def value(self, key: str) -> tuple[int, Any]:
         (kind,) = self.unpack("I")
         if kind != GGUFValueType.ARRAY:
-            return self._items(key, kind, 1)[0]
+            return kind, self._items(key, kind, 1)[0]
         kind, count = self.unpack("IQ")
         self._items_left -= count
         if self._items_left < 0:
@@ -156,7 +159,7 @@ class _Cursor:
                 f"{quoted(key)} declares {count:,} items; "
                 f"the limit is {_MAX_ARRAY_ITEMS:,} for all arrays together"
             )
-        return self._items(key, kind, count)
+        return kind, self._items(key, kind, count)
 
     def tensor(self) -> TensorRecord:
         (name,), (rank,) = self.strings(1), self.unpack("I")

@@ -3,20 +3,29 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from trueno.core.errors import FileAccessError, InvalidTypeError, MissingFileError, TruenoError
 from trueno.core.files import atomic_path, cache_directory
 from trueno.core.optional import require
+from trueno.core.progress import is_watched
 from trueno.llm.files.checkpoint import SETTINGS_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
 from trueno.llm.files.gguf_file import split_names
 
 Source = str | os.PathLike[str]
 
-_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(?P<tag>:[\w.-]+)?", re.ASCII)
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(@[\w.-]+)?(?P<tag>:[\w./-]+)?", re.ASCII)
+_HUB_PAGE = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!datasets/|spaces/)"
+    r"(?P<name>\w[\w.-]*/\w[\w.:-]*)"
+    r"(?:/(?P<view>tree|blob|resolve|raw)/(?P<revision>[\w.-]+)/?(?P<path>[^?#]*))?"
+    r"(?:.*[?&]show_file_info=(?P<shown>[^&#]+))?.*"
+)
 _GGUF_TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d\w*|b?f16|fp16|f32)(?![a-z0-9])", re.IGNORECASE)
 _TIMEOUT_SECONDS = 10
 
@@ -29,6 +38,8 @@ def local_path(source: Source) -> Path | None:
     if source and os.path.exists(path):
         return path
     # Whatever looks more like a mistyped path never leaves the machine.
+    if isinstance(source, str) and _HUB_PAGE.fullmatch(source.strip()):
+        return None
     if not isinstance(source, str) or not (name := _HUB_NAME.fullmatch(source)):
         raise MissingFileError(f"no such file or folder: {os.fspath(source)!r}")
     if not name["tag"] and path.suffix.lower() in (".gguf", ".safetensors"):
@@ -41,6 +52,17 @@ def local_path(source: Source) -> Path | None:
     return None
 
 
+def hub_name(source: Source) -> str:
+    """The address of a page or file on the hub as "owner/name@revision:file". Others stay."""
+    if not (page := _HUB_PAGE.fullmatch(str(source).strip())):
+        return str(source)
+    revision = "" if page["revision"] in (None, "main") else f"@{page['revision']}"
+    path = unquote(page["shown"] or page["path"] or "").strip("/")
+    # A folder holds the parts of one type of GGUF. A page of any other file stands for the model.
+    is_tag = path.lower().endswith(".gguf") or (page["view"] == "tree" and path)
+    return page["name"] + revision + (f":{path}" if is_tag else "")
+
+
 @dataclass(frozen=True)
 class Repository:
     """One revision of a model on the hub."""
@@ -51,12 +73,14 @@ class Repository:
 
     @classmethod
     def find(cls, name: str) -> "Repository":
-        """The newest revision or, when the hub cannot be reached, the one last seen."""
+        """The newest revision, or the one after an "@"; offline, the one last seen."""
         record = cache_directory() / "hub" / f"{name.replace('/', '--')}.json"
         hub = require("huggingface_hub", f"fetching {name}")
+        name, _, revision = name.partition("@")
+        chosen = {"revision": revision} if revision else {}
         try:
             with _hub_errors(name):
-                info = hub.model_info(name, timeout=_TIMEOUT_SECONDS)
+                info = hub.model_info(name, timeout=_TIMEOUT_SECONDS, **chosen)
         except FileAccessError:
             with suppress(OSError, ValueError, TypeError):
                 return cls(name, *json.loads(record.read_bytes()))
@@ -64,7 +88,7 @@ class Repository:
         files = sorted(sibling.rfilename for sibling in info.siblings or [])
         # A cache that cannot be written costs only the use offline.
         with suppress(FileAccessError), atomic_path(record) as partial:
-            partial.write_text(json.dumps([info.sha, files]))
+            partial.write_text(json.dumps([info.sha, files]), "utf-8")
         return cls(name, info.sha, files)
 
     def fetch_settings(self) -> Path:
@@ -75,7 +99,7 @@ class Repository:
         return settings[0].parent
 
     def fetch_weights(self, folder: Path, progress: bool) -> None:
-        for name in weight_files(folder):
+        for name in [WEIGHTS] if WEIGHTS in self.files else weight_files(folder):
             self._fetch(name, progress)
 
     def fetch_gguf(self, tag: str, progress: bool) -> Path:
@@ -83,7 +107,7 @@ class Repository:
         found = [
             name
             for name in self._gguf_models()
-            if tag.upper() in (_gguf_type(name), Path(name).name.upper())
+            if tag.upper() in (_gguf_type(name), Path(name).name.upper(), name.upper())
         ]
         if not found:
             raise MissingFileError(f"{self.name} has no {tag} file{self._gguf_advice()}")
@@ -104,7 +128,12 @@ class Repository:
 
     def _fetch(self, name: str, progress: bool) -> Path:
         hub = require("huggingface_hub", f"fetching {self.name}")
-        with _hub_errors(f"{name} of {self.name}"), _progress_bars(progress):
+        with _hub_errors(f"{name} of {self.name}"), _progress_bars(progress and is_watched()):
+            is_logged = progress and not is_watched()
+            if is_logged and not hub.try_to_load_from_cache(
+                self.name, name, revision=self.revision
+            ):
+                print(f"Downloading {name} of {self.name}", file=sys.stderr, flush=True)
             return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
 
 

@@ -4,6 +4,7 @@ import mmap
 import os
 import reprlib
 import stat
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 def release_pages(content: mmap.mmap, start: int, size: int) -> None:
     """Drop part of a mapping from this process's memory, where the system can."""
-    if hasattr(mmap, "MADV_DONTNEED"):
+    if sys.platform != "win32":
         lead = start % mmap.PAGESIZE
         with suppress(OSError):  # It is only advice, and locked pages refuse it.
             content.madvise(mmap.MADV_DONTNEED, start - lead, size + lead)
@@ -62,6 +63,8 @@ class Settings:
 
     values: Mapping[str, Any]
     prefix: str = ""
+    #: Inside `gathering`, where refusals wait so that the user learns of all at once.
+    refusals: list[str] | None = None
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(self.prefix + key)
@@ -79,10 +82,24 @@ class Settings:
             raise self._invalid(key, f"a finite number above {above}")
         return float(value)
 
+    def count_or_zero(self, key: str) -> int:
+        """For a part that a model may lack, which files say with a zero or with nothing."""
+        return 0 if self.get(key, 0) == 0 else self.count(key)
+
+    def number_or_none(self, key: str, default: float | None = None) -> float | None:
+        """Zero switches the setting off."""
+        return None if self.get(key, default or 0) == 0 else self.number(key, default)
+
+    def refuse(self, reason: str) -> None:
+        if self.refusals is None:
+            raise UnsupportedError(reason)
+        if reason not in self.refusals:
+            self.refusals.append(reason)
+
     def insist(self, key: str, supported: object, otherwise: str) -> None:
         """Refuse any value but the `supported` one, naming the feature that it stands for."""
         if (value := self.get(key, supported)) != supported:
-            raise UnsupportedError(
+            self.refuse(
                 f"{otherwise} is not supported: "
                 f"{self.prefix}{key} is {quoted(value)}, not {supported!r}"
             )
@@ -91,3 +108,16 @@ class Settings:
         if (value := self.get(key)) is None:
             return InvalidValueError(f"{self.prefix}{key} is missing")
         return InvalidValueError(f"{self.prefix}{key} is {quoted(value)}, not {expected}")
+
+
+@contextmanager
+def gathering() -> Iterator[list[str]]:
+    """Raise the refusals that are put in the list as one error, ahead of any that they caused."""
+    refusals: list[str] = []
+    try:
+        yield refusals
+    except InvalidValueError:
+        if not refusals:
+            raise
+    if refusals:
+        raise UnsupportedError("; ".join(refusals))

@@ -1,0 +1,118 @@
+"""The recipe for a checkpoint of any architecture in the catalog."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf.constants import MODEL_ARCH_NAMES
+from gguf.tensor_mapping import get_tensor_name_map
+
+from trueno.core.errors import InvalidValueError, UnsupportedError
+from trueno.llm.convert.recipe import Recipe
+from trueno.llm.convert.vocabulary import translate_vocabulary
+from trueno.llm.files.checkpoint import well_formed
+from trueno.llm.files.reading import Settings, gathering, quoted
+from trueno.llm.files.tensors import Tensor, packed_floats
+from trueno.llm.models.architecture import Architecture
+from trueno.llm.models.catalog import ARCHITECTURES
+from trueno.llm.models.network import Blueprint
+from trueno.llm.models.translation import Tensors, depth
+
+_BY_MODEL_TYPE = {kind: each for each in ARCHITECTURES.values() for kind in each.model_types}
+_WRAPPERS = {kind: each for each in ARCHITECTURES.values() for kind in each.wrappers}
+_GGUF_ARCHITECTURES = {name: member for member, name in MODEL_ARCH_NAMES.items()}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
+    """`values` are those of config.json."""
+    with gathering() as refusals:
+        with well_formed("config.json"):
+            is_wrapped = values.get("model_type") in _WRAPPERS
+            architecture, config = _text_model(values)
+            config = replace(config, refusals=refusals)
+            quantization = Settings(config.get("quantization_config", {}), "quantization_config.")
+            if quantization.values and quantization.get("quant_method") != "mxfp4":
+                config.refuse(
+                    "a checkpoint that is already quantized is not supported: "
+                    f"quant_method is {quoted(quantization.get('quant_method'))}"
+                )
+            keys = architecture.translate(config)
+        vocab_size = config.count("vocab_size")
+        vocabulary = translate_vocabulary(folder, dict(config.values), vocab_size)
+    tables = {
+        name: Tensor.of(packed_floats(keys.pop(name)))
+        for name in [name for name, value in keys.items() if isinstance(value, np.ndarray)]
+    }
+    metadata = {"general.architecture": architecture.name, **vocabulary}
+    metadata |= {f"{architecture.name}.{key}": value for key, value in keys.items()}
+
+    def arrange(stored: Tensors) -> Tensors:
+        tensors = _text_tensors(stored, is_wrapped)
+        _untie(tensors, config.get("tie_word_embeddings"))
+        with well_formed("the checkpoint"):
+            architecture.rearrange(tensors, config)
+        tensors = _renamed(tensors, architecture, depth(config)) | tables
+        blueprint = Blueprint(metadata, vocab_size, tensors.__contains__)
+        blueprint.check({name: tensor.shape for name, tensor in tensors.items()})
+        return {name: tensors[name] for name in blueprint.shapes}
+
+    known = {*tables, *([] if config.get("tie_word_embeddings") else ["output.weight"])}
+    return Recipe(metadata, Blueprint(metadata, vocab_size, known.__contains__).shapes, arrange)
+
+
+def _text_model(values: dict[str, Any]) -> tuple[Architecture, Settings]:
+    """The architecture, and the settings of its text model with their defaults filled in."""
+    if wrapped := _WRAPPERS.get(values.get("model_type", "")):
+        outer, inner = values, values["text_config"]
+        shared = ("quantization_config", "bos_token_id", "eos_token_id", "tie_word_embeddings")
+        values = {"model_type": next(iter(wrapped.model_types)), **inner}
+        values |= {
+            key: outer[key] for key in shared if outer.get(key) or key in outer.keys() - inner
+        }
+    if (model_type := values.get("model_type")) not in _BY_MODEL_TYPE:
+        raise UnsupportedError(
+            f"the model type {quoted(model_type)} is not supported (trueno has "
+            f"{', '.join(sorted(_BY_MODEL_TYPE))})"
+        )
+    architecture = _BY_MODEL_TYPE[model_type]
+    return architecture, Settings({**architecture.model_types[model_type], **values})
+
+
+def _text_tensors(stored: Tensors, is_wrapped: bool) -> Tensors:
+    """Those of the text model, named as in a checkpoint that holds nothing else."""
+    tensors = {}
+    for name, tensor in stored.items():
+        if is_wrapped and "language_model." not in name and name != _HEAD:
+            continue
+        bare = re.sub(r"^(model\.|language_model\.)+", "", name)
+        if not bare.endswith("rotary_emb.inv_freq"):  # Old checkpoints store this derived table.
+            tensors[bare if bare.startswith("lm_head.") else f"model.{bare}"] = tensor
+    return tensors
+
+
+def _untie(tensors: Tensors, tied: bool | None) -> None:
+    """As in transformers, a stored output matrix counts whatever the config says."""
+    if _HEAD not in tensors:
+        if tied is False:
+            raise InvalidValueError(f"tensor {_HEAD} is missing, and the embedding is not tied")
+    elif tied and (_EMBEDDING not in tensors or _are_equal(tensors[_HEAD], tensors[_EMBEDDING])):
+        tensors[_EMBEDDING] = tensors.pop(_HEAD)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    pairs = zip(first.pieces(), second.pieces(), strict=True)
+    return first.shape == second.shape and all(np.array_equal(a.data, b.data) for a, b in pairs)
+
+
+def _renamed(tensors: Tensors, architecture: Architecture, layers: int) -> Tensors:
+    """Under GGUF's names. One that its map lacks keeps its own, and may be refused by that."""
+    names = get_tensor_name_map(_GGUF_ARCHITECTURES[architecture.name], layers)
+    renamed: Tensors = {}
+    for name, tensor in tensors.items():
+        new = "output.weight" if name == _HEAD else names.get_name(name, (".weight", ".bias"))
+        if renamed.setdefault(new or name, tensor) is not tensor:
+            raise InvalidValueError(f"tensor {quoted(name)} is a second {new}")
+    return renamed

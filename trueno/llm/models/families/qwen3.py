@@ -1,0 +1,20 @@
+"""Qwen3: Qwen2 with a norm on each head of Q and K, in place of the biases."""
+
+from trueno.graph.node import NodeId
+from trueno.llm.models.architecture import Architecture
+from trueno.llm.models.families import qwen2
+from trueno.llm.models.layers import Net
+
+
+def forward(net: Net) -> NodeId:
+    x, rope = net.embed(), net.rope("neox")
+    for layer in net.layers():
+        q, k, v = layer.qkv(layer.norm(x, "attn_norm"), normed=True)
+        x = net.g.add(x, layer.output(layer.attend(q, k, v, rope)))
+        x = net.g.add(x, layer.mlp(layer.norm(x, "ffn_norm")))
+    return net.logits(x)
+
+
+ARCHITECTURE = Architecture(
+    "qwen3", forward, {"qwen3": {**qwen2.DEFAULTS, "head_dim": 128}}, qwen2.translate
+)

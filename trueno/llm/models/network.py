@@ -1,0 +1,148 @@
+"""A model's forward pass, checked against its file and ready to be written into graphs."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from trueno.core.errors import InvalidValueError
+from trueno.graph.builder import ComputeGraph
+from trueno.graph.node import NodeId, Resident
+from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.files.reading import Settings, blaming, gathering, quoted
+from trueno.llm.files.tensors import Floats
+from trueno.llm.models.catalog import architecture_named
+from trueno.llm.models.layers import Net, Step
+from trueno.llm.models.rope import TABLES
+from trueno.llm.models.trace import Description, Trace
+from trueno.quant.formats import FORMATS
+from trueno.quant.host import Shape
+from trueno.runtime.buffer import Buffer
+from trueno.runtime.device import Device
+
+DEFAULT_CONTEXT = 4096
+
+
+class Blueprint:
+    """What a model is made of, found by running its forward pass once without any weights.
+
+    `has` tells which optional tensors there are. `tables` are those that RoPE is made from.
+    """
+
+    def __init__(
+        self,
+        metadata: Mapping[str, Any],
+        vocab_size: int,
+        has: Callable[[str], bool],
+        tables: Mapping[str, Floats] | None = None,
+        context: int | None = None,
+    ) -> None:
+        if "general.architecture" not in metadata:
+            raise InvalidValueError("general.architecture is missing")
+        self.architecture = architecture_named(metadata["general.architecture"])
+        prefix = f"{self.architecture.name}."
+        own = {key: value for key, value in metadata.items() if key.startswith(prefix)}
+        settings = Settings(own, prefix)
+        self.vocab_size, self.trained_context = vocab_size, settings.count("context_length")
+        self.context = context or min(DEFAULT_CONTEXT, self.trained_context)
+        self._model = Description(settings, vocab_size, self.context, has, tables or {})
+
+        with gathering() as refusals:
+            g = ComputeGraph()
+            trace = Trace(g, replace(self._model, settings=replace(settings, refusals=refusals)))
+            step = Step(g.add_leaf(1, "i32"), g.add_leaf(1, "i32"))
+            self.architecture.forward(Net(trace, step))
+        self.shapes, self.weights, self._spare = trace.shapes, trace.weights, tuple(trace.spare)
+        #: One for each layer.
+        self.states = tuple(trace.states)
+        self.products, self.widest = trace.products, trace.widest
+
+    def check(self, shapes: Mapping[str, Shape]) -> None:
+        """Refuse a missing or misshapen tensor, and any that the forward pass would ignore."""
+        for name, expected in self.shapes.items():
+            if name not in shapes:
+                raise InvalidValueError(f"tensor {name} is missing")
+            if shapes[name] != expected:
+                raise InvalidValueError(
+                    f"tensor {name} has shape {shapes[name]}, expected {expected}"
+                )
+        if unused := [n for n in shapes.keys() - self.shapes if not n.startswith(self._spare)]:
+            self._model.settings.refuse(
+                f"tensor {quoted(min(unused))} has no place in trueno's "
+                f"{len(self.states)}-layer {self.architecture.name} model"
+            )
+
+    def bytes_in(self, formats: Mapping[str, str]) -> int:
+        """The size of the weights on a device, when the file's tensors have these formats."""
+        return sum(
+            FORMATS[formats[w.name]].nbytes(w.shape) if w.packed else 4 * prod(w.shape)
+            for w in self.weights.values()
+        )
+
+    def forward(
+        self,
+        g: ComputeGraph,
+        weights: Mapping[str, Resident],
+        tokens: NodeId,
+        positions: NodeId,
+        views: Sequence[Any],
+        rows: NodeId | None = None,
+    ) -> NodeId:
+        """The logits of `tokens`, or only of those at `rows`. `views` are of each layer's state."""
+        trace = Trace(g, self._model, weights, views)
+        return self.architecture.forward(Net(trace, Step(tokens, positions, rows)))
+
+
+class Network(Blueprint):
+    """The model in a GGUF file."""
+
+    def __init__(self, file: GgufFile, context: int | None = None) -> None:
+        shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+        with np.errstate(invalid="ignore"):
+            tables = {name: file.tensors[name].dequantize() for name in TABLES if name in shapes}
+        context = _trusted_context(file, context)
+        super().__init__(file.metadata, vocab_size_of(shapes), shapes.__contains__, tables, context)
+        self.check(shapes)
+        self.weight_bytes = self.bytes_in({name: t.dtype for name, t in file.tensors.items()})
+        self._file = file
+
+    def upload(self, device: Device) -> dict[str, Buffer]:
+        """The `weights` of `forward`."""
+        buffers = {}
+        for key, weight in self.weights.items():
+            buffers[key] = device.upload(weight.extract(self._file.tensors[weight.name]))
+            self._file.release(weight.name)
+        return buffers
+
+
+def read_network(file: GgufFile, context: int | None = None) -> Network:
+    with blaming(file.path):
+        return Network(file, context)
+
+
+def vocab_size_of(shapes: Mapping[str, Shape]) -> int:
+    if len(shape := shapes.get("token_embd.weight", ())) != 2:
+        raise InvalidValueError("tensor token_embd.weight is missing or is not a matrix")
+    return shape[0]
+
+
+def _trusted_context(file: GgufFile, context: int | None) -> int | None:
+    """trueno 0.1 stored a sliding window as the context length, so past that it may be wrong."""
+    keys, name = file.metadata, file.metadata.get("general.architecture")
+    is_from_first_converter = (
+        "general.type" not in keys  # llama.cpp has written this for longer than the next two.
+        and {f"{name}.vocab_size", f"{name}.attention.key_length"} <= keys.keys()
+        and keys.get("general.name") != f"random {name}"
+    )
+    limit = keys.get(f"{name}.context_length")
+    if not (is_from_first_converter and context and type(limit) is int and 0 < limit < context):
+        return context
+    warnings.warn(
+        f"{file.path} gets a context of {limit:,} tokens, not {context:,}: trueno 0.1 converted "
+        "it, and that length may stand for a sliding window. Convert it again to go further.",
+        stacklevel=2,
+    )
+    return limit

@@ -1,0 +1,117 @@
+"""A model's rotary embedding, with every kind of scaling worked into its frequencies."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueno.core.errors import InvalidValueError
+from trueno.graph.cache import Rotary
+from trueno.llm.files.reading import Settings, quoted
+from trueno.llm.models.trace import Trace
+
+DEFAULT_BASE = 10_000.0
+#: YaRN keeps the pairs that turn this often within the original context, and fully slows those
+#: that turn this seldom.
+YARN_FAST_TURNS, YARN_SLOW_TURNS = 32, 1
+
+#: Tensors that hold a divisor for each pair's frequency.
+DIVISORS, SHORT_DIVISORS, LONG_DIVISORS = TABLES = (
+    "rope_freqs.weight",
+    "rope_factors_short.weight",
+    "rope_factors_long.weight",
+)
+
+Doubles = NDArray[np.float64]
+
+
+def plain_frequencies(base: float, size: int) -> Doubles:
+    """Radians per position for each pair of `size` values, before any scaling."""
+    return np.power(base, -np.arange(0, size, 2) / size)
+
+
+def yarn_magnitude(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def original_context(settings: Settings) -> int:
+    return settings.count("rope.scaling.original_context_length", settings.count("context_length"))
+
+
+def local_rope(settings: Settings, style: str, head_dim: int) -> Rotary:
+    """That of windowed layers, in the families that scale only the others."""
+    size = _turned_size(settings, "rope.dimension_count_swa", head_dim)
+    base = settings.number("rope.freq_base_swa", DEFAULT_BASE, above=1)
+    return Rotary(tuple(plain_frequencies(base, size).tolist()), style)
+
+
+def scaled_rope(trace: Trace, style: str, head_dim: int, whole_pairs: bool) -> Rotary:
+    """`whole_pairs` says if YaRN's ramp starts and ends on a pair, where the file does not."""
+    settings = trace.model.settings
+    size = _turned_size(settings, "rope.dimension_count", head_dim)
+    base = settings.number("rope.freq_base", DEFAULT_BASE, above=1)
+    frequencies = plain_frequencies(base, size) / _divisors(trace, size // 2)
+    magnitude = settings.number("rope.scaling.attn_factor", 1.0)
+
+    # Older files have only `scale_linear`. Zero stands for no scaling under either key.
+    is_old = settings.get("rope.scaling.factor") is None
+    key = "rope.scale_linear" if is_old else "rope.scaling.factor"
+    factor = 1.0 if settings.get(key, 0) == 0 else settings.number(key, above=1e-6)
+    match settings.get("rope.scaling.type", "linear"):
+        case "none":
+            pass
+        case "linear":
+            frequencies /= factor
+        case "longrope":
+            if not trace.model.has(LONG_DIVISORS):
+                raise InvalidValueError(f"tensor {LONG_DIVISORS} is missing")
+        case "yarn":
+            # llama.cpp ignores these two, and the configs that they come from disagree on them.
+            settings.insist("rope.scaling.yarn_ext_factor", 1, "a partly applied YaRN ramp")
+            settings.insist("rope.scaling.yarn_attn_factor", 1, "an ambiguous YaRN magnitude")
+            slowed = _yarn_ramp(settings, base, size, whole_pairs)
+            frequencies *= 1 - slowed + slowed / factor
+            damping = settings.number_or_none("rope.scaling.yarn_log_multiplier") or 0
+            magnitude *= yarn_magnitude(factor) / yarn_magnitude(factor, damping)
+        case other:
+            settings.refuse(
+                f"the RoPE scaling {quoted(other)} is not supported; "
+                "trueno has linear, yarn and longrope"
+            )
+    return Rotary(tuple(frequencies.tolist()), style, magnitude)
+
+
+def _turned_size(settings: Settings, key: str, head_dim: int) -> int:
+    size = settings.count(key, head_dim)
+    if size % 2 or size > head_dim:
+        raise InvalidValueError(f"RoPE turns pairs, so not {size} values of a head of {head_dim}")
+    return size
+
+
+def _divisors(trace: Trace, pairs: int) -> Doubles:
+    """LongRoPE's choice goes by the context, since a cached key cannot be turned again."""
+    is_long = trace.model.context > original_context(trace.model.settings)
+    divisors = np.ones(pairs)
+    for name in TABLES:
+        values = trace.table(name, pairs)
+        if values is not None and name != (SHORT_DIVISORS if is_long else LONG_DIVISORS):
+            if (invalid := values[~(values > 0)]).size:
+                raise InvalidValueError(f"{name} must be positive, but holds {invalid[0]}")
+            divisors *= values
+    return divisors
+
+
+def _yarn_ramp(settings: Settings, base: float, size: int, whole_pairs: bool) -> Doubles:
+    """How much of the scaling each pair takes, from 0 for the fastest to 1 for the slowest."""
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = settings.number_or_none(f"rope.scaling.yarn_{key}") or default
+        return size / 2 * math.log(original_context(settings) / (turns * math.tau), base)
+
+    first = pair_that_turns("beta_fast", YARN_FAST_TURNS)
+    last = pair_that_turns("beta_slow", YARN_SLOW_TURNS)
+    if settings.get("rope.scaling.yarn_truncate", whole_pairs):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    ramp: Doubles = np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0.0, 1.0)
+    return ramp

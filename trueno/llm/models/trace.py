@@ -1,0 +1,101 @@
+"""One run of an architecture's forward pass, and a record of all that it asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+from trueno.graph.builder import ComputeGraph
+from trueno.graph.node import NodeId, Resident
+from trueno.llm.files.reading import Settings
+from trueno.llm.files.tensors import Floats
+from trueno.llm.models.state import LayerState
+from trueno.quant.array import QuantizedArray
+from trueno.quant.host import Shape
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a forward pass may know of a model. None of it needs the weights."""
+
+    #: The keys under the architecture's name.
+    settings: Settings
+    vocab_size: int
+    context: int
+    #: Whether the file holds a tensor.
+    has: Callable[[str], bool]
+    #: The values of the small tensors that are used on the host.
+    tables: Mapping[str, Floats]
+
+
+class Cut(NamedTuple):
+    """Rows `start` to `stop` of every `period` rows: one of the matrices that a tensor fuses."""
+
+    start: int
+    stop: int
+    period: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor of the file, or a cut of one, as the device holds it."""
+
+    name: str
+    stored_shape: Shape
+    shape: Shape
+    #: Products read any weight format. Everything else takes float32.
+    packed: bool
+    cut: Cut | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}[{self.cut.start}:{self.cut.stop}]" if self.cut else self.name
+
+    def extract(self, tensor: QuantizedArray) -> QuantizedArray | Floats:
+        data = tensor.data
+        if self.cut:
+            rows = prod(tensor.shape[:-1] if self.packed else tensor.shape)
+            groups = data.reshape(rows // self.cut.period, self.cut.period, -1)
+            data = groups[:, self.cut.start : self.cut.stop]
+        array = QuantizedArray.from_bytes(data, tensor.dtype, self.shape)
+        return array if self.packed else array.dequantize()
+
+
+@dataclass
+class Trace:
+    """With no `buffers`, a survey: inputs stand in for the weights and for the layers' memories."""
+
+    g: ComputeGraph
+    model: Description
+    buffers: Mapping[str, Resident] | None = None
+    views: Sequence[Any] = ()
+
+    weights: dict[str, Weight] = field(default_factory=dict)
+    #: The shapes of the tensors that the pass reads, whether on the device or on the host.
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    #: How the names of tensors begin that files may hold to no purpose.
+    spare: list[str] = field(default_factory=list)
+    states: list[LayerState] = field(default_factory=list)
+    #: For one token: the multiply-adds, and the values in the widest result of a layer.
+    products: int = 0
+    widest: int = 1
+
+    def use(self, weight: Weight) -> NodeId:
+        self.weights[weight.key], self.shapes[weight.name] = weight, weight.stored_shape
+        if self.buffers is None:
+            return self.g.add_leaf(weight.shape)
+        return self.g.constant(self.buffers[weight.key])
+
+    def table(self, name: str, size: int) -> Floats | None:
+        """The values of an optional vector, if they are at hand and as many as they should be."""
+        if self.model.has(name):
+            self.shapes[name] = (size,)
+        values = self.model.tables.get(name)
+        return values if values is not None and values.shape == (size,) else None
+
+    def keep(self, state: LayerState, shape: Shape, op: Callable[[Any], NodeId]) -> NodeId:
+        """Declare the next layer's state. `op` takes its view, and gives a result of `shape`."""
+        self.states.append(state)
+        if self.buffers is None:
+            return self.g.add_leaf(shape)
+        return op(self.views[len(self.states) - 1])

@@ -1,0 +1,210 @@
+"""What the architectures share in translating a transformers checkpoint into GGUF's terms."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trueno.core.errors import InvalidValueError
+from trueno.llm.files.reading import Settings, quoted
+from trueno.llm.files.tensors import Tensor
+from trueno.llm.models import rope
+from trueno.llm.models.layers import MAX_LAYERS
+
+#: GGUF's keys without the architecture's name. An array among them becomes a tensor.
+Keys = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+_ROPE_KEYS = {
+    "default": (),
+    "linear": (),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor", "long_factor", "attention_factor"),
+    "proportional": (),
+    "yarn": (
+        *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+        *("attention_factor", "attn_factor", "extrapolation_factor", "finetuned"),
+    ),
+}
+_COMMON_ROPE_KEYS = (
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("original_max_position_embeddings", "max_position_embeddings"),
+)
+
+
+def depth(config: Settings) -> int:
+    if (layers := config.count("num_hidden_layers")) > MAX_LAYERS:
+        raise InvalidValueError(f"num_hidden_layers is {layers:,}; the limit is {MAX_LAYERS:,}")
+    return layers
+
+
+def head_dim(config: Settings) -> int:
+    usual = config.count("hidden_size") // config.count("num_attention_heads")
+    return config.count("head_dim", usual)
+
+
+def size_keys(config: Settings, ffn: str = "intermediate_size", activation: str = "silu") -> Keys:
+    config.insist(
+        "hidden_act" if activation == "silu" else "hidden_activation",
+        activation,
+        "another activation",
+    )
+    config.insist("is_causal", True, "bidirectional attention")
+    heads = config.count("num_attention_heads")
+    return {
+        "block_count": depth(config),
+        "context_length": config.count("max_position_embeddings"),
+        "embedding_length": config.count("hidden_size"),
+        "feed_forward_length": config.count(ffn),
+        "attention.head_count": heads,
+        "attention.head_count_kv": config.count("num_key_value_heads", heads),
+        "attention.key_length": head_dim(config),
+        "attention.value_length": head_dim(config),
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "vocab_size": config.count("vocab_size"),
+    }
+
+
+def layers_of(config: Settings, kind: str, usual: Callable[[int], object]) -> list[bool]:
+    """Which layers are of `kind`, not full attention. `usual` tells where there is no list."""
+    kinds = config.get("layer_types")
+    if kinds is None:
+        return [bool(usual(number)) for number in range(depth(config))]
+    if len(kinds) != depth(config):
+        raise InvalidValueError(f"layer_types lists {len(kinds)} of {depth(config)} layers")
+    for other in sorted(set(kinds) - {kind, "full_attention", "attention"}):
+        config.refuse(f"layers of the type {quoted(other)} are not supported")
+    return [each == kind for each in kinds]
+
+
+def period_of(pattern: list[bool]) -> int | None:
+    """n if just every nth entry is false, 0 if none is, and None for any other pattern."""
+    every = 0 if all(pattern) else pattern.index(False) + 1
+    regular = [not every or number % every > 0 for number in range(1, len(pattern) + 1)]
+    return every if pattern == regular else None
+
+
+def window_keys(config: Settings, usual: Callable[[int], object] = lambda number: True) -> Keys:
+    """`usual` tells which layers slide, if the config has a window but does not list them."""
+    if config.get("sliding_window") is None:
+        return {}
+    pattern = layers_of(config, "sliding_attention", usual)
+    period = period_of(pattern)
+    return {
+        "attention.sliding_window": config.count("sliding_window"),
+        # llama.cpp reads a list for few architectures.
+        "attention.sliding_window_pattern": pattern if period is None else period,
+    }
+
+
+def rope_settings(config: Settings, layer_type: str | None = None) -> Settings:
+    """transformers 5 gathers under `rope_parameters` what earlier versions kept in three places."""
+    parameters = config.get("rope_parameters", {})
+    if layer_type:
+        parameters = parameters.get(layer_type) or {}
+    scaling = {} if layer_type == "sliding_attention" else config.get("rope_scaling", {})
+    outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    values = {**outer, **parameters, **scaling}
+    source = scaling or parameters
+    values["rope_type"] = source.get("rope_type", source.get("type", "default"))
+    if original := config.get("original_max_position_embeddings"):
+        values["original_max_position_embeddings"] = original
+    return replace(config, values=values)
+
+
+def rope_keys(
+    config: Settings,
+    given: Settings | None = None,
+    *,
+    size: int | None = None,
+    partial: bool = False,
+    others: tuple[str, ...] = (),
+) -> Keys:
+    """The keys for `given`, by default the config's own `rope_settings`, on heads of `size`.
+
+    `partial` allows turning only part of a head. `others` are keys that the caller deals with.
+    """
+    given, size = given or rope_settings(config), size or head_dim(config)
+    if (kind := given.get("rope_type")) not in _ROPE_KEYS:
+        given.refuse(f"the RoPE scaling {quoted(kind)} is not supported")
+        return {}
+    for key in sorted(given.values.keys() - {*_COMMON_ROPE_KEYS, *_ROPE_KEYS[kind], *others}):
+        if given.get(key) is not None:
+            given.refuse(f"the RoPE setting {quoted(key)} is not supported with the type {kind!r}")
+    if not partial and kind != "proportional":
+        given.insist("partial_rotary_factor", 1, "partial rotary embedding in this family")
+
+    base = given.number("rope_theta", rope.DEFAULT_BASE, above=1)
+    turned = int(size * given.number("partial_rotary_factor", 1))
+    context = config.count("max_position_embeddings")
+    original = given.count("original_max_position_embeddings", context)
+    keys: Keys = {"rope.freq_base": base, "rope.dimension_count": turned}
+    match kind:
+        case "linear":
+            keys |= {"rope.scaling.type": kind, "rope.scaling.factor": given.number("factor")}
+        case "llama3":
+            keys[rope.DIVISORS] = _llama3_divisors(given, rope.plain_frequencies(base, turned))
+        case "proportional":  # All pairs are spaced as usual, but the later ones stand still.
+            divisors = np.where(np.arange(size // 2) < turned // 2, given.number("factor", 1), 1e30)
+            keys |= {"rope.dimension_count": size, rope.DIVISORS: divisors}
+        case "longrope":
+            keys |= _longrope_keys(given, context, original)
+        case "yarn":
+            keys |= _yarn_keys(given, context, original)
+    return keys
+
+
+def _llama3_divisors(given: Settings, frequencies: rope.Doubles) -> rope.Doubles:
+    """Llama 3 slows the pairs that turn seldom in the original context, and blends in between."""
+    seldom, often = given.number("low_freq_factor"), given.number("high_freq_factor")
+    if often < seldom:
+        raise InvalidValueError(f"high_freq_factor {often} is below low_freq_factor {seldom}")
+    turns = frequencies * given.count("original_max_position_embeddings") / math.tau
+    return 1 / np.interp(turns, (seldom, often), (1 / given.number("factor"), 1))
+
+
+def _longrope_keys(given: Settings, context: int, original: int) -> Keys:
+    factor = max(given.number("factor", context / original), 1)
+    usual = math.sqrt(1 + math.log(factor, max(original, 2)))
+    return {
+        "rope.scaling.type": "longrope",
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": given.number("attention_factor", usual),
+        rope.SHORT_DIVISORS: np.array(given.values["short_factor"], float),
+        rope.LONG_DIVISORS: np.array(given.values["long_factor"], float),
+    }
+
+
+def _yarn_keys(given: Settings, context: int, original: int) -> Keys:
+    given.insist("extrapolation_factor", 1, "a partly applied YaRN ramp")
+    factor = given.number("factor", context / original)
+    usual = magnitude = rope.yarn_magnitude(factor)
+    if (up := given.number_or_none("mscale")) and (down := given.number_or_none("mscale_all_dim")):
+        magnitude = rope.yarn_magnitude(factor, up) / rope.yarn_magnitude(factor, down)
+    # `attention_factor` replaces the magnitude, whereas `attn_factor` multiplies it, as in GGUF.
+    magnitude = given.number("attention_factor", magnitude) * given.number("attn_factor", 1)
+    return {
+        "context_length": max(context, min(int(original * factor), 2**31)),
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": magnitude / usual,
+        "rope.scaling.yarn_beta_fast": given.number_or_none("beta_fast"),
+        "rope.scaling.yarn_beta_slow": given.number_or_none("beta_slow"),
+        "rope.scaling.yarn_truncate": bool(given.get("truncate", True)),
+    }
+
+
+def matching(tensors: Mapping[str, Tensor], pattern: str) -> Iterator[tuple[str, Tensor]]:
+    """The tensors with `pattern` in their names. The caller may change `tensors` meanwhile."""
+    return iter([(name, tensor) for name, tensor in tensors.items() if re.search(pattern, name)])
+
+
+def pair_neighbours(tensors: Tensors, config: Settings) -> None:
+    """transformers pairs a head's outputs i and i + d/2, but "normal" RoPE pairs neighbours."""
+    for name, tensor in matching(tensors, r"self_attn\.[qk]_(proj|norm)\."):
+        halves = np.arange(tensor.shape[0]).reshape(-1, 2, head_dim(config) // 2)
+        tensors[name] = tensor.rows(halves.swapaxes(1, 2).ravel())
