@@ -54,7 +54,7 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
         _untie(tensors, config.get("tie_word_embeddings"))
         with well_formed("the checkpoint"):
             architecture.rearrange(tensors, config)
-        tensors = _renamed(tensors, architecture, depth(config)) | tables
+        tensors = under_gguf_names(tensors, architecture, depth(config)) | tables
         blueprint = Blueprint(metadata, vocab_size, tensors.__contains__)
         blueprint.check({name: tensor.shape for name, tensor in tensors.items()})
         return {name: tensors[name] for name in blueprint.shapes}
@@ -107,8 +107,8 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and all(np.array_equal(a.data, b.data) for a, b in pairs)
 
 
-def _renamed(tensors: Tensors, architecture: Architecture, layers: int) -> Tensors:
-    """Under GGUF's names. One that its map lacks keeps its own, and may be refused by that."""
+def under_gguf_names(tensors: Tensors, architecture: Architecture, layers: int) -> Tensors:
+    """One that GGUF's map lacks keeps its own name, and may be refused by that."""
     names = get_tensor_name_map(_GGUF_ARCHITECTURES[architecture.name], layers)
     renamed: Tensors = {}
     for name, tensor in tensors.items():

@@ -24,3 +24,5 @@ class Architecture:
     rearrange: Callable[[Tensors, Settings], None] = lambda tensors, config: None
     #: The model types that hold this one in `text_config`, beside encoders for other media.
     wrappers: tuple[str, ...] = ()
+    #: Whether tokens see those after them, and `forward` gives a row for each text, not logits.
+    encodes: bool = False

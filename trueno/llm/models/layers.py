@@ -128,6 +128,8 @@ class Step:
     tokens: NodeId
     positions: NodeId
     rows: NodeId | None = None
+    #: For an encoder, which text of a pair each token belongs to.
+    segments: NodeId | None = None
 
 
 class Net(Parameters):
@@ -137,6 +139,7 @@ class Net(Parameters):
         super().__init__(trace, "")
         self.step, self.settings = step, trace.model.settings
         self.context, self.vocab_size = trace.model.context, trace.model.vocab_size
+        self.token_types = trace.model.token_types
         self.width = self.settings.count("embedding_length")
         blocks = self.settings.count("block_count")
         if blocks > MAX_LAYERS:
@@ -144,7 +147,6 @@ class Net(Parameters):
         # The last blocks may belong to a head that predicts further tokens.
         self.depth = blocks - min(self.settings.count_or_zero("nextn_predict_layers"), blocks - 1)
         trace.spare += [f"blk.{number}." for number in range(self.depth, blocks)]
-        self.settings.insist("attention.causal", True, "bidirectional attention")
 
     def embed(self, name: str = "token_embd", size: int | None = None) -> NodeId:
         table = self.tensor(f"{name}.weight", self.vocab_size, size or self.width, packed=True)

@@ -48,13 +48,17 @@ class Blueprint:
         settings = Settings(own, prefix)
         self.vocab_size, self.trained_context = vocab_size, settings.count("context_length")
         self.context = context or min(DEFAULT_CONTEXT, self.trained_context)
-        self._model = Description(settings, vocab_size, self.context, has, tables or {})
+        types = Settings(metadata).count("tokenizer.ggml.token_type_count", 1)
+        self._model = Description(settings, vocab_size, self.context, has, tables or {}, types)
 
         with gathering() as refusals:
             g = ComputeGraph()
             trace = Trace(g, replace(self._model, settings=replace(settings, refusals=refusals)))
-            step = Step(g.add_leaf(1, "i32"), g.add_leaf(1, "i32"))
-            self.architecture.forward(Net(trace, step))
+            is_causal = not self.architecture.encodes
+            otherwise = "bidirectional attention" if is_causal else "causal attention in an encoder"
+            trace.model.settings.insist("attention.causal", is_causal, otherwise)
+            tokens, positions, segments = (g.add_leaf(1, "i32") for _ in range(3))
+            self.architecture.forward(Net(trace, Step(tokens, positions, None, segments)))
         self.shapes, self.weights, self._spare = trace.shapes, trace.weights, tuple(trace.spare)
         #: One for each layer.
         self.states = tuple(trace.states)
@@ -65,7 +69,8 @@ class Blueprint:
         for name, expected in self.shapes.items():
             if name not in shapes:
                 raise InvalidValueError(f"tensor {name} is missing")
-            if shapes[name] != expected:
+            # llama.cpp stores a matrix of one row as a vector.
+            if expected not in (shapes[name], (1, *shapes[name])):
                 raise InvalidValueError(
                     f"tensor {name} has shape {shapes[name]}, expected {expected}"
                 )
@@ -90,10 +95,11 @@ class Blueprint:
         positions: NodeId,
         views: Sequence[Any],
         rows: NodeId | None = None,
+        segments: NodeId | None = None,
     ) -> NodeId:
         """The logits of `tokens`, or only of those at `rows`. `views` are of each layer's state."""
         trace = Trace(g, self._model, weights, views)
-        return self.architecture.forward(Net(trace, Step(tokens, positions, rows)))
+        return self.architecture.forward(Net(trace, Step(tokens, positions, rows, segments)))
 
 
 class Network(Blueprint):

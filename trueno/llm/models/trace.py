@@ -26,6 +26,8 @@ class Description:
     has: Callable[[str], bool]
     #: The values of the small tensors that are used on the host.
     tables: Mapping[str, Floats]
+    #: How many segments of an input an encoder tells apart.
+    token_types: int = 1
 
 
 class Cut(NamedTuple):
