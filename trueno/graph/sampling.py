@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 #: A row of the operand `settings`, which holds it as 32-bit words.
 SETTINGS = np.dtype(
     [
-        ("active", "i4"),  # 0 for a row of padding.
+        ("used", "i4"),  # 0 for a row of padding.
         ("forced", "i4"),  # The token to take whatever the logits are, or -1.
         ("mask", "i4"),  # The row of `masks` whose set bits are the tokens allowed, or -1.
         ("temperature", "f4"),  # 0 takes the largest score.
@@ -57,7 +57,7 @@ def sample(
     ranked = np.zeros((len(logits), 1 + MOST_LOGPROBS), np.int32)
     logprobs = np.zeros(ranked.shape, np.float32)
     for number, row in enumerate(settings.view(SETTINGS)[:, 0]):
-        if not row["active"]:
+        if not row["used"]:
             continue
         if not np.isfinite(logits[number]).all():
             picks[1, number] = NOT_FINITE

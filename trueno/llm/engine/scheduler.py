@@ -183,8 +183,6 @@ class Scheduler:
 
     def _fits(self, request: Request) -> bool:
         """Whether there are pages for all the tokens, and one to spare for each that runs."""
-        if request.unread:  # It was preempted, and its last token is still to come.
-            return False
         prefix = self._reusable(request)
         for number, pool in enumerate(self.pools):
             seen = prefix[pool.first_seen_from(len(prefix) * PAGE_TOKENS) :]

@@ -4,9 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
+from trueno.core.host import WAIT_SLICE
 from trueno.llm.engine.requests import Event, Request
 
 Submit = Callable[[Request, Callable[[Event], object]], None]
@@ -19,7 +20,7 @@ def stream_sync(submit: Submit, request: Request) -> Generator[Any, None, None]:
     def results() -> Generator[Any, None, None]:
         try:
             yield
-            while not (event := events.get()).is_last:
+            while not (event := _wait_for(events)).is_last:
                 yield event.value
             yield _last_value(event)
         finally:
@@ -49,6 +50,13 @@ def stream(submit: Submit, request: Request) -> AsyncGenerator[Any, None]:
     with suppress(StopIteration):
         stream.asend(None).send(None)
     return stream
+
+
+def _wait_for(events: SimpleQueue[Event]) -> Event:
+    """In slices, since on Windows Ctrl-C cannot end a wait."""
+    while True:
+        with suppress(Empty):
+            return events.get(timeout=WAIT_SLICE)
 
 
 def _last_value(event: Event) -> Any:
