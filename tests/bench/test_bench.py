@@ -1,4 +1,6 @@
+import json
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,7 +11,7 @@ from tests.support import targets
 from tests.support.tools import TINY_SCALE
 from trueno import bench
 from trueno.bench import chart, kernels, models, timing
-from trueno.bench.plan import ModelFile, Plan, Scale
+from trueno.bench.plan import ModelFile, Plan
 from trueno.bench.report import Engine, Figure, Report, Skipped, rounded
 from trueno.check.plain_read import PATTERNS
 from trueno.check.random_batch import RandomBatch
@@ -108,9 +110,12 @@ def test_a_model_that_cannot_run_is_noted_and_the_rest_go_on(cpu, tiny, tmp_path
     assert [type(result) for result in bench.measure([cpu], plan)] == [Skipped, Figure]
 
 
-def test_large_models_are_opt_in_on_a_software_adapter():
-    assert Scale.of(software=True, quick=False).shapes == ("tiny",)
-    assert Scale.of(software=False, quick=False).shapes == ("qwen2.5-1.5b", "llama-2-7b")
+def test_figures_of_release_0_1_are_written_again_unchanged():
+    stored = json.loads(Path(__file__).with_name("released_figures.json").read_bytes())
+    report = Report(stored["devices"], [Figure(**figure) for figure in stored["figures"]])
+    again = json.loads(report.json())
+    assert again | {"date": stored["date"], "host": stored["host"]} == stored
+    assert "3.17x one" in report.table()
 
 
 def test_engines_stand_side_by_side_and_bars_are_to_scale():

@@ -26,6 +26,13 @@ def test_an_answer_follows_from_the_turns_before_it(chat, tiny):
     assert chat(["one", "", "two"], "--max-tokens", 6)[:2] == (0, f"{first}\n{second}\n")
 
 
+@pytest.mark.parametrize("farewell", ["/exit", " /Quit ", "/bye"])
+def test_commands_are_not_sent_to_the_model(chat, tiny, farewell):
+    answer = library_answer(tiny, [user("one")], max_tokens=6)
+    done = chat(["one", "/clear", "/help", "one", farewell, "two"], "--max-tokens", 6)
+    assert done[:2] == (0, f"{answer}\n{answer}\n")
+
+
 def test_a_full_context_forgets_old_turns_and_refuses_only_what_can_never_fit(chat):
     done = chat(["one"] * 4 + ["? " * 99, "two"], "--context", 96, "--max-tokens", 8)
     assert done.status == 0 and done.err.count("tokens/s") == 5

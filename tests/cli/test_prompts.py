@@ -1,5 +1,7 @@
 import json
 import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +9,7 @@ import trueno
 from tests.cli.support import ON_NUMPY, PATIENCE, library_answer, started, user
 from trueno.cli.prompt_files import IN_FLIGHT, ResultFile
 
+RELEASED = Path(__file__).with_name("released")
 LINES = [
     '"one"',
     '{"id": "b", "prompt": "héllo 🦙\u2028there", "topic": "ignored"}',
@@ -48,12 +51,37 @@ def test_each_line_gets_the_answer_that_it_would_get_alone(answer, tiny):
         (CLEAN.rstrip(), [1, 2, 3]),
         (CLEAN.replace('"user"', '" User"'), [1, 2, 3]),
         ("\n" + CLEAN.replace("\n", "\n \t\n"), [2, 4, 6]),
+        (CLEAN.replace(": 2}", ": 2.0}"), [1, 2, 3]),
+        (CLEAN.replace(": 2}", ': " 2"}'), [1, 2, 3]),
+        (json.dumps(list(map(json.loads, LINES))), [1, 2, 3]),
+        (json.dumps(list(map(json.loads, LINES)), indent=2).encode("utf-16"), [1, 2, 3]),
     ],
-    ids=["BOM", "UTF-16", "CRLF", "no final newline", "typed role", "blank lines"],
+    ids=[
+        *("BOM", "UTF-16", "CRLF", "no final newline", "typed role", "blank lines"),
+        *("2.0", "number as text", "array", "indented array"),
+    ],
 )
 def test_how_the_file_was_saved_does_not_matter(answer, content, numbers):
     clean = [r | {"line": n} for r, n in zip(results(answer(CLEAN).out), numbers, strict=True)]
     assert results(answer(content).out) == clean
+
+
+def test_options_written_as_text_keep_their_meaning(answer):
+    typed = {"prompt": "a", "temperature": "0.5", "seed": "7", "ignore_eos": "FALSE", "stop": "3"}
+    clean = {"prompt": "a", "temperature": 0.5, "seed": 7, "ignore_eos": False, "stop": "3"}
+    assert answer(json.dumps(typed)).out == answer(json.dumps(clean)).out != ""
+
+
+def test_a_broken_array_is_one_error_that_names_its_line(answer):
+    done = answer('[\n\n"a",\n"b"\n"c"\n]')
+    assert done[:2] == (1, "") and "line 5: the JSON array is broken" in done.err
+
+
+def test_prompts_can_come_through_a_pipe(answer, tiny):
+    arguments = ("run", tiny, "--prompts", "-", "--max-tokens", 5, *ON_NUMPY)
+    with started(*arguments, stdin=subprocess.PIPE) as process:
+        out, _ = process.communicate(CLEAN.encode(), PATIENCE)
+    assert results(out.decode()) == results(answer(CLEAN).out)
 
 
 def test_a_bad_line_is_reported_by_number_and_the_others_still_run(answer):
@@ -113,6 +141,13 @@ def test_resuming_answers_the_lines_that_are_new_changed_or_torn(answer, tmp_pat
     assert "3 answered, 0 failed, 1 kept" in done.err
     added = output.read_text("utf-8").removeprefix(earlier + "\n")
     assert [result["line"] for result in results(added)] == [1, 3, 4]
+
+
+def test_results_of_release_0_1_are_resumed(answer, tmp_path):
+    stored = (RELEASED / "results.jsonl").read_bytes()
+    (output := tmp_path / "results.jsonl").write_bytes(stored)
+    done = answer((RELEASED / "prompts.jsonl").read_bytes(), "--output", output, "--resume")
+    assert "0 answered, 0 failed, 3 kept" in done.err and output.read_bytes() == stored
 
 
 def test_ctrl_c_leaves_whole_results(tiny, tmp_path):

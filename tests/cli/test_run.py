@@ -1,4 +1,6 @@
+import io
 import signal
+import sys
 
 import pytest
 
@@ -11,6 +13,16 @@ def test_stdout_is_the_answer_to_the_templated_prompt_and_nothing_else(cli, tiny
     done = cli("run", tiny, "-p", "hello", "--max-tokens", 12, *ON_NUMPY)
     assert (done.status, done.out) == (0, library_answer(tiny, [user("hello")], max_tokens=12))
     assert "NumPy (cpu, not a GPU)" in done.err and "tokens/s" in done.err
+
+
+def test_a_dash_reads_the_prompt_from_standard_input(cli, tiny, monkeypatch):
+    def piped(text, *flags):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+        return cli("run", tiny, "-p", "-", "--max-tokens", 8, *flags, *ON_NUMPY)
+
+    assert piped("one\ntwo\n").out == library_answer(tiny, [user("one\ntwo")], max_tokens=8)
+    assert piped("one\n", "--raw").out == library_answer(tiny, "one\n", max_tokens=8)
+    assert "standard input, which is empty" in piped("\n").err
 
 
 def test_raw_and_system_change_what_the_model_sees(cli, tiny):

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from trueno.cli.console import note
-from trueno.llm.model import FinishReason, Piece
+from trueno.llm.text.results import FinishReason, Piece
 
 
 class Answer:

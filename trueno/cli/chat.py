@@ -1,4 +1,4 @@
-"""Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
+"""Talk with a model. Ctrl-C stops an answer, and /exit or Ctrl-D leaves."""
 
 import importlib
 import sys
@@ -11,6 +11,9 @@ from trueno.cli.console import note, one_line
 from trueno.cli.conversation import Conversation
 from trueno.core.errors import InvalidValueError
 from trueno.llm.model import Options
+
+_FAREWELLS = ("/exit", "/quit", "/bye")
+_HELP = "Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,10 +32,17 @@ def run(arguments: Namespace) -> int:
         if not model.tokenizer.has_chat_template:
             raise InvalidValueError(f"{model.name} has no chat template; use trueno run --raw")
         conversation = Conversation(model, arguments.system)
-        note(f"{model.name} on {model.device.info}. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        note(f"{model.name} on {model.device.info}. {_HELP}")
         while True:
             try:
-                if question := input("> " if is_terminal else "").strip():
+                question = input("> " if is_terminal else "").strip()
+                if question.lower() in _FAREWELLS:
+                    return 0
+                if question.lower() == "/clear":
+                    conversation = Conversation(model, arguments.system)
+                elif question.lower() in ("/help", "/?"):
+                    note(_HELP)
+                elif question:
                     _take_turn(conversation, question, settings)
             except InvalidValueError as error:
                 note(one_line("error", error))

@@ -12,8 +12,9 @@ from trueno.cli.console import warn
 from trueno.core.config import BACKENDS, Config, resolve_config
 from trueno.llm.convert.mixes import FILE_TYPES
 from trueno.llm.engine.sampling import Sampling
-from trueno.llm.loading import DEFAULT_CONTEXT, load
+from trueno.llm.loading import load
 from trueno.llm.model import Model, Options
+from trueno.llm.models.network import DEFAULT_CONTEXT
 from trueno.llm.text.stopping import StopStrings
 
 MODEL_HELP = "a GGUF file, a safetensors folder, or OWNER/NAME[:Q4_K_M] on the Hugging Face hub"

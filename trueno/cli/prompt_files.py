@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import hashlib
 import io
+import itertools
 import json
 import sys
 import unicodedata
@@ -15,13 +16,22 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.files import file_errors
-from trueno.llm.model import Completion, Model, Options
+from trueno.llm.model import Model, Options
+from trueno.llm.text.results import Completion
 
 #: Twice the sequences that a model runs at once, so that a free row is filled at the next step.
-IN_FLIGHT = 16
+IN_FLIGHT = 128
+
+STANDARD_INPUT = Path("-")
 
 Record = dict[str, Any]
 _REQUEST_KEYS = ("line", "id", "prompt", "messages", *Options.__annotations__)
+#: The options whose value is a number, or true or false.
+_SCALARS = {
+    name
+    for name, kind in Options.__annotations__.items()
+    if kind in (int, float, bool, int | None, float | None)
+}
 _FORMS = 'a JSON string, or an object with "prompt" or "messages"'
 
 
@@ -63,12 +73,13 @@ class Line(NamedTuple):
 
 
 class PromptFile:
-    """The lines that are not blank, read as they are needed."""
+    """The lines that are not blank, read as they are needed, or the items of one JSON array."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with file_errors("read", path):
-            raw = path.expanduser().open("rb")
+            is_piped = path == STANDARD_INPUT
+            raw = open(0 if is_piped else path.expanduser(), "rb", closefd=not is_piped)  # noqa: SIM115
             # Windows PowerShell's `>` writes UTF-16.
             is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         self._stream = io.TextIOWrapper(
@@ -76,6 +87,26 @@ class PromptFile:
         )
 
     def __iter__(self) -> Iterator[Line]:
+        lines = self._lines()
+        first = list(itertools.islice(lines, 1))
+        if first and first[0].text.startswith("["):
+            return iter(self._items([*first, *lines]))
+        return itertools.chain(first, lines)
+
+    def _items(self, lines: list[Line]) -> list[Line]:
+        """An array's items, numbered as if each had a line. `lines`, if they are no array."""
+        try:
+            items = json.loads("\n".join(line.text for line in lines), strict=False)
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and error.msg != "Extra data":
+                number = lines[error.lineno - 1].number
+                raise InvalidValueError(
+                    f"{self.path}, line {number}: the JSON array is broken: {error.msg}"
+                ) from None
+            return lines
+        return [Line(n, json.dumps(item, ensure_ascii=False)) for n, item in enumerate(items, 1)]
+
+    def _lines(self) -> Iterator[Line]:
         with file_errors("read", self.path):
             for number, text in enumerate(self._stream, 1):
                 # Files that were joined have a BOM in the middle too.
@@ -84,7 +115,7 @@ class PromptFile:
 
     def count(self) -> int | None:
         """None for a pipe, which can be read only once."""
-        if not self._stream.seekable():
+        if self.path == STANDARD_INPUT or not self._stream.seekable():
             return None
         total = sum(1 for _ in self)
         self._stream.seek(0)
@@ -196,7 +227,16 @@ async def answer_all(
 
 
 def _request_in(record: Record) -> Record:
-    return {key: record[key] for key in _REQUEST_KEYS if record.get(key) is not None}
+    given = {key: record[key] for key in _REQUEST_KEYS if record.get(key) is not None}
+    return {key: _scalar(value) if key in _SCALARS else value for key, value in given.items()}
+
+
+def _scalar(value: object) -> object:
+    """What a spreadsheet meant by `"3"`, `3.0` or `"FALSE"`."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value.lower())
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _digest(request: Record) -> bytes:

@@ -21,7 +21,7 @@ from trueno.llm.text.tokenizer import Prompt
 
 def add_arguments(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("-p", "--prompt", help="the text to answer")
+    source.add_argument("-p", "--prompt", help="the text to answer, or - for standard input")
     source.add_argument(
         "--prompts",
         type=Path,
@@ -58,10 +58,19 @@ def _framing(model: Model, arguments: Namespace) -> Callable[[Prompt], Prompt]:
     return lambda prompt: prompt
 
 
+def _piped(is_raw: bool) -> str:
+    """Standard input. A message does without the newline that `echo` adds."""
+    text = sys.stdin.read().removeprefix("\ufeff")
+    if not text.strip():
+        raise InvalidValueError("-p - reads the prompt from standard input, which is empty")
+    return text if is_raw else text.rstrip("\r\n")
+
+
 def _answer_one(arguments: Namespace, settings: Options) -> int:
+    prompt = _piped(arguments.raw) if arguments.prompt == "-" else arguments.prompt
     with options.opened_model(arguments) as model:
         answer = Answer()
-        answer.show(model.stream_sync(_framing(model, arguments)(arguments.prompt), **settings))
+        answer.show(model.stream_sync(_framing(model, arguments)(prompt), **settings))
         cut = ", cut at --max-tokens or --context" if answer.finish_reason == "length" else ""
         note(f"{model.device.info}: {answer.speed()}{cut}")
     return 0

@@ -1,6 +1,7 @@
-"""Language models from GGUF files: llama, qwen2 and qwen3. It needs the `llm` extra."""
+"""Language models from GGUF files and safetensors checkpoints. It needs the `llm` extra."""
 
 from trueno.llm.loading import load
-from trueno.llm.model import Completion, Model, Piece
+from trueno.llm.model import Model
+from trueno.llm.text.results import Completion, Piece, TokenLogprob, ToolCall
 
-__all__ = ["Completion", "Model", "Piece", "load"]
+__all__ = ["Completion", "Model", "Piece", "TokenLogprob", "ToolCall", "load"]

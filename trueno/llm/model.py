@@ -1,9 +1,11 @@
 """The `Model` that `load` returns."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from contextlib import aclosing, closing
-from dataclasses import dataclass
-from typing import Any, Literal, Self, SupportsIndex, TypedDict, Unpack
+import asyncio
+import reprlib
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, aclosing, closing
+from dataclasses import fields
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,39 +13,42 @@ from numpy.typing import NDArray
 from trueno.core.errors import InvalidTypeError, InvalidValueError, StateError
 from trueno.graph.node import whole_number
 from trueno.llm.engine.engine import Engine
-from trueno.llm.engine.requests import Generation, Logits, Pick, Request
+from trueno.llm.engine.requests import Generation, Logits, Request, Scoring
 from trueno.llm.engine.sampling import Sampling
 from trueno.llm.engine.scheduler import ModelStats
-from trueno.llm.text.stopping import StopStrings
-from trueno.llm.text.tokenizer import Prompt, TextStream, Tokenizer
+from trueno.llm.text.grammars import KINDS, Grammars
+from trueno.llm.text.prompts import frame, reader_for
+from trueno.llm.text.results import Completion, Piece
+from trueno.llm.text.spelling import continuation_ids
+from trueno.llm.text.tokenizer import Prompt, Tokenizer
 
 DEFAULT_MAX_TOKENS = 256
+#: Continuations that `score` has in the queue at once.
+_SCORED_TOGETHER = 64
+#: Our options, by their names under `general.sampling` in a GGUF file.
+_RECOMMENDED = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+Continuations = Sequence[str | Sequence[int]]
 
 
-#: "stop" for an end token or a stop string; "length" for `max_tokens` or the context's end.
-FinishReason = Literal["stop", "length"]
+class ChatOptions(TypedDict, total=False):
+    """The keywords that change how messages become a prompt."""
+
+    #: In OpenAI's form.
+    tools: Sequence[Mapping[str, Any]] | None
+    #: Variables for the chat template, such as `enable_thinking`.
+    template: Mapping[str, Any] | None
+    #: Go on from the last message, which is an assistant's.
+    continue_final_message: bool
 
 
-@dataclass(frozen=True)
-class Piece:
-    """What one step adds to a stream. `text` is empty while a character is incomplete."""
-
-    text: str
-    #: None for the end token.
-    token: int | None
-    #: Set on the last piece only.
-    finish_reason: FinishReason | None = None
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    #: The generated ids, without the end token.
-    tokens: list[int]
-    finish_reason: FinishReason
-
-
-class Options(TypedDict, total=False):
+class Options(ChatOptions, total=False):
     """The keywords of `generate` and `stream`. Without any, decoding is greedy."""
 
     #: 256 unless given. None runs to the end of the context.
@@ -56,14 +61,46 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     #: Go on past end tokens.
     ignore_eos: bool
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    #: Report each token's logprob, and those of this many of the likeliest.
+    logprobs: int | None
+    #: "lookup", or a smaller model with the same vocabulary.
+    speculate: "Literal['lookup'] | Model | None"
+    #: At most one of these three. A schema may also be a Pydantic model.
+    json_schema: Mapping[str, Any] | str | type | None
+    regex: str | None
+    #: Lark or GBNF.
+    grammar: str | None
+    #: "auto", "none", "required", or one tool: its name, or OpenAI's form.
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    #: Leave the reasoning out of `text`, as tools and constraints do anyway.
+    split_reasoning: bool
 
 
 class Model:
     """A language model on a device. Calls from any tasks and threads share its decode steps."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer, context: int, engine: Engine) -> None:
+    def __init__(
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        context: int,
+        engine: Engine,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
         self.name, self.tokenizer, self.context = name, tokenizer, context
         self.device = engine.device
+        #: The sampling options that the model's files suggest. They apply only if passed on.
+        self.recommended: dict[str, Any] = {
+            option: value
+            for key, option in _RECOMMENDED.items()
+            if (value := (metadata or {}).get(f"general.sampling.{key}")) is not None
+        }
+        self._grammars = Grammars(tokenizer)
         self._open_engine: Engine | None = engine
 
     @property
@@ -72,30 +109,58 @@ class Model:
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue text, token ids, or chat messages. Cancelling it frees its pages."""
-        async with aclosing(self.stream(prompt, **options)) as pieces:
-            return _joined([piece async for piece in pieces])
+        if any(options.get(name) for name in (*KINDS, "tools")):  # A grammar is slow to compile.
+            job = await asyncio.to_thread(prepare, self, prompt, options)
+        else:
+            job = prepare(self, prompt, options)
+        async with aclosing(job.stream()) as pieces:
+            return job.completion([piece async for piece in pieces])
 
     def generate_sync(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
-        with closing(self.stream_sync(prompt, **options)) as pieces:
-            return _joined(list(pieces))
+        job = prepare(self, prompt, options)
+        with closing(job.stream_sync()) as pieces:
+            return job.completion(list(pieces))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Piece, None]:
         """A piece for each token. Closing or dropping the stream stops the generation."""
-        return self._results(self._generation(prompt, options))
+        return prepare(self, prompt, options).stream()
 
     def stream_sync(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> Generator[Piece, None, None]:
-        return self._results_sync(self._generation(prompt, options))
+        return prepare(self, prompt, options).stream_sync()
+
+    async def score(
+        self, prompt: Prompt, continuations: Continuations, **options: Unpack[ChatOptions]
+    ) -> list[float]:
+        """The summed logprob of each text, or list of ids, after `prompt`, which is shared."""
+        scores = []
+        for requests in self._scorings(prompt, continuations, options):
+            async with AsyncExitStack() as stack:
+                streams = [self._engine.stream(request) for request in requests]
+                for stream in streams:
+                    stack.push_async_callback(stream.aclose)
+                scores += [sum(await anext(stream)) for stream in streams]
+        return scores
+
+    def score_sync(
+        self, prompt: Prompt, continuations: Continuations, **options: Unpack[ChatOptions]
+    ) -> list[float]:
+        scores = []
+        for requests in self._scorings(prompt, continuations, options):
+            with ExitStack() as stack:
+                streams = [
+                    stack.enter_context(closing(self._engine.stream_sync(r))) for r in requests
+                ]
+                scores += [sum(next(stream)) for stream in streams]
+        return scores
 
     async def logits(self, ids: Iterable[SupportsIndex], chunk: int = 1) -> NDArray[np.float32]:
         """(len(ids), vocabulary) from an empty context, at most `chunk` tokens a step."""
-        results = [result async for result in self._results(self._scoring(ids, chunk))]
-        return results[0] if results else np.zeros((0, self.tokenizer.vocab_size), np.float32)
+        return self._stacked([rows async for rows in self._logits(ids, chunk).stream()])
 
     def logits_sync(self, ids: Iterable[SupportsIndex], chunk: int = 1) -> NDArray[np.float32]:
-        results = list(self._results_sync(self._scoring(ids, chunk)))
-        return results[0] if results else np.zeros((0, self.tokenizer.vocab_size), np.float32)
+        return self._stacked(list(self._logits(ids, chunk).stream_sync()))
 
     def close(self) -> None:
         """Fail the requests that are under way, and free the model's memory on the device."""
@@ -118,73 +183,102 @@ class Model:
             raise StateError("the model is closed")
         return self._open_engine
 
-    def _room_after(self, ids: Sequence[int]) -> int:
-        if len(ids) > self.context:
+    def _room_after(self, length: int) -> int:
+        if length > self.context:
             raise InvalidValueError(
-                f"the prompt has {len(ids)} tokens, but the context holds {self.context}; "
+                f"the prompt has {length} tokens, but the context holds {self.context}; "
                 "shorten it, or load the model with a larger context"
             )
-        return self.context - len(ids)
+        return self.context - length
 
-    def _generation(self, prompt: Prompt, options: Options) -> Request | None:
-        """None if there is no room for any token."""
-        if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-            valid = ", ".join(Options.__annotations__)
-            raise InvalidTypeError(f"unknown option {unknown[0]!r}; the valid ones are {valid}")
-        given: dict[str, Any] = dict(options)
-        max_tokens = given.pop("max_tokens", DEFAULT_MAX_TOKENS)
-        if max_tokens is not None and whole_number("max_tokens", max_tokens) < 0:
-            raise InvalidValueError(f"max_tokens must be 0 or more, not {max_tokens}")
-        stop = StopStrings(given.pop("stop", None))
-        end_ids = frozenset() if given.pop("ignore_eos", False) else self.tokenizer.end_ids
-        sampling = Sampling(**{key: v for key, v in given.items() if v is not None})
-        ids = self.tokenizer.encode_prompt(prompt)
-        if not ids:
-            raise InvalidValueError("the prompt is empty: it needs at least one token")
-        count = min(self._room_after(ids), self.context if max_tokens is None else max_tokens)
-        if not count:
-            return None
-        return Generation(ids, count, sampling, _Text(self.tokenizer.text_stream(), stop, end_ids))
-
-    def _scoring(self, ids: Iterable[SupportsIndex], chunk: int) -> Request | None:
+    def _logits(self, ids: Iterable[SupportsIndex], chunk: int) -> "Job":
         if whole_number("chunk", chunk) < 1:
             raise InvalidValueError(f"chunk must be at least 1, not {chunk}")
         tokens = self.tokenizer.check_ids(ids)
-        self._room_after(tokens)
-        return Logits(tokens, chunk, self.tokenizer.vocab_size) if tokens else None
+        self._room_after(len(tokens))
+        request = Logits(tokens, chunk, self.tokenizer.vocab_size) if tokens else None
+        return Job(self._engine, request, tokens)
 
-    def _results(self, request: Request | None) -> AsyncGenerator[Any, None]:
-        return self._engine.stream(request) if request else _nothing()
+    def _stacked(self, results: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+        return results[0] if results else np.zeros((0, self.tokenizer.vocab_size), np.float32)
 
-    def _results_sync(self, request: Request | None) -> Generator[Any, None, None]:
-        return self._engine.stream_sync(request) if request else (_ for _ in range(0))
+    def _scorings(
+        self, prompt: Prompt, continuations: Continuations, options: ChatOptions
+    ) -> Iterator[list[Scoring]]:
+        _check_names(options, ChatOptions)
+        if isinstance(continuations, str) or not isinstance(continuations, Iterable):
+            raise InvalidTypeError(
+                f"continuations must be a list of texts, not {reprlib.repr(continuations)}"
+            )
+        tokenizer = self.tokenizer
+        ids = frame(tokenizer, prompt, options).ids
+        endings = [
+            continuation_ids(tokenizer, one) if isinstance(one, str) else tokenizer.check_ids(one)
+            for one in continuations
+        ]
+        if [] in endings:
+            raise InvalidValueError(f"continuation {endings.index([])} is empty")
+        self._room_after(len(ids) + max(map(len, endings), default=0))
+        for start in range(0, len(endings), _SCORED_TOGETHER):
+            yield [Scoring(ids, ending) for ending in endings[start : start + _SCORED_TOGETHER]]
+
+    def _guesser(self, speculate: Any) -> Any:
+        if not isinstance(speculate, Model):
+            return speculate
+        ours, theirs = self.tokenizer, speculate.tokenizer
+        # A sample is enough: guesses are checked, so a wrong vocabulary only wastes time.
+        tokens = set(range(0, min(ours.vocab_size, theirs.vocab_size), 97)) - ours.control_ids
+        if sum(ours.token_bytes(t) != theirs.token_bytes(t) for t in tokens) > len(tokens) // 50:
+            raise InvalidValueError(f"speculate: {speculate.name} has another vocabulary")
+        return speculate._engine
+
+
+class Job(NamedTuple):
+    """A request that is checked and tokenized. It starts when one of its streams is made."""
+
+    engine: Engine
+    #: None if there is nothing to compute.
+    request: Request | None
+    prompt: list[int]
+    has_logprobs: bool = False
+
+    def stream(self) -> AsyncGenerator[Any, None]:
+        return self.engine.stream(self.request) if self.request else _nothing()
+
+    def stream_sync(self) -> Generator[Any, None, None]:
+        return self.engine.stream_sync(self.request) if self.request else (_ for _ in range(0))
+
+    def completion(self, pieces: Sequence[Piece]) -> Completion:
+        return Completion.of(pieces, len(self.prompt), self.has_logprobs)
+
+
+def prepare(model: Model, prompt: Prompt, options: Mapping[str, Any]) -> Job:
+    """The slow part of starting a generation, which any thread may do."""
+    _check_names(options, Options)
+    max_tokens = options.get("max_tokens", DEFAULT_MAX_TOKENS)
+    if max_tokens is not None and whole_number("max_tokens", max_tokens) < 0:
+        raise InvalidValueError(f"max_tokens must be 0 or more, not {max_tokens}")
+    sampling = sampling_of(options)
+    framed = frame(model.tokenizer, prompt, options)
+    room = model._room_after(len(framed.ids))
+    count = room if max_tokens is None else min(room, max_tokens)
+    reader = reader_for(model.tokenizer, model._grammars, framed, options)
+    guesser = model._guesser(options.get("speculate"))
+    request = Generation(framed.ids, count, sampling, reader, guesser) if count else None
+    return Job(model._engine, request, framed.ids, sampling.logprobs is not None)
+
+
+def sampling_of(options: Mapping[str, Any]) -> Sampling:
+    names = (field.name for field in fields(Sampling))
+    return Sampling(**{name: options[name] for name in names if options.get(name) is not None})
+
+
+def _check_names(options: Mapping[str, Any], kind: type) -> None:
+    if unknown := sorted(options.keys() - kind.__annotations__.keys()):
+        valid = ", ".join(kind.__annotations__)
+        raise InvalidTypeError(f"unknown option {unknown[0]!r}; the valid ones are {valid}")
 
 
 async def _nothing() -> AsyncGenerator[Any, None]:
     for nothing in range(0):
         yield nothing
-
-
-class _Text:
-    constrained = False
-
-    def __init__(self, text: TextStream, stop: StopStrings, end_ids: frozenset[int]) -> None:
-        self._text, self._stop, self._end_ids = text, stop, end_ids
-
-    def mask(self) -> None:
-        return None
-
-    def push(self, pick: Pick, is_last: bool) -> Piece:
-        is_end = pick.token in self._end_ids
-        text = "" if is_end else self._stop.push(self._text.push(pick.token))
-        reason: FinishReason | None = None
-        if is_end or self._stop.stopped or is_last:
-            text += self._stop.push(self._text.flush()) + self._stop.flush()
-            reason = "stop" if is_end or self._stop.stopped else "length"
-        return Piece(text, None if is_end else pick.token, reason)
-
-
-def _joined(pieces: Sequence[Piece]) -> Completion:
-    tokens = [piece.token for piece in pieces if piece.token is not None]
-    reason = pieces[-1].finish_reason if pieces else None
-    return Completion("".join(piece.text for piece in pieces), tokens, reason or "length")

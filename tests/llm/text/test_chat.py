@@ -5,12 +5,15 @@ import pytest
 import tokenizers
 from tokenizers import models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.llm.vocabularies import CONTROL, USER_DEFINED, byte_pairs, sentence_pieces
 from tests.support.models import checkpoint, real_model
 from trueno.core.errors import MissingPackageError, TruenoError
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.text import template_sandbox
+from trueno.llm.text.chat import ChatTemplate
+from trueno.llm.text.results import ToolCall
 from trueno.llm.text.tokenizer import Tokenizer
 
 TURNS = """\
@@ -79,6 +82,76 @@ def test_a_conversation_gets_the_ids_that_transformers_gives(name, repeats, orac
         messages, chat_template=TEMPLATES[name], add_generation_prompt=True, return_dict=False
     )
     assert with_template(TEMPLATES[name]).encode_prompt(messages) == expected
+
+
+APPENDS = {
+    "+": "{% set ns.x = ns.x + '<|im_start|>' + m.role + ' ' + m.content + '<|im_end|>' %}",
+    "~": "{% if ns.x %}{% set ns.x = ns.x ~ m.role ~ loop.index ~ m.content %}{% endif %}",
+    "list": "{% set ns.all = ns.all + [m.content] %}",
+}
+
+
+@pytest.mark.parametrize("name", APPENDS)
+def test_a_template_may_append_thousands_of_messages_to_one_value(name, oracle):
+    template = (
+        "{% set ns = namespace(x='!', all=[]) %}{% for m in messages %}"
+        + APPENDS[name]
+        + "{% endfor %}{{ ns.x }}{{ ns.all | join }}"
+    )
+    messages = [{"role": "user", "content": f"Message number {i} here."} for i in range(4000)]
+    expected = oracle.apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert ChatTemplate(template).render(messages) == expected
+
+
+@pytest.mark.parametrize(
+    ("reads", "content"),
+    [
+        ("{{ m.content }}", "absent"),
+        ("{% if m.content is not none %}{{ ':' + m.content }}{% endif %}", None),
+        ("{{ m.content | tojson }}", None),
+        ("{{ ':' + m['content'] }}", ""),
+        ("{{ m.content.strip() }}", ""),
+    ],
+)
+def test_a_call_with_no_content_gets_the_form_that_the_template_can_read(reads, content):
+    template = "{% for m in messages %}{{ m.role }}" + reads + "{% endfor %}"
+    call = CONVERSATION[3]
+    read = {"role": "assistant"} | ({} if content == "absent" else {"content": content})
+    (expected,), _ = render_jinja_template([[*HELLO, read]], chat_template=template)
+    assert ChatTemplate(template).render([*HELLO, call]) == expected
+
+
+def test_tools_variables_and_calls_reach_the_template_as_in_transformers(oracle):
+    template = (
+        "{{ tools | tojson }}{{ enable_thinking }}{% for m in messages %}{{ m.reasoning_content }}"
+        "{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}{% endfor %}"
+    )
+    tools = [{"type": "function", "function": {"name": "f", "description": "é"}}]
+
+    def chat(call):
+        return [{"role": "assistant", "content": "", "reasoning": "hm", "tool_calls": [call]}]
+
+    def call(arguments):
+        return {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+
+    expected = oracle.apply_chat_template(
+        chat(call({"x": 1})), tools, chat_template=template, tokenize=False, enable_thinking=False
+    )
+    options = {"tools": tools, "template": {"enable_thinking": False}}
+    for form in (call({"x": 1}), call('{"x":1}'), ToolCall("1", "f", {"x": 1})):
+        assert ChatTemplate(template).render(chat(form), **options) == expected
+
+
+@pytest.mark.parametrize("name", ["turns", "trims"])
+def test_a_final_message_is_continued_as_in_transformers(name, oracle):
+    messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
+    expected = oracle.apply_chat_template(
+        messages, chat_template=TEMPLATES[name], continue_final_message=True, tokenize=False
+    )
+    template = ChatTemplate(TEMPLATES[name], "<s>", "</s>")
+    assert template.render(messages, continue_final_message=True) == expected
+    with pytest.raises(TruenoError, match="needs an assistant's text"):
+        template.render(HELLO, continue_final_message=True)
 
 
 def test_smollm2_conversations_get_the_ids_that_transformers_gives():
@@ -165,6 +238,8 @@ NESTED_LOOPS = "{% for _ in range(99999) %}" * 2 + "BODY" + "{% endfor %}" * 2
         (NESTED_LOOPS.replace("BODY", "text " * 200), "too much text"),
         (repeated("'a'", "ns.x + ns.x"), "too much text"),
         (repeated("'a'", "ns.x ~ ns.x"), "too much text"),
+        (repeated("['a']", "ns.x + ns.x"), "too much text"),
+        (repeated("'a' * 999999", "namespace(kept=ns.x, x='a' * 99 ~ 'b' * 999999)"), "too much"),
         (repeated("'a'", "[ns.x, ns.x]"), "too much text|seconds"),
         (repeated("'aa'", "ns.x.replace('a', ns.x)"), "too much text"),
         (repeated("'aaa'", "ns.x | join(ns.x)"), "too much text"),

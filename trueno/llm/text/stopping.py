@@ -6,19 +6,37 @@ from collections.abc import Collection, Sequence
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 
 
+def checked_stops(stop: str | Sequence[str] | None) -> list[str]:
+    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(strings, Collection) or not all(isinstance(s, str) for s in strings):
+        raise InvalidTypeError(
+            f"stop must be a string or a list of strings, not {reprlib.repr(stop)}"
+        )
+    if "" in strings:
+        raise InvalidValueError("a stop string cannot be empty")
+    return list(strings)
+
+
+def cut(text: str, markers: Collection[str]) -> tuple[str, str, str]:
+    """Like `partition`, at the first marker to be completed.
+
+    Where there is none, the last part is the ending of `text` that may begin one.
+    """
+    # Going by where a match ends gives one result however the text was cut into tokens.
+    if matches := [(at + len(m), at) for m in markers if (at := text.find(m)) >= 0]:
+        end, start = min(matches)
+        return text[:start], text[start:end], text[end:]
+    for start in range(max(0, len(text) - max(map(len, markers), default=0)), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return text[:start], "", text[start:]
+    return text, "", ""
+
+
 class StopStrings:
     """Passes text on, up to the first stop string to be completed and without it."""
 
     def __init__(self, stop: str | Sequence[str] | None = None) -> None:
-        strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
-        if not isinstance(strings, Collection) or not all(isinstance(s, str) for s in strings):
-            raise InvalidTypeError(
-                f"stop must be a string or a list of strings, not {reprlib.repr(stop)}"
-            )
-        if "" in strings:
-            raise InvalidValueError("a stop string cannot be empty")
-        self._strings = tuple(strings)
-        self._longest = max(map(len, strings), default=0)
+        self._strings = checked_stops(stop)
         self._held = ""
         self.stopped = False
 
@@ -26,17 +44,9 @@ class StopStrings:
         """The text that is now safe to show. An ending that may begin a stop string waits."""
         if self.stopped:
             return ""
-        text = self.flush() + text
-        # Going by where a match ends gives one result however the text was cut into tokens.
-        matches = [(at + len(s), at) for s in self._strings if (at := text.find(s)) >= 0]
-        if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
-        for start in range(max(0, len(text) - self._longest), len(text)):
-            if any(string.startswith(text[start:]) for string in self._strings):
-                self._held = text[start:]
-                return text[:start]
-        return text
+        safe, found, rest = cut(self._held + text, self._strings)
+        self.stopped, self._held = bool(found), "" if found else rest
+        return safe
 
     def flush(self) -> str:
         """The text that was waiting, for when no more will come."""

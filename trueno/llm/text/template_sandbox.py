@@ -2,7 +2,8 @@
 
 Jinja keeps a template away from Python's internals, but lets it loop for ever or double a string
 forty times. Here each value that a template makes is charged to a budget, each step reads the
-clock, and an operation that can multiply a size is priced before it runs.
+clock, and an operation that can multiply a size is priced before it runs. A template that appends
+to one string or list copies it at every message, so a sum is refunded once it is dropped.
 """
 
 import functools
@@ -28,7 +29,7 @@ T = TypeVar("T")
 MAX_SECONDS = 3.0
 _MAX_SOURCE_CHARACTERS = 200_000
 _BASE_CHARACTERS = 8_000_000
-# Real templates copy a conversation many times, as they append to one string.
+# Real templates trim, split and print each part of a conversation many times.
 _COPIES_OF_INPUT = 500
 _WIDE_FIELD = re.compile(r"%(\([^%]*\))?[-+ #\d.]*(\*|\d{4})|:[^{}:]*(\{[^{}]*\}|\d{4})[^{}:]*\}")
 
@@ -84,6 +85,40 @@ def _charge(value: T) -> T:
     return value
 
 
+class _Refunded:
+    """A value that was charged when it was made, and holds memory only while it lives."""
+
+    _characters: int
+    _payer: _Budget
+
+    def __del__(self) -> None:
+        self._payer.characters += self._characters
+
+
+class _Text(_Refunded, str):
+    pass
+
+
+class _Items(_Refunded, list[object]):
+    pass
+
+
+def _charge_sum(total: Any, parts: Iterable[object]) -> Any:
+    if type(total) not in (str, list):
+        return _charge(total)
+    size, budget = sum(map(_size, parts)), _budget.get()
+    _require(size)
+    held = _Text(total) if isinstance(total, str) else _Items(total)
+    held._characters, held._payer = size, budget
+    budget.characters -= size
+    return held
+
+
+def _concatenated(*parts: object) -> Any:
+    _require(sum(map(_size, parts)))
+    return _charge_sum("".join(map(str, parts)), parts)
+
+
 def _timed(items: Iterable[T]) -> Iterator[T]:
     for item in items:
         _require(0)
@@ -94,6 +129,8 @@ def _size(value: object) -> int:
     """Roughly the length of `value` when printed."""
     if isinstance(value, str | bytes):
         return len(value) + 1
+    if isinstance(value, _Items):
+        return value._characters
     if isinstance(value, Mapping):
         return _size(value.items())
     if isinstance(value, range):
@@ -161,6 +198,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.filters = {name: _metered_filter(name, offered[name]) for name in offered}
         # A filter that takes the context is never evaluated early, and so never out of a loop.
         self.filters["charge"] = pass_context(lambda _, value: _charge(value))
+        self.filters["concatenated"] = pass_context(lambda _, *parts: _concatenated(*parts))
         self.filters["timed"] = pass_context(lambda _, items: _timed(items))
         self.globals["namespace"] = _OpaqueNamespace
         del self.globals["lipsum"]
@@ -183,7 +221,8 @@ class _Environment(ImmutableSandboxedEnvironment):
             for subject, count in ((left, right), (right, left)):
                 if isinstance(subject, Sequence):
                     _price(subject, [count])
-        return _charge(super().call_binop(context, operator, left, right))
+        result = super().call_binop(context, operator, left, right)
+        return _charge_sum(result, (left, right)) if operator == "+" else _charge(result)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         wrapped = super().wrap_str_format(value)
@@ -200,7 +239,9 @@ class _Meter(NodeTransformer):
         match node:
             case nodes.For():
                 node.iter = _filtered(node.iter, "timed")
-            case nodes.Output() | nodes.Concat():
+            case nodes.Concat():
+                return _filtered(node.nodes[0], "concatenated", node.nodes[1:])
+            case nodes.Output():
                 node.nodes = [_filtered(child, "charge") for child in node.nodes]
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
                 return _filtered(node, "charge")
@@ -209,5 +250,5 @@ class _Meter(NodeTransformer):
         return node
 
 
-def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+def _filtered(node: nodes.Node, name: str, arguments: Sequence[nodes.Node] = ()) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
