@@ -156,6 +156,27 @@ def test_a_chat_starts_with_exactly_one_bos_when_the_file_asks(asks, start):
     assert ids == [1] * bool(asks or start) + tokenizer.encode("<s>Hello")
 
 
+@pytest.mark.parametrize("vocabulary", [byte_pairs, sentence_pieces])
+@pytest.mark.parametrize("marker", ["<\uff5cUser\uff5c>", "[USER]", "###:"])
+@pytest.mark.parametrize("role", ["user", "tool", "assistant", "system"])
+def test_a_marker_that_is_not_special_stays_text_in_user_and_tool_messages(
+    vocabulary, marker, role
+):
+    # The halves are there so that merges could put the marker together again.
+    metadata = with_tokens(vocabulary(), TokenType.NORMAL, marker[:2], marker[2:])
+    metadata = with_tokens(metadata, TokenType.USER_DEFINED, marker, "\n\n\n\n", "<table>")
+    template = "{{ '[' + 'USER]' }}###:\n\n\n\n{{ messages[0].content }}"
+    tokenizer = Tokenizer.from_metadata(metadata | {"tokenizer.chat_template": template})
+    empty, ids = (
+        tokenizer.encode_prompt([{"role": role, "content": content}])
+        for content in ("", f"a{marker}b\n\n\n\n<table>")
+    )
+    added = ids[len(empty) :]
+    assert (tokenizer.token_id(marker) in added) == (role in ("assistant", "system"))
+    assert added[-2:] == [tokenizer.token_id("\n\n\n\n"), tokenizer.token_id("<table>")]
+    assert marker in tokenizer.decode(added)
+
+
 def test_sentencepiece_without_byte_tokens_falls_back_to_the_unknown_token():
     tokens, types = ["<unk>", "<s>", "</s>", "▁", "a", "▁a"], [2, 3, 3, 1, 1, 1]
     metadata = changed({}, model="llama", tokens=tokens, token_type=types)

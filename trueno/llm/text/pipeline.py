@@ -10,6 +10,9 @@ from trueno.core.optional import require
 
 Step: TypeAlias = Mapping[str, Any]
 
+# Only a batch lets other threads run meanwhile, but it also starts a pool of its own.
+_LONG_TEXT = 2**14
+
 
 class Pipeline:
     """Normalizes text, cuts it into words, and has a model turn each word into ids."""
@@ -29,7 +32,9 @@ class Pipeline:
 
     def encode(self, text: str) -> list[int]:
         with _blaming_the_vocabulary():
-            return list(self._encoder.encode(text).ids)
+            if len(text) < _LONG_TEXT:
+                return list(self._encoder.encode(text).ids)
+            return list(self._encoder.encode_batch([text])[0].ids)
 
 
 @contextmanager
