@@ -45,7 +45,7 @@ def measure(devices: Sequence[Device], plan: Plan) -> Iterator[Figure | Skipped]
         return
     for device in (device for device in devices if device.info.backend in _APIS):
         try:
-            peer = _Peer(device)
+            peer = Peer(device)
         except TruenoError as error:
             yield Skipped(f"llama.cpp {_APIS[device.info.backend]}", str(error))
             yield from _published(device.info, plan)
@@ -60,21 +60,21 @@ def _published(info: DeviceInfo, plan: Plan) -> Iterator[Figure]:
             yield _PUBLISHED.figure("decode", file.name, "decode", _PUBLISHED_TOKENS_PER_S, RATE)
 
 
-class _Peer:
+class Peer:
     def __init__(self, device: Device) -> None:
         info, api = device.info, _APIS[device.info.backend]
-        self._environment = os.environ | (_ON_SOFTWARE if info.is_software else {})
+        self.environment = os.environ | (_ON_SOFTWARE if info.is_software else {})
         listed = _DEVICE_LINE.findall(self._run("llama-bench", "--list-devices"))
         same = [key for key, kind, name in listed if kind == api and info.name.startswith(name)]
         if not same or (api == "Vulkan" and api not in info.name):
             raise DeviceError(f"this build has no {api} device that is {info.name}")
-        self._placement = ["-dev", same[0], "-ngl", "99"]
+        self.placement = ["-dev", same[0], "-ngl", "99"]
         if info.is_software:  # Its CPU threads would only spin on the cores that the adapter needs.
-            self._placement += ["-t", "1"]
+            self.placement += ["-t", "1"]
         self.engine = Engine(f"llama.cpp {api}", Engine.of(device).measured_on)
 
     def figures(self, file: ModelFile, plan: Plan) -> Iterator[Figure]:
-        scale, common = plan.scale, ["-m", file.path, *self._placement]
+        scale, common = plan.scale, ["-m", file.path, *self.placement]
         if plan.wants("decode", "prompt"):
             prompts = _listed(scale.prompts) if plan.wants("prompt") else 0
             tokens = scale.decode_tokens if plan.wants("decode") else 0
@@ -97,13 +97,9 @@ class _Peer:
                 alone = alone or found
 
     def _run(self, name: str, *arguments: object) -> str:
-        # A build on PATH comes first: it may have CUDA, which the one for the tests lacks.
-        program = shutil.which(name) or shutil.which(name, path=LLAMA_CPP / "bin")
-        if program is None:
-            raise MissingFileError(f"{name} is neither on PATH nor in {LLAMA_CPP / 'bin'}")
         done = subprocess.run(
-            [program, *map(str, arguments)],
-            env=self._environment,
+            [program(name), *map(str, arguments)],
+            env=self.environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -113,6 +109,14 @@ class _Peer:
             last_words = " ".join(done.stderr.splitlines()[-2:])
             raise DeviceError(f"{name} exited with {done.returncode}: {last_words}")
         return done.stdout
+
+
+def program(name: str) -> str:
+    """A build on PATH comes first: it may have CUDA, which the one for the tests lacks."""
+    found = shutil.which(name) or shutil.which(name, path=LLAMA_CPP / "bin")
+    if found is None:
+        raise MissingFileError(f"{name} is neither on PATH nor in {LLAMA_CPP / 'bin'}")
+    return found
 
 
 def _records(printed: str) -> list[dict]:

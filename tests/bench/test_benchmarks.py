@@ -92,7 +92,7 @@ def test_llama_cpp_is_given_the_same_adapter_and_its_medians_are_taken(monkeypat
             rows = [{"pl": n, "speed_tg": rate} for n, rate in ((1, 1), (1, 4), (2, 1), (2, 6))]
         return "\n".join(map(json.dumps, rows))
 
-    monkeypatch.setattr(llama_cpp._Peer, "_run", program)
+    monkeypatch.setattr(llama_cpp.Peer, "_run", program)
     plan = Plan(TINY_SCALE, ["decode", "prompt", "sequences"], [ModelFile("tiny", tmp_path)])
     found = {figure.name: figure.value for figure in llama_cpp.measure([device], plan)}
     assert found == {"prompt of 32": 2, "decode": 3, "1 sequence": 4, "2 sequences": 6}

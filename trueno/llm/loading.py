@@ -72,4 +72,4 @@ def load(
     name = str(file.metadata.get("general.name") or file.path.stem)
     rows = (max(steps.most_tokens(kind), max_sequences) for kind in ("prompt", "score"))
     bounds = Bounds(max_sequences, max_queue, next(rows), next(rows), max(64, max_sequences), 8)
-    return Model(name, tokenizer, context, Engine(steps, Scheduler([pool], bounds)))
+    return Model(name, tokenizer, context, Engine(steps, Scheduler([pool], bounds)), file.metadata)
