@@ -312,3 +312,13 @@ def test_bad_arguments_are_named(folder):
         convert(folder, folder / "config.json" / "out.gguf")
     with pytest.raises(InvalidValueError, match="name its folder"):
         convert(folder / "model.safetensors", folder / "out.gguf")
+
+
+def test_the_recommended_sampling_is_kept(folder):
+    def kept():
+        return {k[17:]: v for k, v in converted(folder).metadata.items() if ".sampling." in k}
+
+    edit_json(folder / "generation_config.json", temperature=0.5, top_k=20, repetition_penalty=2)
+    assert kept() == {"top_k": 20, "penalty_repeat": 2}
+    edit_json(folder / "generation_config.json", do_sample=True, top_k="many")
+    assert kept() == {"temp": 0.5, "penalty_repeat": 2}

@@ -1,7 +1,6 @@
 """The recipe for a checkpoint of any architecture in the catalog."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,11 @@ import numpy as np
 from gguf.constants import MODEL_ARCH_NAMES
 from gguf.tensor_mapping import get_tensor_name_map
 
-from trueno.core.errors import InvalidValueError, UnsupportedError
+from trueno.core.errors import InvalidValueError
+from trueno.llm.convert.mixes import KEPT
 from trueno.llm.convert.recipe import Recipe
 from trueno.llm.convert.vocabulary import translate_vocabulary
-from trueno.llm.files.checkpoint import well_formed
+from trueno.llm.files.checkpoint import read_json, well_formed
 from trueno.llm.files.reading import Settings, gathering, quoted
 from trueno.llm.files.tensors import Tensor, packed_floats
 from trueno.llm.models.architecture import Architecture
@@ -24,22 +24,37 @@ _BY_MODEL_TYPE = {kind: each for each in ARCHITECTURES.values() for kind in each
 _WRAPPERS = {kind: each for each in ARCHITECTURES.values() for kind in each.wrappers}
 _GGUF_ARCHITECTURES = {name: member for member, name in MODEL_ARCH_NAMES.items()}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_SHARED_WITH_WRAPPER = (
+    "quantization_config",
+    "bos_token_id",
+    "eos_token_id",
+    "tie_word_embeddings",
+)
+_SAMPLING = {
+    "temperature": "temp",
+    "repetition_penalty": "penalty_repeat",
+    **{name: name for name in ("top_k", "top_p", "min_p")},
+}
 
 
 def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
     """`values` are those of config.json."""
     with gathering() as refusals:
         with well_formed("config.json"):
-            is_wrapped = values.get("model_type") in _WRAPPERS
-            architecture, config = _text_model(values)
-            config = replace(config, refusals=refusals)
-            quantization = Settings(config.get("quantization_config", {}), "quantization_config.")
-            if quantization.values and quantization.get("quant_method") != "mxfp4":
+            config = Settings(_text_settings(values), refusals=refusals)
+            method = config.get("quantization_config", {}).get("quant_method")
+            if config.get("quantization_config") and method != KEPT:
                 config.refuse(
                     "a checkpoint that is already quantized is not supported: "
-                    f"quant_method is {quoted(quantization.get('quant_method'))}"
+                    f"quant_method is {quoted(method)}"
                 )
-            keys = architecture.translate(config)
+            if found := _BY_MODEL_TYPE.get(config.get("model_type")):
+                architecture, keys = found, found.translate(config)
+            else:
+                config.refuse(
+                    f"the model type {quoted(config.get('model_type'))} is not supported "
+                    f"(trueno has {', '.join(sorted(_BY_MODEL_TYPE))})"
+                )
         vocab_size = config.count("vocab_size")
         vocabulary = translate_vocabulary(folder, dict(config.values), vocab_size)
     tables = {
@@ -48,9 +63,10 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
     }
     metadata = {"general.architecture": architecture.name, **vocabulary}
     metadata |= {f"{architecture.name}.{key}": value for key, value in keys.items()}
+    metadata |= _sampling_keys(Settings(read_json(folder / "generation_config.json")))
 
     def arrange(stored: Tensors) -> Tensors:
-        tensors = _text_tensors(stored, is_wrapped)
+        tensors = _text_tensors(stored, is_wrapped=values["model_type"] in _WRAPPERS)
         _untie(tensors, config.get("tie_word_embeddings"))
         with well_formed("the checkpoint"):
             architecture.rearrange(tensors, config)
@@ -60,25 +76,31 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
         return {name: tensors[name] for name in blueprint.shapes}
 
     known = {*tables, *([] if config.get("tie_word_embeddings") else ["output.weight"])}
-    return Recipe(metadata, Blueprint(metadata, vocab_size, known.__contains__).shapes, arrange)
+    shapes = Blueprint(metadata, vocab_size, known.__contains__).shapes
+    packed = {name: KEPT for name in shapes if method and name.endswith("_exps.weight")}
+    return Recipe(metadata, shapes, arrange, packed)
 
 
-def _text_model(values: dict[str, Any]) -> tuple[Architecture, Settings]:
-    """The architecture, and the settings of its text model with their defaults filled in."""
+def _text_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Those of the text model, with their defaults filled in."""
     if wrapped := _WRAPPERS.get(values.get("model_type", "")):
-        outer, inner = values, values["text_config"]
-        shared = ("quantization_config", "bos_token_id", "eos_token_id", "tie_word_embeddings")
-        values = {"model_type": next(iter(wrapped.model_types)), **inner}
-        values |= {
-            key: outer[key] for key in shared if outer.get(key) or key in outer.keys() - inner
-        }
-    if (model_type := values.get("model_type")) not in _BY_MODEL_TYPE:
-        raise UnsupportedError(
-            f"the model type {quoted(model_type)} is not supported (trueno has "
-            f"{', '.join(sorted(_BY_MODEL_TYPE))})"
-        )
-    architecture = _BY_MODEL_TYPE[model_type]
-    return architecture, Settings({**architecture.model_types[model_type], **values})
+        outer = {key: values[key] for key in _SHARED_WITH_WRAPPER if key in values}
+        inner = {"model_type": next(iter(wrapped.model_types)), **values["text_config"]}
+        values = outer | inner | {key: value for key, value in outer.items() if value}
+    architecture = _BY_MODEL_TYPE.get(kind := values.get("model_type", ""))
+    return {**architecture.model_types[kind], **values} if architecture else values
+
+
+def _sampling_keys(advice: Settings) -> dict[str, Any]:
+    """What generation_config.json recommends, under llama.cpp's names."""
+    keys: dict[str, Any] = {
+        f"general.sampling.{key}": float(value)
+        for name, key in _SAMPLING.items()
+        if type(value := advice.get(name)) in (int, float) and 0 <= value < 2**31
+    }
+    if "general.sampling.top_k" in keys:
+        keys["general.sampling.top_k"] = int(keys["general.sampling.top_k"])
+    return keys if advice.get("do_sample") else keys | {"general.sampling.temp": None}
 
 
 def _text_tensors(stored: Tensors, is_wrapped: bool) -> Tensors:

@@ -10,6 +10,8 @@ from trueno.quant.quantize import WRITABLE_FORMATS
 
 MIX = "q4_k_m"
 FILE_TYPES = (*WRITABLE_FORMATS, MIX)
+#: gpt-oss was trained in this format, so another would only be larger or worse.
+KEPT = "mxfp4"
 
 # What stands in when a row is not a whole number of 256-value blocks. The last resort is f16.
 _FALLBACKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
@@ -26,8 +28,13 @@ def file_type(name: str | None) -> str:
     return clean
 
 
-def choose_formats(shapes: Mapping[str, Shape], kind: str) -> dict[str, str]:
-    """One format for all matrices, or llama.cpp's Q4_K_M mix. Vectors stay in float32."""
+def choose_formats(
+    shapes: Mapping[str, Shape], kind: str, stored: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """One format for all matrices, or llama.cpp's Q4_K_M mix. Vectors stay in float32.
+
+    `stored` has the formats that the tensors are in now.
+    """
     sensitive = {"output.weight" if "output.weight" in shapes else "token_embd.weight"}
     layers = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
     for layer in range(layers):
@@ -41,4 +48,4 @@ def choose_formats(shapes: Mapping[str, Shape], kind: str) -> dict[str, str]:
         while shape[-1] % FORMATS[dtype].block_size:
             dtype = _FALLBACKS.get(dtype, "f16")
         formats[name] = dtype if len(shape) > 1 and not _FULL_PRECISION.search(name) else "f32"
-    return formats
+    return formats | {name: KEPT for name, dtype in (stored or {}).items() if dtype == KEPT}

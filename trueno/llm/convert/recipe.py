@@ -1,7 +1,7 @@
 """How one checkpoint becomes a GGUF file, as far as its settings tell without its weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trueno.llm.files.tensors import Tensor
@@ -16,3 +16,5 @@ class Recipe:
     shapes: dict[str, Shape]
     #: Takes the checkpoint's tensors, and gives the file's, renamed and checked.
     arrange: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+    #: The formats of those that the checkpoint holds packed already.
+    packed: dict[str, str] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from trueno.core.errors import FileAccessError, InvalidValueError, UnsupportedEr
 from trueno.core.progress import progress as show_progress
 from trueno.llm.convert.decoders import decoder_recipe
 from trueno.llm.convert.gguf_writer import write_model
-from trueno.llm.convert.mixes import choose_formats, file_type
+from trueno.llm.convert.mixes import KEPT, choose_formats, file_type
 from trueno.llm.convert.recipe import Recipe
 from trueno.llm.files.checkpoint import read_json, read_tensors
 from trueno.llm.files.gguf_file import GgufFile
@@ -29,8 +29,6 @@ from trueno.quant.quantize import quantize as pack
 CONVERTER_VERSION = 2
 """Raise this when the output changes, so that cached conversions are made again."""
 
-#: gpt-oss was trained in this format, so another would only be larger or worse.
-_KEPT = "mxfp4"
 _NORM_BEFORE = {
     **dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate"), "attn_norm"),
     **dict.fromkeys(("ffn_gate", "ffn_up"), "ffn_norm"),
@@ -89,7 +87,7 @@ def convert_folder(folder: Path, out: Path, kind: str, name: str, progress: bool
 
 def _quantize_gguf(file: GgufFile, out: Path, kind: str, progress: bool) -> None:
     for name, array in file.tensors.items():
-        if FORMATS[array.dtype].is_quantized and array.dtype != _KEPT:
+        if FORMATS[array.dtype].is_quantized and array.dtype != KEPT:
             raise UnsupportedError(
                 f"{file.path} is already quantized ({name} is {array.dtype}), and rounding twice "
                 "loses too much; start from an F32, F16 or BF16 file"
@@ -113,8 +111,7 @@ def _write(
     out: Path, kind: str, metadata: Mapping[str, Any], tensors: dict[str, Tensor], progress: bool
 ) -> None:
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    formats = choose_formats(shapes, kind)
-    formats |= {name: _KEPT for name, tensor in tensors.items() if tensor.dtype == _KEPT}
+    formats = choose_formats(shapes, kind, {name: tensor.dtype for name, tensor in tensors.items()})
     total = sum(map(prod, shapes.values()))
     with show_progress(f"Converting to {kind}", total, "weights", progress) as advance:
 
@@ -146,7 +143,7 @@ def _repack(
 ) -> QuantizedArray:
     packed, filled = np.empty(FORMATS[dtype].nbytes(tensor.shape), np.uint8), 0
     for piece in tensor.pieces():
-        if dtype != _KEPT:
+        if dtype != KEPT:
             values = piece.dequantize()
             if not np.isfinite(values).all():
                 raise InvalidValueError(f"it holds {values[~np.isfinite(values)][0]}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trueno.core.errors import InvalidValueError
-from trueno.llm.files.gguf_header import parse_header
+from trueno.llm.files.gguf_header import check_formats, parse_header
 from trueno.llm.files.reading import blaming, map_file, quoted, release_pages
 from trueno.quant.array import QuantizedArray
 
@@ -71,12 +71,13 @@ class GgufFile:
         content = map_file(path)
         with blaming(path):
             header = parse_header(content)
+            check_formats(header.tensors)
             for record in header.tensors:
                 if record.name in self.tensors:
                     raise InvalidValueError(f"tensor {quoted(record.name)} appears twice")
                 start, end = header.data_start + record.offset, header.data_start + record.end
                 self.tensors[record.name] = QuantizedArray.from_bytes(
-                    memoryview(content)[start:end], record.form.name, record.shape
+                    memoryview(content)[start:end], record.dtype, record.shape
                 )
                 self._places[record.name] = content, start
         self.types |= header.types

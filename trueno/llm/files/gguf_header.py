@@ -5,15 +5,17 @@ The `gguf` package's reader takes seconds on a large vocabulary and believes wha
 
 import mmap
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 from typing import Any
 
-from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from trueno.core.errors import InvalidValueError, UnsupportedError
 from trueno.llm.files.reading import name_failed_download, quoted
-from trueno.quant.formats import FORMATS, WeightFormat
+from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
 
 # Each is several times what the largest real models need.
@@ -35,21 +37,21 @@ _STRUCT_CODES: dict[int, str] = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
-_FORMATS_BY_ID = {int(form.ggml_type): form for form in FORMATS.values()}
-_TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
+_TYPE_NAMES = {int(kind): kind.name.lower() for kind in GGML_QUANT_SIZES}
+_BLOCKS = {kind.name.lower(): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
 class TensorRecord:
     name: str
-    form: WeightFormat
+    dtype: str  # Any of ggml's, so that a file can be described even if it cannot be run.
     shape: Shape  # In NumPy's order, the reverse of the file's.
     offset: int  # From the start of the tensor data.
 
     @property
     def end(self) -> int:
-        return self.offset + self.form.nbytes(self.shape)
+        return self.offset + stored_bytes(self.dtype, self.shape)
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,31 @@ class Header:
     data_start: int
 
 
-def parse_header(content: mmap.mmap) -> Header:
-    """Read the header of a whole file's `content`, and check that its tensors lie within it."""
+class MoreNeeded(InvalidValueError):
+    """The header goes on past the part of the file that was given."""
+
+
+def stored_bytes(dtype: str, shape: Shape) -> int:
+    values, nbytes = _BLOCKS[dtype]
+    return prod(shape) // values * nbytes
+
+
+def check_formats(tensors: Iterable[TensorRecord]) -> None:
+    if lacking := {t.dtype: t.name for t in tensors if t.dtype not in FORMATS}:
+        found = (
+            f"tensor {quoted(n)} has the weight format {t.upper()}" for t, n in lacking.items()
+        )
+        raise UnsupportedError(f"{', '.join(found)}; trueno reads {', '.join(FORMATS).upper()}")
+
+
+def parse_header(content: mmap.mmap | bytes, file_size: int | None = None) -> Header:
+    """Read the header, and check that the tensors lie within the file.
+
+    `content` is the whole file, or the start of one that has `file_size` bytes.
+    """
+    file_size = file_size or len(content)
     _check_signature(content[:256])
-    cursor = _Cursor(content)
+    cursor = _Cursor(content, file_size)
     _, version, tensor_count, key_count = cursor.unpack("4sIQQ")
     if version not in (2, 3):
         found = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
@@ -88,7 +111,7 @@ def parse_header(content: mmap.mmap) -> Header:
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise InvalidValueError(f"general.alignment is {quoted(alignment)}, not a power of two")
     header = Header(metadata, types, tensors, cursor.position + -cursor.position % alignment)
-    _check_placement(header, alignment, len(content))
+    _check_placement(header, alignment, file_size)
     return header
 
 
@@ -122,9 +145,9 @@ def _check_placement(header: Header, alignment: int, file_size: int) -> None:
 
 
 class _Cursor:
-    def __init__(self, content: mmap.mmap) -> None:
+    def __init__(self, content: mmap.mmap | bytes, file_size: int) -> None:
         self.position = 0
-        self._content = content
+        self._content, self._file_size = content, file_size
         self._limit = min(len(content), _MAX_HEADER_BYTES)
         self._items_left = _MAX_ARRAY_ITEMS
 
@@ -169,17 +192,14 @@ class _Cursor:
             )
         *sizes, kind, offset = self.unpack(f"{rank}QIQ")
         shape = tuple(reversed(sizes))
-        if (form := _FORMATS_BY_ID.get(kind)) is None:
-            raise UnsupportedError(
-                f"tensor {quoted(name)} has the weight format {_TYPE_NAMES.get(kind, kind)}; "
-                f"trueno reads {', '.join(FORMATS).upper()}"
-            )
-        if 0 in shape or (sizes[0] if sizes else 1) % form.block_size:
+        if (dtype := _TYPE_NAMES.get(kind)) is None:
+            raise UnsupportedError(f"tensor {quoted(name)} has the unknown weight format {kind}")
+        if 0 in shape or (sizes[0] if sizes else 1) % _BLOCKS[dtype][0]:
             raise InvalidValueError(
                 f"tensor {quoted(name)} has shape {shape}, "
-                f"which is not made of whole {form.name} blocks of {form.block_size}"
+                f"which is not made of whole {dtype} blocks of {_BLOCKS[dtype][0]}"
             )
-        return TensorRecord(name, form, shape, offset)
+        return TensorRecord(name, dtype, shape, offset)
 
     def _items(self, key: str, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
@@ -191,11 +211,11 @@ class _Cursor:
         return list(self.unpack(f"{count}{_STRUCT_CODES[kind]}"))
 
     def _overrun(self, end: int) -> InvalidValueError:
-        if end > len(self._content):
+        if end > self._file_size:
             return InvalidValueError(
-                f"the file is cut short or damaged: it has {len(self._content):,} bytes, "
+                f"the file is cut short or damaged: it has {self._file_size:,} bytes, "
                 f"but its header runs to {end:,}"
             )
-        return InvalidValueError(
+        return (InvalidValueError if end > _MAX_HEADER_BYTES else MoreNeeded)(
             f"the header runs to {end:,} bytes; the limit is {_MAX_HEADER_BYTES:,}"
         )

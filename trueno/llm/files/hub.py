@@ -16,6 +16,8 @@ from trueno.core.optional import require
 from trueno.core.progress import is_watched
 from trueno.llm.files.checkpoint import SETTINGS_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
 from trueno.llm.files.gguf_file import split_names
+from trueno.llm.files.gguf_header import Header, MoreNeeded, parse_header
+from trueno.llm.files.reading import map_file
 
 Source = str | os.PathLike[str]
 
@@ -28,6 +30,7 @@ _HUB_PAGE = re.compile(
 )
 _GGUF_TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d\w*|b?f16|fp16|f32)(?![a-z0-9])", re.IGNORECASE)
 _TIMEOUT_SECONDS = 10
+_FIRST_READ_BYTES = 1 << 22
 
 
 def local_path(source: Source) -> Path | None:
@@ -104,6 +107,26 @@ class Repository:
 
     def fetch_gguf(self, tag: str, progress: bool) -> Path:
         """Download all parts of the GGUF model of one type or file name, and return the first."""
+        parts = [self._fetch(name, progress) for name in self._gguf_parts(tag)]
+        return parts[0]
+
+    def gguf_headers(self, tag: str) -> list[Header]:
+        """Read only as much of each part as its header takes."""
+        return [self._header(name) for name in self._gguf_parts(tag)]
+
+    def _header(self, name: str) -> Header:
+        hub = require("huggingface_hub", f"fetching {self.name}")
+        cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        if isinstance(cached, str):
+            return parse_header(map_file(Path(cached)))
+        address, content = f"{self.name}@{self.revision}/{name}", b""
+        with _hub_errors(f"{name} of {self.name}"), hub.HfFileSystem().open(address) as stream:
+            while more := stream.read(max(len(content), _FIRST_READ_BYTES)):
+                with suppress(MoreNeeded):
+                    return parse_header(content := content + more, stream.size)
+        return parse_header(content)
+
+    def _gguf_parts(self, tag: str) -> list[str]:
         found = [
             name
             for name in self._gguf_models()
@@ -112,8 +135,7 @@ class Repository:
         if not found:
             raise MissingFileError(f"{self.name} has no {tag} file{self._gguf_advice()}")
         # A repository may hold a model both whole and split; its shortest name is the plain one.
-        parts = [self._fetch(name, progress) for name in split_names(min(found, key=len))]
-        return parts[0]
+        return split_names(min(found, key=len))
 
     def _gguf_models(self) -> list[str]:
         return [

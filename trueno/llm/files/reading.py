@@ -11,7 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trueno.core.errors import FileAccessError, InvalidValueError, UnsupportedError
+from trueno.core.errors import (
+    FileAccessError,
+    InvalidValueError,
+    MissingFileError,
+    UnsupportedError,
+)
 from trueno.core.files import file_errors
 
 _FLOAT32_MAX = 3.4e38
@@ -110,14 +115,23 @@ class Settings:
         return InvalidValueError(f"{self.prefix}{key} is {quoted(value)}, not {expected}")
 
 
+class Refusals(UnsupportedError):
+    """Each of its `args` is a reason."""
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
+
 @contextmanager
 def gathering() -> Iterator[list[str]]:
     """Raise the refusals that are put in the list as one error, ahead of any that they caused."""
     refusals: list[str] = []
     try:
         yield refusals
-    except InvalidValueError:
+    except UnsupportedError as error:
+        refusals += error.args
+    except (InvalidValueError, MissingFileError):
         if not refusals:
             raise
     if refusals:
-        raise UnsupportedError("; ".join(refusals))
+        raise Refusals(*refusals)

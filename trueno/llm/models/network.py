@@ -12,13 +12,13 @@ from trueno.core.errors import InvalidValueError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.node import NodeId, Resident
 from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.files.gguf_header import stored_bytes
 from trueno.llm.files.reading import Settings, blaming, gathering, quoted
 from trueno.llm.files.tensors import Floats
 from trueno.llm.models.catalog import architecture_named
 from trueno.llm.models.layers import Net, Step
 from trueno.llm.models.rope import TABLES
 from trueno.llm.models.trace import Description, Trace
-from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
@@ -80,10 +80,16 @@ class Blueprint:
                 f"{len(self.states)}-layer {self.architecture.name} model"
             )
 
+    def check_vocabulary(self, tokens: int) -> None:
+        if tokens != self.vocab_size:
+            raise InvalidValueError(
+                f"the tokenizer has {tokens} tokens but the embedding has {self.vocab_size} rows"
+            )
+
     def bytes_in(self, formats: Mapping[str, str]) -> int:
         """The size of the weights on a device, when the file's tensors have these formats."""
         return sum(
-            FORMATS[formats[w.name]].nbytes(w.shape) if w.packed else 4 * prod(w.shape)
+            stored_bytes(formats[w.name], w.shape) if w.packed else 4 * prod(w.shape)
             for w in self.weights.values()
         )
 
