@@ -72,6 +72,24 @@ def test_options_written_as_text_keep_their_meaning(answer):
     assert answer(json.dumps(typed)).out == answer(json.dumps(clean)).out != ""
 
 
+def test_a_line_may_have_tools_and_logprobs_and_is_still_resumed(answer, tmp_path):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    line = {"prompt": "a", "tools": tools, "tool_choice": "f", "logprobs": 1, "max_tokens": 99}
+    output = ("--output", tmp_path / "results.jsonl", "--resume")
+    assert answer(json.dumps(line), *output).status == 0
+    (result,) = results(output[1].read_text("utf-8"))
+    assert (result["tool_calls"][0]["name"], len(result["token_logprobs"])) == (
+        "f",
+        result["tokens"],
+    )
+    assert "1 kept" in answer(json.dumps(line), *output).err
+
+
+def test_progress_in_a_log_is_a_few_plain_lines(answer):
+    err = answer('"a"\n' * 40, "--raw").err
+    assert "\r" not in err and "100%" in err and err.count("\n") < 8
+
+
 def test_a_broken_array_is_one_error_that_names_its_line(answer):
     done = answer('[\n\n"a",\n"b"\n"c"\n]')
     assert done[:2] == (1, "") and "line 5: the JSON array is broken" in done.err
@@ -119,7 +137,7 @@ def test_requests_share_steps_but_only_a_few_are_held_at_once(answer, monkeypatc
 
     monkeypatch.setattr(trueno.llm.Model, "generate", counting(generate, +1))
     monkeypatch.setattr(ResultFile, "add", counting(add, -1))
-    assert len(results(answer('"a"\n' * 3 * IN_FLIGHT, "--raw").out)) == 3 * IN_FLIGHT
+    assert len(results(answer('"a"\n' * 2 * IN_FLIGHT, "--raw").out)) == 2 * IN_FLIGHT
     assert max(held) == IN_FLIGHT
 
 

@@ -1,4 +1,6 @@
 import io
+import json
+import re
 import signal
 import sys
 
@@ -6,6 +8,8 @@ import pytest
 
 import trueno
 from tests.cli.support import ENDLESS, ON_NUMPY, PATIENCE, library_answer, started, user
+from tests.llm.dictation import dictate
+from tests.llm.small import small
 from trueno.llm.synthetic import write_random_model
 
 
@@ -33,13 +37,57 @@ def test_raw_and_system_change_what_the_model_sees(cli, tiny):
 
 
 @pytest.mark.parametrize(
-    "option", [{}, {"top_k": 3}, {"top_p": 0.2}, {"min_p": 0.5}, {"stop": "e"}]
+    "option",
+    [
+        *({}, {"top_k": 3}, {"top_p": 0.2}, {"min_p": 0.5}, {"stop": "e"}),
+        *({"repetition_penalty": 0.01}, {"presence_penalty": -9}, {"frequency_penalty": -9}),
+        *({"regex": "[0-9]+"}, {"grammar": "root ::= [x-z]+"}, {"speculate": "lookup"}),
+        {"json_schema": '{"type": "array"}'},
+    ],
 )
 def test_sampling_flags_mean_what_the_library_means(cli, tiny, option):
     options = {"max_tokens": 24, "temperature": 1.5, "seed": 7, **option}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     done = cli("run", tiny, "-p", "hello", "--raw", *flags, *ON_NUMPY)
     assert done.out == library_answer(tiny, "hello", **options)
+
+
+def test_schemas_grammars_and_tools_may_be_files(cli, tiny, tmp_path):
+    schema = {"type": "object", "properties": {"n": {"const": 7}}, "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+
+    def run(flag, content, *more):
+        (path := tmp_path / "given").write_text(content, "utf-8-sig")
+        return cli("run", tiny, "-p", "hi", flag, path, *more, *ON_NUMPY).out
+
+    assert run("--json-schema", json.dumps(schema)) == '{"n": 7}'
+    assert run("--grammar", 'start: "é"') == "é"
+    call = json.loads(run("--tools", json.dumps(tools), "--tool-choice", "f"))
+    assert (call["name"], call["arguments"]) == ("f", {"n": 7})
+
+
+def test_bias_and_logprobs(cli, tiny):
+    flags = ("--logit-bias", "33=100", "--logprobs", 2, "--max-tokens", 3, "--temp", 1)
+    done = cli("run", tiny, "-p", "hi", *flags, *ON_NUMPY)
+    assert done.out == "!!!" and len(re.findall(r"(?m)^'!' -\d.*\(.*, .*\)$", done.err)) == 3
+
+
+def test_the_files_own_sampling_applies_only_when_asked_and_flags_beat_it(cli, tmp_path):
+    path = small(tmp_path, {"general.sampling.temp": 2.0, "general.sampling.top_k": 5})
+    run = ("run", path, "-p", "a", "--raw", "--max-tokens", 16, "--seed", 1, *ON_NUMPY)
+    assert cli(*run).out == library_answer(path, "a", max_tokens=16)
+    expected = library_answer(path, "a", max_tokens=16, seed=1, temperature=2, top_k=50)
+    assert cli(*run, "--model-defaults", "--top-k", 50).out == expected
+    assert cli(*run, "--model-defaults", "--top-k", 50, "--speculate", path).out == expected
+
+
+def test_template_variables_and_split_reasoning(cli, tmp_path, monkeypatch):
+    template = "{{ messages[0].content }}{% if think is true %}<think>{% endif %}"
+    path = small(tmp_path, {"tokenizer.chat_template": template})
+    dictate(monkeypatch, b"hm</think>ok")
+    flags = ("--template", "think=True", "--split-reasoning", "--max-tokens", 12)
+    done = cli("run", path, "-p", "a", *flags, *ON_NUMPY)
+    assert done.out == "ok" and done.err.startswith("hm\n")
 
 
 def test_a_model_with_no_template_says_so_and_continues_the_text(cli, tmp_path):
@@ -58,6 +106,9 @@ def test_a_model_with_no_template_says_so_and_continues_the_text(cli, tmp_path):
         (["--temperature", "-1"], "temperature"),
         (["--quantize", "q4_0", *ON_NUMPY], "is a GGUF file"),
         (["--context", "4", *ON_NUMPY], "the context holds 4"),
+        (["--json-schema", "{type}"], "--json-schema is not JSON"),
+        (["--grammar", "absent.gbnf"], "absent.gbnf"),
+        (["--logit-bias", "word=1"], "an id in logit_bias"),
         (["--raw", "--system", "x"], "--raw"),
         (["--output", "x"], "--prompts"),
     ],

@@ -1,31 +1,58 @@
 """Prints an answer as it arrives, and then how fast it came."""
 
+import json
+import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
+from dataclasses import asdict
+from typing import Any
 
 from trueno.cli.console import note
-from trueno.llm.text.results import FinishReason, Piece
+from trueno.llm.text.results import FinishReason, Piece, TokenLogprob, ToolCall
+from trueno.llm.text.tokenizer import Tokenizer
 
 
 class Answer:
     """It keeps what has arrived, also when `show` is interrupted."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+        self._tokenizer, self._shows_reasoning = tokenizer, settings.get("split_reasoning")
         self.text = ""
         self.finish_reason: FinishReason = "length"
         self._asked = time.perf_counter()
         self._arrivals: list[float] = []
 
     def show(self, pieces: Generator[Piece, None, None]) -> None:
+        """The answer and its calls go to stdout; reasoning and logprobs to stderr."""
+        calls: list[ToolCall] = []
+        logprobs: list[TokenLogprob] = []
+        is_reasoning = False
         with closing(pieces):
             for piece in pieces:
                 self._arrivals.append(time.perf_counter())
                 self.text += piece.text
                 self.finish_reason = piece.finish_reason or self.finish_reason
+                calls += piece.tool_calls
+                logprobs += [piece.logprob] if piece.logprob else []
+                if piece.reasoning and self._shows_reasoning:
+                    note(piece.reasoning, end="")
+                    is_reasoning = True
+                if is_reasoning and (piece.text or piece.finish_reason):
+                    note("\n")
+                    is_reasoning = False
                 print(piece.text, end="", flush=True)
         if self.text and not self.text.endswith("\n"):
-            note("")  # Ends the line on a terminal, and adds nothing to a redirected answer.
+            # Ends the line on a terminal, and adds nothing to a redirected answer that ends here.
+            print(file=sys.stdout if calls else sys.stderr, flush=True)
+        for call in calls:
+            print(json.dumps(asdict(call), ensure_ascii=False), flush=True)
+        for one in logprobs:
+            top = ", ".join(self._odds(*pair) for pair in one.top.items())
+            note(self._odds(one.token, one.logprob) + (top and f"  ({top})"))
+
+    def _odds(self, token: int, logprob: float) -> str:
+        return f"{self._tokenizer.token_bytes(token).decode(errors='replace')!r} {logprob:.3f}"
 
     def speed(self) -> str:
         if not self._arrivals:

@@ -5,12 +5,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from trueno.cli import options
+from trueno.cli import generation, options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line
 from trueno.cli.conversation import Conversation
 from trueno.core.errors import InvalidValueError
-from trueno.llm.model import Options
+from trueno.llm.model import Model
 
 _FAREWELLS = ("/exit", "/quit", "/bye")
 _HELP = "Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves."
@@ -18,20 +18,23 @@ _HELP = "Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_options(parser)
-    options.add_generation_options(parser, max_tokens=None)
+    generation.add_arguments(parser, max_tokens=None)
     options.add_device_options(parser)
 
 
 def run(arguments: Namespace) -> int:
-    settings = options.generation_options(arguments)
+    flags = generation.from_flags(arguments)
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         with suppress(ImportError):  # Loading it gives `input` line editing. Windows has its own.
             importlib.import_module("readline")
-    with options.opened_model(arguments) as model:
+    with (
+        options.opened(arguments, Model, warm=True) as model,
+        generation.for_model(model, arguments, flags, warm=True) as settings,
+    ):
         if not model.tokenizer.has_chat_template:
             raise InvalidValueError(f"{model.name} has no chat template; use trueno run --raw")
-        conversation = Conversation(model, arguments.system)
+        conversation = Conversation(model, arguments.system, settings.get("template"))
         note(f"{model.name} on {model.device.info}. {_HELP}")
         while True:
             try:
@@ -39,7 +42,7 @@ def run(arguments: Namespace) -> int:
                 if question.lower() in _FAREWELLS:
                     return 0
                 if question.lower() == "/clear":
-                    conversation = Conversation(model, arguments.system)
+                    conversation = Conversation(model, arguments.system, settings.get("template"))
                 elif question.lower() in ("/help", "/?"):
                     note(_HELP)
                 elif question:
@@ -53,11 +56,11 @@ def run(arguments: Namespace) -> int:
                 return 0
 
 
-def _take_turn(conversation: Conversation, question: str, settings: Options) -> None:
+def _take_turn(conversation: Conversation, question: str, settings: generation.Settings) -> None:
     if forgotten := conversation.make_room(question, settings.get("max_tokens")):
         turns = "turn is" if forgotten == 1 else f"{forgotten} turns are"
         note(f"[the context is full: the oldest {turns} forgotten]")
-    answer = Answer()
+    answer = Answer(conversation.model.tokenizer, settings)
     try:
         answer.show(conversation.model.stream_sync(conversation.prompt(question), **settings))
     finally:

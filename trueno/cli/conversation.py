@@ -1,6 +1,6 @@
 """The turns of a chat, of which the oldest are forgotten when the context fills."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trueno.core.errors import InvalidValueError
@@ -19,8 +19,10 @@ def as_messages(prompt: str | Sequence[Any], system: str | None = None) -> list[
 
 
 class Conversation:
-    def __init__(self, model: Model, system: str | None = None) -> None:
-        self.model, self._system = model, system
+    def __init__(
+        self, model: Model, system: str | None, variables: Mapping[str, Any] | None
+    ) -> None:
+        self.model, self._system, self._variables = model, system, variables
         self._turns: list[tuple[str, str]] = []
 
     def prompt(self, question: str, first_turn: int = 0) -> list[Message]:
@@ -39,7 +41,8 @@ class Conversation:
         context, turns = self.model.context, len(self._turns)
 
         def length(first_turn: int) -> int:
-            return len(self.model.tokenizer.encode_prompt(self.prompt(question, first_turn)))
+            messages = self.prompt(question, first_turn)
+            return len(self.model.tokenizer.encode_prompt(messages, template=self._variables))
 
         if (alone := length(turns)) >= context:
             raise InvalidValueError(

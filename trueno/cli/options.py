@@ -2,22 +2,26 @@
 
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields
-from typing import cast
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 from trueno.backends.selection import open_device
 from trueno.cli.console import warn
 from trueno.core.config import BACKENDS, Config, resolve_config
+from trueno.core.errors import InvalidValueError
 from trueno.llm.convert.mixes import FILE_TYPES
-from trueno.llm.engine.sampling import Sampling
 from trueno.llm.loading import load
-from trueno.llm.model import Model, Options
+from trueno.llm.model import Model
 from trueno.llm.models.network import DEFAULT_CONTEXT
-from trueno.llm.text.stopping import StopStrings
+
+T = TypeVar("T")
 
 MODEL_HELP = "a GGUF file, a safetensors folder, or OWNER/NAME[:Q4_K_M] on the Hugging Face hub"
+_KV_DTYPES = ("f16", "f32", "q8_0")
+#: The arguments of `load` that a command may have flags for.
+_LOAD_SETTINGS = ("context", "kv_dtype", "quantize", "max_sequences", "max_queue", "cache_tokens")
+_IS_ENCODER = "is an encoder; use trueno embed"
 
 
 def word(text: str) -> str:
@@ -50,10 +54,8 @@ def add_quantize_option(parser: ArgumentParser) -> None:
     )
 
 
-def add_model_options(parser: ArgumentParser) -> None:
+def add_load_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--system", metavar="TEXT", help="a system message to start with")
     add_quantize_option(parser)
     add(
         "--context",
@@ -61,44 +63,35 @@ def add_model_options(parser: ArgumentParser) -> None:
         metavar="N",
         help=f"the most tokens in a sequence (default: {DEFAULT_CONTEXT}, or the model's limit)",
     )
-    add("--kv-dtype", type=word, choices=("f16", "f32"), default="f16", help="the KV cache's type")
+    add("--kv-dtype", type=word, choices=_KV_DTYPES, default="f16", help="the KV cache's type")
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_load_options(parser)
 
 
 @contextmanager
-def opened_model(arguments: Namespace) -> Iterator[Model]:
-    # A missing model should be one line, not a remark on the device and then the error.
-    with warnings.catch_warnings(record=True) as remarks:
-        device = open_device(configuration(arguments))
-    settings = {name: getattr(arguments, name) for name in ("context", "kv_dtype", "quantize")}
-    with device, load(arguments.model, device, progress=True, **settings) as model:
-        for remark in remarks:
-            warn(remark.message)
+def opened(arguments: Namespace, kind: type[T], warm: bool = False) -> Iterator[T]:
+    with opened_all(arguments, [arguments.model], warm) as (model,):
+        if not isinstance(model, kind):
+            use = "generates text; use trueno run" if isinstance(model, Model) else _IS_ENCODER
+            raise InvalidValueError(f"{model.name} {use}")
         yield model
 
 
-def add_generation_options(parser: ArgumentParser, max_tokens: int | None) -> None:
-    add = parser.add_argument_group("generation (greedy without --temperature)").add_argument
-    add(
-        "--max-tokens",
-        type=count,
-        default=max_tokens,
-        metavar="N",
-        help=f"the longest answer (default: {max_tokens or 'the rest of the context'})",
-    )
-    add("--temperature", type=float, metavar="T", help="divides the logits before sampling")
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="keep the fewest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--ignore-eos", action="store_true", help="go on past end tokens")
-
-
-def generation_options(arguments: Namespace) -> Options:
-    """Checked now, so that a slip costs no download."""
-    names = [field.name for field in fields(Sampling) if field.name in arguments]
-    sampling = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    Sampling(**sampling)
-    StopStrings(arguments.stop)
-    rest = {name: getattr(arguments, name) for name in ("max_tokens", "stop", "ignore_eos")}
-    return cast(Options, sampling | rest)
+@contextmanager
+def opened_all(arguments: Namespace, sources: Iterable[str], warm: bool) -> Iterator[list[Any]]:
+    """The models, on one device."""
+    # A missing model should be one line, not a remark on the device and then the error.
+    with warnings.catch_warnings(record=True) as remarks:
+        device = open_device(configuration(arguments))
+    settings = {n: v for n in _LOAD_SETTINGS if (v := getattr(arguments, n, None)) is not None}
+    with device, ExitStack() as stack:
+        models = [
+            stack.enter_context(load(source, device, progress=True, warm=warm, **settings))
+            for source in sources
+        ]
+        for remark in remarks:
+            warn(remark.message)
+        yield models

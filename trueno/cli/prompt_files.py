@@ -10,7 +10,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -146,11 +146,17 @@ class ResultFile:
         return _digest(request) in self._finished
 
     def add(self, request: Record, done: Completion) -> None:
-        result = {
+        result: Record = {
             "text": done.text,
             "tokens": len(done.tokens),
             "finish_reason": done.finish_reason,
         }
+        extras = {
+            "reasoning": done.reasoning,
+            "tool_calls": [asdict(call) for call in done.tool_calls],
+            "token_logprobs": [asdict(one) for one in done.logprobs or ()],
+        }
+        result |= {key: value for key, value in extras.items() if value}
         line = json.dumps(request | result, ensure_ascii=False) + "\n"
         self._stream.write(line.encode(errors="backslashreplace"))
         self._stream.flush()
@@ -194,7 +200,7 @@ async def answer_all(
     prompts: PromptFile,
     results: ResultFile,
     frame: Callable[[Any], Any],
-    settings: Options,
+    settings: Record,
     report: Callable[[Line, Exception | None], None],
 ) -> Tally:
     """`frame` makes the model's input from a line's prompt, and `report` hears of each line."""
@@ -205,7 +211,7 @@ async def answer_all(
             tally.kept += 1
             return
         prompt = request["prompt"] if "prompt" in request else request["messages"]
-        own: Any = {key: request[key] for key in Options.__annotations__ if key in request}
+        own = {key: request[key] for key in Options.__annotations__ if key in request}
         done = await model.generate(frame(prompt), **(settings | own))
         results.add(request, done)
         tally.answered += 1

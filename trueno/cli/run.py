@@ -8,14 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from trueno.cli import options
+from trueno.cli import generation, options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line, warn
 from trueno.cli.conversation import as_messages
 from trueno.cli.prompt_files import Line, PromptFile, ResultFile, answer_all
 from trueno.core.errors import InvalidValueError
-from trueno.core.optional import require
-from trueno.llm.model import DEFAULT_MAX_TOKENS, Model, Options
+from trueno.core.progress import is_watched, progress
+from trueno.llm.model import DEFAULT_MAX_TOKENS, Model
 from trueno.llm.text.tokenizer import Prompt
 
 
@@ -33,7 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--resume", action="store_true", help="add to --output only the results that it lacks")
     add("--raw", action="store_true", help="continue the text as it is, with no chat template")
     options.add_model_options(parser)
-    options.add_generation_options(parser, DEFAULT_MAX_TOKENS)
+    generation.add_arguments(parser, DEFAULT_MAX_TOKENS)
+    generation.add_tool_arguments(parser)
     options.add_device_options(parser)
 
 
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> int:
     if arguments.raw and arguments.system is not None:
         raise InvalidValueError("--system needs the chat template, which --raw switches off")
     answer = _answer_file if arguments.prompts else _answer_one
-    return answer(arguments, options.generation_options(arguments))
+    return answer(arguments, generation.from_flags(arguments))
 
 
 def _framing(model: Model, arguments: Namespace) -> Callable[[Prompt], Prompt]:
@@ -66,31 +67,35 @@ def _piped(is_raw: bool) -> str:
     return text if is_raw else text.rstrip("\r\n")
 
 
-def _answer_one(arguments: Namespace, settings: Options) -> int:
+def _answer_one(arguments: Namespace, flags: generation.Settings) -> int:
     prompt = _piped(arguments.raw) if arguments.prompt == "-" else arguments.prompt
-    with options.opened_model(arguments) as model:
-        answer = Answer()
+    with (
+        options.opened(arguments, Model) as model,
+        generation.for_model(model, arguments, flags) as settings,
+    ):
+        answer = Answer(model.tokenizer, settings)
         answer.show(model.stream_sync(_framing(model, arguments)(prompt), **settings))
         cut = ", cut at --max-tokens or --context" if answer.finish_reason == "length" else ""
         note(f"{model.device.info}: {answer.speed()}{cut}")
     return 0
 
 
-def _answer_file(arguments: Namespace, settings: Options) -> int:
-    tqdm = require("tqdm", "a progress bar").tqdm
+def _answer_file(arguments: Namespace, flags: generation.Settings) -> int:
     with (
         PromptFile(arguments.prompts) as prompts,
         ResultFile(arguments.output, resume=arguments.resume) as results,
-        options.opened_model(arguments) as model,
+        options.opened(arguments, Model) as model,
+        generation.for_model(model, arguments, flags) as settings,
     ):
         frame, started = _framing(model, arguments), time.perf_counter()
-        with tqdm(total=prompts.count(), unit=" prompts") as bar:
+        total = prompts.count()
+        with progress("Answering", total or 0, "prompts", bool(total)) as advance:
 
             def report(line: Line, error: Exception | None) -> None:
                 if error:
                     message = one_line("error", f"{prompts.path}, line {line.number}: {error}")
-                    bar.write(message, file=sys.stderr)
-                bar.update()
+                    note("\n" * is_watched() + message)  # Below the bar.
+                advance(1)
 
             tally = asyncio.run(answer_all(model, prompts, results, frame, settings, report))
         if not (tally.answered or tally.failed or tally.kept):

@@ -1,6 +1,7 @@
 """The `Model` that `load` returns."""
 
 import asyncio
+import re
 import reprlib
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing
@@ -270,7 +271,13 @@ def prepare(model: Model, prompt: Prompt, options: Mapping[str, Any]) -> Job:
 
 def sampling_of(options: Mapping[str, Any]) -> Sampling:
     names = (field.name for field in fields(Sampling))
-    return Sampling(**{name: options[name] for name in names if options.get(name) is not None})
+    given = {name: options[name] for name in names if options.get(name) is not None}
+    if isinstance(bias := given.get("logit_bias"), Mapping):  # JSON's keys are text.
+        given["logit_bias"] = {
+            int(key) if isinstance(key, str) and re.fullmatch("[0-9]{1,10}", key) else key: value
+            for key, value in bias.items()
+        }
+    return Sampling(**given)
 
 
 def _check_names(options: Mapping[str, Any], kind: type) -> None:

@@ -1,0 +1,125 @@
+"""The flags that say how text is generated, and the library's options that they stand for."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from trueno.cli import options
+from trueno.cli.console import warn
+from trueno.core.errors import InvalidValueError
+from trueno.core.files import file_errors
+from trueno.llm.loading import load
+from trueno.llm.model import Model, Options, sampling_of
+from trueno.llm.text.grammars import answer_source
+from trueno.llm.text.stopping import checked_stops
+
+Settings = dict[str, Any]
+
+
+def add_model_settings(parser: ArgumentParser) -> None:
+    """What a server takes too, for the requests that don't say otherwise."""
+    add = parser.add_argument
+    add("--model-defaults", action="store_true", help="sample as the model's own files suggest")
+    add("--speculate", metavar="DRAFT", help="guess ahead: `lookup`, or a smaller MODEL")
+    add(
+        "--template",
+        action="append",
+        type=_assignment,
+        metavar="NAME=VALUE",
+        help="a variable of the chat template, such as enable_thinking=false; may be repeated",
+    )
+
+
+def add_arguments(parser: ArgumentParser, max_tokens: int | None) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message to start with")
+    add_model_settings(parser)
+    group = parser.add_argument_group("generation (greedy without --temperature)")
+    add = group.add_argument
+    add(
+        "--max-tokens",
+        type=options.count,
+        default=max_tokens,
+        metavar="N",
+        help=f"the longest answer (default: {max_tokens or 'the rest of the context'})",
+    )
+    add("--temperature", "--temp", type=float, metavar="T", help="divides the logits")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="keep the fewest tokens that add up to P")
+    add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
+    add("--repetition-penalty", type=float, metavar="X", help="divides the logits of seen tokens")
+    add("--presence-penalty", type=float, metavar="X", help="comes off the answer's tokens, once")
+    add("--frequency-penalty", type=float, metavar="X", help="likewise, for each use")
+    add("--logit-bias", action="append", type=_assignment, metavar="ID=X", help="add X to a logit")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--ignore-eos", action="store_true", help="go on past end tokens")
+    add("--logprobs", type=int, metavar="N", help="report each token's, and the N likeliest")
+    add("--split-reasoning", action="store_true", help="show reasoning on stderr, not stdout")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--json-schema", metavar="JSON|FILE", help="answer with JSON that fits this schema")
+    add("--regex", metavar="PATTERN", help="answer with text that matches this")
+    add("--grammar", metavar="TEXT|FILE", help="answer in this Lark or GBNF grammar")
+
+
+def add_tool_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("tools").add_argument
+    add("--tools", metavar="JSON|FILE", help="a list in OpenAI's form; calls are printed as JSON")
+    add("--tool-choice", metavar="WHICH", help="auto, none, required, or a tool's name")
+
+
+def from_flags(arguments: Namespace) -> Settings:
+    """Checked now, so that a slip costs no download."""
+    given = {
+        name: value for name, value in vars(arguments).items() if name in Options.__annotations__
+    }
+    settings = {name: v for name, v in given.items() if v is not None or name == "max_tokens"}
+    for name in settings.keys() & {"template", "logit_bias"}:
+        settings[name] = dict(settings[name])
+    for name in settings.keys() & {"json_schema", "tools"}:
+        text = settings[name]
+        text = text if text.lstrip().startswith(("{", "[")) else _read(text)
+        try:
+            settings[name] = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InvalidValueError(f"--{name.replace('_', '-')} is not JSON: {error}") from None
+    if "grammar" in settings and not any(sign in settings["grammar"] for sign in ("start:", "::=")):
+        settings["grammar"] = _read(settings["grammar"])
+    sampling_of(settings)
+    checked_stops(settings.get("stop"))
+    answer_source(settings)
+    return settings
+
+
+@contextmanager
+def for_model(
+    model: Model, arguments: Namespace, settings: Settings, warm: bool = False
+) -> Iterator[Settings]:
+    """`settings` over the model's own if those were asked for, and with a draft model loaded."""
+    if arguments.model_defaults:
+        if not model.recommended:
+            warn(f"the files of {model.name} suggest no sampling settings")
+        settings = model.recommended | settings
+    with ExitStack() as stack:
+        if (source := settings.get("speculate", "lookup")) != "lookup":
+            draft = load(source, model.device, context=model.context, progress=True, warm=warm)
+            settings = settings | {"speculate": stack.enter_context(draft)}
+        yield settings
+
+
+def _read(name: str) -> str:
+    with file_errors("read", path := Path(name).expanduser()):
+        return path.read_text("utf-8-sig", "replace")
+
+
+def _assignment(text: str) -> tuple[str, object]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise ArgumentTypeError(f"expected a name, = and a value, not {text!r}")
+    spellings = {"True": "true", "False": "false", "None": "null", "-inf": "-Infinity"}
+    try:
+        return name, json.loads(spellings.get(value, value))
+    except ValueError:
+        return name, value
