@@ -84,12 +84,12 @@ def test_temporaries_share_memory(device, normal):
     x, batch = normal(64, 256), trueno.GpuCommandBatch(device)
     value = batch.upload(x)
     for _ in range(20):
-        value = batch.transpose(value)
+        value = batch.log_softmax(value)
     gc.collect()
     before = device.stats.bytes_in_use
     batch.execute_sync([value])
     assert device.stats.bytes_in_use - before == 4 * x.nbytes
-    assert np.array_equal(batch.read_sync(value), x)
+    assert_close(batch.read_sync(value), oracles.log_softmax(x))
 
 
 def test_an_empty_batch_executes(device):

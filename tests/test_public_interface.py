@@ -15,9 +15,9 @@ from trueno.llm.engine.scheduler import ModelStats
 from trueno.llm.model import Options
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.runtime.device import DeviceStats
+from trueno.runtime.dispatch import RecordingDispatch
 from trueno.runtime.driver import DeviceInfo
 from trueno.runtime.profile import KernelTime, Profile
-from trueno.runtime.recorder import RecordingDispatch
 
 # Users meet these without naming them, and construct none of them.
 RETURNED = [

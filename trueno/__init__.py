@@ -8,7 +8,7 @@ from trueno._version import __version__
 from trueno.backends.selection import adopt_device, list_devices, open_device
 from trueno.batch import BufferId, GpuCommandBatch
 from trueno.core.config import Config
-from trueno.core.errors import TruenoError
+from trueno.core.errors import QueueFullError, TruenoError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.custom import CustomOp, Kernel
 from trueno.graph.dispatch import KernelDispatch, execute_graph
@@ -19,7 +19,8 @@ from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
 from trueno.runtime.kv_cache import KvCache
 from trueno.runtime.pipelines import PipelineCache
-from trueno.runtime.program import GraphExecResult, Program
+from trueno.runtime.plan import GraphExecResult
+from trueno.runtime.program import Program
 
 __all__ = [
     "Buffer",
@@ -37,6 +38,7 @@ __all__ = [
     "PipelineCache",
     "Program",
     "QuantizedArray",
+    "QueueFullError",
     "TensorNode",
     "TensorOp",
     "TruenoError",

@@ -10,12 +10,14 @@ import trueno
 from tests.support import targets
 from tests.support.tools import TINY_SCALE
 from trueno import bench
+from trueno.batch import plan_of_batch
 from trueno.bench import chart, kernels, models, timing
 from trueno.bench.plan import ModelFile, Plan
 from trueno.bench.report import Engine, Figure, Report, Skipped, rounded
 from trueno.check.plain_read import PATTERNS
 from trueno.check.random_batch import RandomBatch
 from trueno.llm.synthetic import write_random_model
+from trueno.runtime.buffer import memory_of
 
 
 @pytest.fixture(scope="module")
@@ -72,14 +74,16 @@ def test_a_rate_is_the_bytes_of_a_whole_rotation_over_its_time(gpu, monkeypatch)
 
     def one_second(batch, outputs, samples):
         batch.execute_sync(outputs)
-        submits.append(batch._program._launches)
+        submits.append(plan_of_batch(batch).launches)
         return 1.0
 
     monkeypatch.setattr(kernels, "replay_seconds", one_second)
     read, gemv = kernels.measure(gpu, Plan(TINY_SCALE, ["gemv"]))
     weights = [x.buffers["w0"] for x in submits[-1] if x.kernel.name == "gemv"]
     matrix_bytes = 256 * 144
-    assert len({id(w._memory.handle) for w in weights}) * matrix_bytes >= TINY_SCALE.rotation_bytes
+    assert (
+        len({id(memory_of(w).handle) for w in weights}) * matrix_bytes >= TINY_SCALE.rotation_bytes
+    )
     assert read.value == pytest.approx(TINY_SCALE.rotation_bytes * TINY_SCALE.passes / 1e9)
     assert gemv.value == pytest.approx(len(weights) * matrix_bytes / 1e9)
     assert gemv.ratio == pytest.approx(gemv.value / read.value)

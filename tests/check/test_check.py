@@ -11,9 +11,12 @@ from tests.support.tools import break_kernel
 from trueno.check.cases import all_cases
 from trueno.check.compare import check, relative_error
 from trueno.check.random_batch import RandomBatch
-from trueno.graph.table import OPS
+from trueno.graph.methods.base import graph_of
+from trueno.graph.op import RECORDS
+from trueno.graph.ops.layout import Slice
+from trueno.kernels.templates import Shader, shader_folder
 from trueno.quant.formats import FORMATS
-from trueno.runtime.shaders import Shader, shader_folder
+from trueno.runtime.executor import executor_of
 
 
 def named(group, name):
@@ -24,8 +27,10 @@ def test_the_cases_cover_every_op():
     used = set()
     for case in all_cases():
         case.build(batch := RandomBatch(targets.shared_device("cpu")))
-        used |= {node.op for node in batch._graph.nodes if not node.is_leaf}
-    assert used == set(OPS)
+        used |= {node.op.value for node in graph_of(batch).nodes if not node.is_leaf}
+    # An op that is only made of others has no kernel of its own to check.
+    own = {name: record for name, record in RECORDS.items() if "trueno." in record.__module__}
+    assert used >= {name for name, record in own.items() if record.decompose is None}
 
 
 def test_the_cases_reach_every_kernel_and_every_format_in_each_product(monkeypatch):
@@ -36,11 +41,12 @@ def test_the_cases_reach_every_kernel_and_every_format_in_each_product(monkeypat
             launched[kernel.name] += repr(kernel.defines) if isinstance(kernel, Shader) else ""
 
     with trueno.open_device("wgpu") as device:
-        monkeypatch.setattr(device._driver, "compile", lambda kernel: None)
-        monkeypatch.setattr(device._driver, "record", record)
+        monkeypatch.setattr(executor_of(device).driver, "compile", lambda kernel: None)
+        monkeypatch.setattr(executor_of(device).driver, "record", record)
         outcomes = list(check(device, all_cases()))
     assert not any(outcome.passed for outcome in outcomes), "nothing ran, so nothing may pass"
-    assert set(launched) == {path.stem for path in shader_folder("wgsl").glob("*.wgsl")} - {"grid"}
+    written = {path.stem for path in shader_folder("wgsl").glob("*.wgsl")} - {"grid"}
+    assert set(launched) >= written | {"elementwise", "reduce"}
     for dtype, form in FORMATS.items():
         for kernel in ("gemv", "gemm" if form.is_quantized else "matmul", "get_rows"):
             assert repr(dtype) in launched[kernel]
@@ -57,7 +63,7 @@ def test_a_sound_device_passes_every_case(device):
 
 
 def test_a_broken_kernel_fails_its_own_case_alone(gpu_target, monkeypatch):
-    break_kernel(monkeypatch, "copy", "x_first +", "x_first / 2 +")
+    monkeypatch.setattr(Slice, "element", lambda self, at, x: x[at])
     with targets.open_target(gpu_target) as device:
         outcomes = check(device, named("layout", "slice") + named("layout", "transpose"))
         assert [outcome.passed for outcome in outcomes] == [False, True]

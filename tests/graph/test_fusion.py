@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 import trueno
 from tests.support import oracles, targets
 from tests.support.guards import assert_close, compute
-from trueno.graph.fusion import fuse, prune
-from trueno.graph.memory import share_memory
+from trueno.graph.methods.base import graph_of
+from trueno.graph.passes import optimize
+from trueno.graph.passes.memory import share_memory
 from trueno.quant.random import random_weights
 
 WIDTH = 32
@@ -80,12 +81,13 @@ def test_fused_and_unfused_graphs_agree_on_many_more(gpu_target, seed):
 def test_fusion_keeps_every_value_ahead_of_its_readers(seed):
     batch = trueno.GpuCommandBatch(targets.shared_device("cpu"))
     outputs = random_graph(batch, np.random.default_rng(seed), 2, 20)
-    steps = fuse(prune(batch._graph.nodes, outputs), outputs, lambda op: True)
+    named = {str(number): int(output) for number, output in enumerate(outputs)}
+    steps, outputs, _ = optimize(graph_of(batch).nodes, named, lambda node: True, lambda op: True)
     ready = {node.index for node in steps if node.is_leaf}
     for node in steps:
         assert ready >= set(node.reads)
         ready |= set(node.fused.results) if node.fused else {node.index}
-    assert ready >= set(outputs)
+    assert ready >= set(outputs.values())
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 20])

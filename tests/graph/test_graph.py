@@ -8,7 +8,6 @@ import trueno
 from tests.support import oracles
 from tests.support.guards import assert_close
 from trueno import OpParams, TensorOp
-from trueno.graph.table import OPS
 
 
 class Count(trueno.KernelDispatch):
@@ -125,12 +124,38 @@ def test_op_methods_rest_on_add_leaf_and_add_op(device):
     assert device.compile(g).run_sync({"x": [1, 2]}).outputs["y"].tolist() == [3, 6]
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_a_method_that_is_not_overridden_names_the_op(op):
-    node = trueno.TensorNode(0, op, ())
-    method = getattr(trueno.KernelDispatch(), f"dispatch_{OPS[op].method}")
-    with pytest.raises(NotImplementedError, match=op.name):
-        method(node, None, *[None] * OPS[op].inputs[0])
+#: The manual's table, by the method that each op goes to.
+METHODS = {
+    "add": lambda g, x: x + x,
+    "mul": lambda g, x: x * x,
+    "silu": lambda g, x: x.silu(),
+    "unary": lambda g, x: np.log(x),
+    "binary": lambda g, x: x - x,
+    "reduce": lambda g, x: x.argmax(0),
+    "softmax": lambda g, x: x.log_softmax(),
+    "rms_norm": lambda g, x: x.rms_norm(g.constant([1, 1])),
+    "layer_norm": lambda g, x: x.layer_norm(*[g.constant([1, 1])] * 2),
+    "matmul": lambda g, x: x @ x,
+    "mul_mat": lambda g, x: x.mul_mat(x),
+    "get_rows": lambda g, x: x.get_rows(g.constant([0], "i32")),
+    "rope": lambda g, x: x.rope(g.constant([0, 1], "i32")),
+    "attention": lambda g, x: x.attention(x, x),
+    "copy": lambda g, x: g.copy(x),
+    "reshape": lambda g, x: x.reshape(4),
+    "layout": lambda g, x: x.T,
+    "op": lambda g, x: np.where(g.constant([True, False], "bool"), x, x),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_op_goes_to_its_method_and_is_named_if_that_is_not_overridden(method):
+    g, seen = trueno.ComputeGraph(), []
+    node = g.nodes[METHODS[method](g, g.input("x", (2, 2)))]
+    only = {f"dispatch_{method}": lambda self, node, *values: seen.append(node)}
+    assert trueno.execute_graph(g, type("Only", (trueno.KernelDispatch,), only)()) == 1
+    assert seen == [node]
+    with pytest.raises(NotImplementedError, match=f"cannot run {node.op.name} "):
+        trueno.execute_graph(g, trueno.KernelDispatch())
 
 
 def test_a_dispatcher_can_compute_on_the_host():

@@ -5,6 +5,9 @@ import pytest
 
 import trueno
 from tests.support.targets import is_simulated
+from trueno.batch import plan_of_batch
+from trueno.runtime.buffer import pieces_of
+from trueno.runtime.executor import executor_of
 
 _GUARD_BYTES = 256
 _NAN = np.uint32(0x7FC0BEEF)
@@ -16,13 +19,15 @@ def compute(device, build, fused=False):
     Every new allocation starts as NaN and is longer than asked for. A result that is not written
     shows as NaN, and a write past its end fails here. An index below 0 wraps and lands there too.
     """
-    driver = device._driver
+    driver = executor_of(device).driver
     # The simulator checks every access itself, and a margin would only blunt that.
     margin = 0 if is_simulated(device) else _GUARD_BYTES
     allocate, sizes = driver.allocate, {}
 
     def guarded(nbytes, zeroed):
-        words = np.full(min(nbytes + margin, device._driver.limits.binding_bytes) // 4, _NAN)
+        words = np.full(
+            min(nbytes + margin, executor_of(device).driver.limits.binding_bytes) // 4, _NAN
+        )
         words[: nbytes // 4 * zeroed] = 0
         handle = allocate(words.nbytes, zeroed)
         driver.write(handle, words.view(np.uint8))
@@ -36,11 +41,13 @@ def compute(device, build, fused=False):
         results = built if isinstance(built, list) else [built]
         batch.execute_sync(results if fused else None)
 
-    for buffer in batch._program._outputs.values():
-        for piece in buffer._pieces:
+    for buffer in plan_of_batch(batch).outputs.values():
+        for piece in pieces_of(buffer):
             if size := sizes.get(id(piece.handle)):
                 reads = [(piece.handle, size)]
-                (raw,) = device._worker.call(lambda reads=reads: driver.submit(reads=reads)())
+                (raw,) = executor_of(device).worker.call(
+                    lambda reads=reads: driver.submit(reads=reads)()
+                )
                 assert (raw[piece.nbytes :].view(np.uint32) == _NAN).all(), "wrote past the end"
     values = [batch.read_sync(result) for result in results]
     return values if isinstance(built, list) else values[0]

@@ -1,5 +1,5 @@
 from trueno.bench.plan import Scale
-from trueno.runtime.shaders import Shader
+from trueno.kernels.templates import Shader
 from trueno.tune.workloads import Sizes
 
 TINY_SIZES = Sizes(width=256, ffn_width=512, vocabulary=1024, context=2048, layers=2)

@@ -9,12 +9,15 @@ import pytest
 
 import trueno
 from tests.support.tools import TINY_SIZES, break_kernel
+from trueno.batch import forget_plan, plan_of_batch
 from trueno.check.cases import all_cases
 from trueno.check.compare import tiled
 from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import DeviceError, UnsupportedError
 from trueno.kernels import tiles
 from trueno.runtime.driver import DeviceInfo
+from trueno.runtime.executor import executor_of
+from trueno.runtime.program import plan_of
 from trueno.tune import search as tune
 from trueno.tune.search import Tuner, beats, device_seconds
 from trueno.tune.workloads import Sizes, workload_for
@@ -37,7 +40,7 @@ def fresh():
 
 
 def favouring_the_choice(program):
-    return 1 / sum(1 + (launch.kernel.name == "quantize") for launch in program._launches)
+    return 1 / sum(1 + (launch.kernel.name == "quantize") for launch in plan_of(program).launches)
 
 
 def tuned(device, clock=favouring_the_choice):
@@ -99,7 +102,7 @@ def test_a_damaged_file_means_the_defaults(fresh, damage):
 
 def test_tiles_do_not_outlive_the_driver(fresh, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(fresh._driver, "info", replace(fresh.info, driver="older"))
+        earlier.setattr(executor_of(fresh).driver, "info", replace(fresh.info, driver="older"))
         tiles.store_tiles(fresh, replace(tiles.default_tiles(fresh), inline_tokens=0))
         assert tiles.tiles_of(fresh).inline_tokens == 0
     assert tiles_of_a_new_device() == tiles.default_tiles(fresh)
@@ -128,11 +131,13 @@ def test_every_default_is_a_choice_or_stored_files_would_be_refused(gpu):
 def test_each_parameter_is_timed_on_work_that_it_changes(fresh, monkeypatch, parameter):
     recorded = []
     batch = RandomBatch(fresh)
-    monkeypatch.setattr(fresh._driver, "compile", lambda kernel: None)
-    monkeypatch.setattr(fresh._driver, "record", lambda launches, _: recorded.append(launches))
+    monkeypatch.setattr(executor_of(fresh).driver, "compile", lambda kernel: None)
+    monkeypatch.setattr(
+        executor_of(fresh).driver, "record", lambda launches, _: recorded.append(launches)
+    )
     outputs = workload_for(parameter).build(batch, Sizes(vocabulary=1024, layers=1))
     for value in (min(tiles.CHOICES[parameter]), max(tiles.CHOICES[parameter])):
-        batch._program = None
+        forget_plan(batch)
         with tiled(fresh, tiles.Tiles(**{parameter: value})):
             batch.execute_sync(outputs)
     least, most = ([(x.kernel, x.grid) for x in launches] for launches in recorded[-2:])
@@ -142,12 +147,12 @@ def test_each_parameter_is_timed_on_work_that_it_changes(fresh, monkeypatch, par
 def test_the_clock_is_the_devices_own_and_the_hosts_without_timestamps(fresh, monkeypatch):
     batch = RandomBatch(fresh)
     batch.execute_sync([batch.relu(batch.normal(4096))])
-    monkeypatch.setattr(fresh._driver, "time", lambda recording: [1234.5])
-    assert device_seconds(batch._program) == 1234.5
+    monkeypatch.setattr(executor_of(fresh).driver, "time", lambda recording: [1234.5])
+    assert device_seconds(trueno.Program(plan_of_batch(batch))) == 1234.5
 
     def refuse(recording):
         raise UnsupportedError("no timestamps")
 
-    monkeypatch.setattr(fresh._driver, "time", refuse)
+    monkeypatch.setattr(executor_of(fresh).driver, "time", refuse)
     start = time.perf_counter()
-    assert 0 < device_seconds(batch._program) <= time.perf_counter() - start
+    assert 0 < device_seconds(trueno.Program(plan_of_batch(batch))) <= time.perf_counter() - start

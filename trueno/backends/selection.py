@@ -11,6 +11,7 @@ from trueno.core.config import Config, resolve_config
 from trueno.core.errors import DeviceError, InvalidTypeError, TruenoError
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
+from trueno.runtime.executor import executor_of
 
 _BACKENDS = ("cuda", "wgpu", "cpu")
 _default_devices: dict[Config, Device] = {}
@@ -80,7 +81,10 @@ def given_or_default(device: Device | None) -> Device:
     if device is None:
         config = resolve_config()
         with _default_lock:
-            if config not in _default_devices or _default_devices[config]._worker.is_stopped:
+            if (
+                config not in _default_devices
+                or executor_of(_default_devices[config]).worker.is_stopped
+            ):
                 _default_devices[config] = open_device(config)
             return _default_devices[config]
     if not isinstance(device, Device):

@@ -11,6 +11,7 @@ from trueno.check.plain_read import PATTERNS
 from trueno.check.random_batch import RandomBatch, clones
 from trueno.quant.formats import FORMATS
 from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
 from trueno.runtime.memory import ceil_div
 
 SECTIONS = ("bandwidth", "gemv", "gemm")
@@ -56,7 +57,7 @@ def _figures(device: Device, plan: Plan) -> Iterator[Figure]:
 
 def _read_rate(device: Device, scale: Scale) -> float:
     """Bytes a second, in the pattern that suits the device best."""
-    nbytes = min(_READ_BYTES, scale.rotation_bytes, device._driver.limits.binding_bytes)
+    nbytes = min(_READ_BYTES, scale.rotation_bytes, executor_of(device).driver.limits.binding_bytes)
     # Random, since a GPU may compress memory that is uniform.
     words = np.random.default_rng(0).integers(2**31, size=nbytes // 4, dtype=np.int32)
     buffers = clones(device.upload(words, "i32"), scale.rotation_bytes // nbytes) * scale.passes

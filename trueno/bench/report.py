@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 
 from trueno.check.environment import describe_device, describe_host
 from trueno.core.errors import TruenoError
+from trueno.core.tables import aligned
 from trueno.runtime.device import Device
-from trueno.runtime.tables import aligned
 
 _FORMAT_VERSION = 1
 

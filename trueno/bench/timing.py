@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from trueno.batch import BufferId, GpuCommandBatch
+from trueno.batch import BufferId, GpuCommandBatch, plan_of_batch
 from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
 
 #: Starts work on a device, and returns the call that waits for it.
 Start = Callable[[], Callable[[], object]]
@@ -44,9 +45,11 @@ def steady_seconds(start: Start, samples: int) -> float:
 def replay_seconds(batch: GpuCommandBatch, outputs: Sequence[BufferId], samples: int) -> float:
     """`steady_seconds` of a batch. Nothing is uploaded or read back."""
     batch.execute_sync(outputs)
-    program = batch._program
-    assert program is not None
-    return batch.device._worker.call(steady_seconds, lambda: program._start({}, ()), samples)
+    plan = plan_of_batch(batch)
+    assert plan is not None
+    return executor_of(batch.device).worker.call(
+        steady_seconds, lambda: plan.start({}, ()), samples
+    )
 
 
 @contextmanager
@@ -55,7 +58,7 @@ def timed_waits(device: Device) -> Iterator[list[tuple[float, float]]]:
 
     The time between them is then the host's.
     """
-    driver, waits = device._driver, list[tuple[float, float]]()
+    driver, waits = executor_of(device).driver, list[tuple[float, float]]()
     submit = driver.submit
 
     def submit_and_wait(*arguments: Any, **keywords: Any) -> Callable[[], Any]:

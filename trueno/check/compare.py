@@ -61,7 +61,7 @@ def evaluate(device: Device, build: Build) -> list[NDArray[Any]]:
 
 def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
     """The worst difference, relative to the value's size plus the typical one. NaN is infinite."""
-    if expected.dtype.kind == "i":
+    if expected.dtype.kind != "f":
         return 0.0 if np.array_equal(found, expected) else math.inf
     wide = expected.astype(np.float64)
     worst = float((np.abs(found - wide) / (np.abs(wide) + np.sqrt(np.mean(wide**2)))).max())

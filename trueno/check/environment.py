@@ -8,9 +8,10 @@ from importlib import metadata
 from typing import Any
 
 from trueno._version import __version__
+from trueno.kernels.templates import kernel_version
 from trueno.kernels.tiles import tiles_of
 from trueno.runtime.device import Device
-from trueno.runtime.shaders import kernel_version
+from trueno.runtime.executor import executor_of
 
 _PACKAGES = ("numpy", "gguf", "wgpu", "cupy-cuda12x", "cupy-cuda13x")
 
@@ -30,7 +31,7 @@ def describe_device(device: Device) -> dict[str, str]:
     return {
         "device": str(device.info),
         "driver": device.info.driver,
-        "kernels": kernel_version(device._driver.language),
+        "kernels": kernel_version(executor_of(device).driver.language),
         "config": settings(device.config),
         "tiles": settings(tiles_of(device)),
     }

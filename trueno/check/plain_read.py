@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.graph.custom import CustomOp
+from trueno.kernels.templates import Shader
 from trueno.runtime.device import Device
-from trueno.runtime.shaders import Shader
+from trueno.runtime.executor import executor_of
 
 
 class Pattern(NamedTuple):
@@ -22,7 +23,7 @@ class Pattern(NamedTuple):
     def op(self, device: Device) -> CustomOp:
         """Each thread's sum of its words. Their count must fill whole workgroups."""
         sources: dict[str, Any] = {"numpy": self._sums}
-        if (language := device._driver.language) not in sources:
+        if (language := executor_of(device).driver.language) not in sources:
             defines = {"ADJACENT": self.adjacent, "LOADS": self.loads, "STREAMS": self.streams}
             shader = Shader.of("read_all", self.threads, **defines)
             sources[language] = shader.source(language)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from trueno.core.errors import InvalidValueError
-from trueno.graph.node import NodeId, Resident
+from trueno.graph.value import Resident, Value
 
 #: Tokens in a page. Sixteen 16-byte pieces of a key make one coalesced 256-byte run.
 PAGE_TOKENS = 16
@@ -55,6 +55,6 @@ class CacheView:
 
     keys: Resident
     values: Resident
-    positions: NodeId
-    pages: NodeId | Resident
+    positions: Value
+    pages: Value | Resident
     settings: CacheSettings

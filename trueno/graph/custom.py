@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError
-from trueno.graph.node import whole_number
+from trueno.core.numbers import whole_number
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,16 +30,13 @@ class Kernel:
             raise InvalidTypeError(f"{self.name}: wgsl and cuda take source text")
         if not (self.numpy is None or callable(self.numpy)):
             raise InvalidTypeError(f"{self.name}: numpy takes a function")
-        if not self._languages():
+        if not _languages(self):
             raise InvalidValueError(f"{self.name}: give at least one of wgsl, cuda and numpy")
         if not 1 <= whole_number("threads", self.threads) <= 1024:
             raise InvalidValueError(f"{self.name}: threads is {self.threads}, not 1 to 1024")
 
-    def _languages(self) -> list[str]:
-        return [name for name in ("wgsl", "cuda", "numpy") if getattr(self, name)]
-
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r}, {' + '.join(self._languages())})"
+        return f"{type(self).__name__}({self.name!r}, {' + '.join(_languages(self))})"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -62,5 +60,9 @@ class CustomOp(Kernel):
             raise InvalidValueError(f"{self.name}: inputs {names} must differ, and not be 'out'")
         if not callable(self.shape):
             raise InvalidTypeError(f"{self.name}: shape takes a function of the inputs' shapes")
-        if self.dtype not in ("f32", "i32"):
-            raise InvalidValueError(f"{self.name}: dtype is {self.dtype!r}, not 'f32' or 'i32'")
+        if self.dtype not in DTYPES:
+            raise InvalidValueError(f"{self.name}: dtype is {self.dtype!r}, not in {list(DTYPES)}")
+
+
+def _languages(kernel: Kernel) -> list[str]:
+    return [name for name in ("wgsl", "cuda", "numpy") if getattr(kernel, name)]

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.graph.builder import ComputeGraph
-from trueno.graph.node import TensorNode, TensorOp
-from trueno.graph.table import OPS
-from trueno.quant.tensor import PLAIN_TYPES, HostTensor, host_tensor
+from trueno.graph.methods.base import graph_of
+from trueno.graph.node import TensorNode, TensorOp, runs
+from trueno.graph.op import RECORDS, Op
+from trueno.graph.passes.decompose import decompose
+from trueno.quant.tensor import HostTensor, host_tensor
 
 
 class KernelDispatch:
@@ -23,7 +26,13 @@ class KernelDispatch:
         """What stands for the value of `node`. It is asked once for each node."""
         if node.value is not None:
             return node.value
-        return np.zeros(node.shape, PLAIN_TYPES.get(node.dtype, np.float32))
+        return np.zeros(node.shape, DTYPES.get(node.dtype, DTYPES["f32"]).numpy)
+
+    def supports(self, node: TensorNode) -> bool:
+        """Whether to dispatch this node. If not, it is replaced by the ops that it is made of."""
+        return method_name(node.op) != "dispatch_op" or (
+            type(self).dispatch_op is not KernelDispatch.dispatch_op
+        )
 
     def supports_fusion(self, op: TensorOp) -> bool:
         """Whether nodes of this op may be merged with others, and arrive with `node.fused`."""
@@ -54,11 +63,11 @@ class KernelDispatch:
         raise self._missing(node)
 
     def dispatch_binary(self, node: TensorNode, out: Any, a: Any, b: Any, /) -> None:
-        """SUB, DIV and SWIGLU."""
+        """Every elementwise op of two inputs but ADD and MUL."""
         raise self._missing(node)
 
     def dispatch_reduce(self, node: TensorNode, out: Any, *inputs: Any) -> None:
-        """DOT, SUM, MEAN, MAX, MIN and ARGMAX."""
+        """DOT, SUM, MEAN, MAX, MIN, ARGMAX and the other reductions."""
         raise self._missing(node)
 
     def dispatch_softmax(self, node: TensorNode, out: Any, x: Any, /) -> None:
@@ -87,11 +96,16 @@ class KernelDispatch:
         raise self._missing(node)
 
     def dispatch_layout(self, node: TensorNode, out: Any, *inputs: Any) -> None:
-        """TRANSPOSE, SLICE and CONCAT."""
+        """TRANSPOSE, SLICE, CONCAT and broadcasts."""
         raise self._missing(node)
 
     def dispatch_custom(self, node: TensorNode, out: Any, *inputs: Any) -> None:
         """A `CustomOp`, which is `node.params.custom`."""
+        raise self._missing(node)
+
+    def dispatch_op(self, node: TensorNode, out: Any, *inputs: Any) -> None:
+        """Any other op, whose attributes are in `node.operation`. If it has several results, `out`
+        is a tuple."""
         raise self._missing(node)
 
     def _missing(self, node: TensorNode) -> UnsupportedError:
@@ -105,15 +119,16 @@ class KernelDispatch:
 
 
 def method_name(op: TensorOp) -> str:
-    return f"dispatch_{OPS[op].method}"
+    return f"dispatch_{RECORDS.get(op.value, Op).method}"
 
 
 def walk(steps: Iterable[TensorNode], dispatcher: KernelDispatch, values: Mapping[int, Any]) -> int:
     """Dispatch the ops among `steps`, in order, and count them."""
-    ops = [node for node in steps if not node.is_leaf]
+    ops = [node for node in steps if runs(node)]
     for node in ops:
         method = getattr(dispatcher, method_name(node.op))
-        method(node, values[node.index], *(values[index] for index in node.inputs))
+        outs = tuple(values[index] for index in (node.index, *node.further_results))
+        method(node, outs if len(outs) > 1 else outs[0], *(values[i] for i in node.inputs))
     return len(ops)
 
 
@@ -134,10 +149,11 @@ def execute_graph(
     """
     if not isinstance(graph, ComputeGraph) or not isinstance(dispatcher, KernelDispatch):
         raise InvalidTypeError("execute_graph takes a ComputeGraph and a KernelDispatch instance")
-    values = {node.index: dispatcher.storage(node) for node in graph.nodes}
+    leaves = graph_of(graph).inputs
+    steps = decompose(graph.nodes, graph.nodes, {}, dispatcher.supports).nodes
+    values = {node.index: dispatcher.storage(node) for node in steps}
     for name, data in (inputs or {}).items():
-        if name not in graph._inputs:
-            raise InvalidValueError(f"unknown input {name!r}; the graph has {list(graph._inputs)}")
-        node = graph.nodes[graph._inputs[name]]
-        values[node.index] = fitted(f"input {name!r}", node, data)
-    return walk(graph.nodes, dispatcher, values)
+        if name not in leaves:
+            raise InvalidValueError(f"unknown input {name!r}; the graph has {list(leaves)}")
+        values[leaves[name]] = fitted(f"input {name!r}", graph.nodes[leaves[name]], data)
+    return walk(steps, dispatcher, values)

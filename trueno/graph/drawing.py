@@ -25,8 +25,12 @@ class Drawing(str):
             lines.append(f'n{producer.get(index, index)} --> out{number}[/"{_escape(name)}"/]')
         return cls("\n    ".join(lines))
 
-    def _repr_markdown_(self) -> str:
+    @property
+    def markdown(self) -> str:
         return f"```mermaid\n{self}\n```"
+
+    def _repr_markdown_(self) -> str:
+        return self.markdown
 
 
 def _escape(text: str) -> str:

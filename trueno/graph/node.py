@@ -1,24 +1,24 @@
 """What a graph is made of."""
 
 import math
-import numbers
-import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Self
+from functools import cache
+from typing import Any, Protocol
 
-from trueno.core.errors import InvalidTypeError
+from trueno.core.numbers import check_fields
+from trueno.core.numbers import whole_number as whole_number
+from trueno.graph.custom import CustomOp
+from trueno.graph.op import RECORDS, FurtherResult, Op
+from trueno.graph.value import Resident as Resident
 from trueno.quant.host import Shape
 from trueno.quant.tensor import HostTensor
 
-if TYPE_CHECKING:
-    from trueno.graph.cache import CacheSettings
-    from trueno.graph.custom import CustomOp
-    from trueno.graph.fused import Fused
-
 
 class TensorOp(Enum):
+    """Which op a node is. An op that is not listed goes by its name, as `TensorOp("where")`."""
+
     NONE = "none"
     RELU = "relu"
     LEAKY_RELU = "leaky_relu"
@@ -59,6 +59,17 @@ class TensorOp(Enum):
     COPY = "copy"
     CUSTOM = "custom"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "TensorOp | None":
+        return _unlisted(value) if value in RECORDS or value == FurtherResult.name else None
+
+
+@cache
+def _unlisted(name: str) -> TensorOp:
+    member = object.__new__(TensorOp)
+    member._name_, member._value_ = name.upper(), name
+    return member
+
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class OpParams:
@@ -81,46 +92,43 @@ class OpParams:
     causal: bool = True
     theta: float = 10000.0
     style: str = "normal"
-    cache: "CacheSettings | None" = None
-    custom: "CustomOp | None" = None
+    cache: Any = None
+    custom: CustomOp | None = None
     scalars: Mapping[str, int | float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for name, kind in _PARAM_TYPES.items():
-            value = getattr(self, name)
-            if kind is float:
-                object.__setattr__(self, name, real_number(name, value))
-            elif kind is int or (kind == int | None and value is not None):
-                object.__setattr__(self, name, whole_number(name, value))
+        check_fields(self)
 
     def __repr__(self) -> str:
-        defaults = vars(OpParams())
-        changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != defaults[k])
+        changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != vars(_NO_PARAMS)[k])
         return f"OpParams({', '.join(changed)})"
 
 
-_PARAM_TYPES: dict[str, object] = {each.name: each.type for each in fields(OpParams)}
+_NO_PARAMS = OpParams()
 
 
-def real_number(name: str, value: Any) -> float:
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value = value.item()
-    if not isinstance(value, numbers.Real) or isinstance(value, NodeId):
-        raise InvalidTypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
+def operation_from(op: TensorOp, params: OpParams) -> Op:
+    """`op`, with those of `params` that its record has attributes for."""
+    record = RECORDS[op.value]
+    fields = vars(record)["__dataclass_fields__"]
+    return record(**{name: value for name, value in vars(params).items() if name in fields})
 
 
-def whole_number(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, NodeId):
-        raise InvalidTypeError(f"{name} must be a whole number, not {value!r}")
-    return operator.index(value)
+def _params_of(operation: Op) -> OpParams:
+    listed = operation.name.upper() in TensorOp.__members__ or operation.method != "op"
+    shared = {k: v for k, v in vars(operation).items() if listed and k in vars(_NO_PARAMS)}
+    return OpParams(**shared) if shared else _NO_PARAMS
 
 
-class Resident:
-    """A tensor that already lives on a device. A graph needs only its shape and type."""
+class Fused(Protocol):
+    """What fusion attaches to a node. Every number is the index of a node."""
 
-    shape: Shape
-    dtype: str
+    @property
+    def operands(self) -> tuple[int, ...]: ...
+    @property
+    def results(self) -> tuple[int, ...]: ...
+    @property
+    def label(self) -> str: ...
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -132,10 +140,14 @@ class TensorNode:
     shape: Shape
     dtype: str = "f32"
     inputs: tuple[int, ...] = ()
-    params: OpParams = field(default_factory=OpParams)
+    params: OpParams = field(default_factory=lambda: _NO_PARAMS)
     name: str | None = None
     value: HostTensor | Resident | None = None
-    fused: "Fused | None" = None
+    fused: Fused | None = None
+    #: The op's record, whose fields are its attributes. None for a leaf.
+    operation: Any = None
+    #: The nodes that stand for the op's results after the first.
+    further_results: tuple[int, ...] = ()
 
     @property
     def is_leaf(self) -> bool:
@@ -150,9 +162,8 @@ class TensorNode:
         """What to call the node in a message or a drawing."""
         if self.is_leaf:
             return self.name or ("input" if self.value is None else "constant")
-        if self.fused:
-            return self.fused.label
-        return self.params.custom.name if self.params.custom else str(self.op.value)
+        source = self.fused or self.operation
+        return str(source.label if source else self.op.value)
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -161,27 +172,20 @@ class TensorNode:
 
     @property
     def has_side_effects(self) -> bool:
-        """Whether it writes to a KV cache, so that no pass may drop or move it."""
-        return self.params.cache is not None
+        """Whether it writes to an input, such as a KV cache, so that no pass may drop it."""
+        return bool(self.operation and self.operation.writes)
 
     def __repr__(self) -> str:
         operands = f"({', '.join(f'%{index}' for index in self.reads)})" if self.inputs else ""
         return f"%{self.index} = {self.label}{operands}: {self.dtype}{list(self.shape)}"
 
 
-class NodeId(int):
-    """The index of a node in `graph.nodes`, which remembers its graph, shape and type."""
+def doing(operation: Op) -> dict[str, Any]:
+    """The fields of a node that follow from its operation."""
+    op = TensorOp(operation.name)
+    return {"op": op, "operation": operation, "params": _params_of(operation)}
 
-    noun = "node ID"
-    shape: Shape
-    dtype: str
-    _owner: object
 
-    @classmethod
-    def _of(cls, node: TensorNode, owner: object) -> Self:
-        made = cls(node.index)
-        made.shape, made.dtype, made._owner = node.shape, node.dtype, owner
-        return made
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({int(self)}, {self.dtype}{list(self.shape)})"
+def runs(node: TensorNode) -> bool:
+    """Whether a dispatcher is called for it."""
+    return not (node.is_leaf or isinstance(node.operation, FurtherResult))

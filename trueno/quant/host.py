@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, TruenoError
 
 Shape = tuple[int, ...]
@@ -51,17 +52,19 @@ def _view(data: Any) -> NDArray[Any]:
 
 
 def as_float32(data: object, copy: bool = False) -> NDArray[np.float32]:
-    with np.errstate(over="ignore"):
-        return np.array(as_numbers(data), np.float32, order="C", copy=copy or None)
+    return as_dtype(data, "f32", copy)
 
 
-def as_int32(data: object) -> NDArray[np.int32]:
-    """A copy as int32, which refuses to round or wrap."""
-    array = as_numbers(data)
-    if array.dtype.kind == "f" and (fractional := array[array != np.trunc(array)]).size:
-        raise InvalidValueError(f"i32 holds whole numbers, but the data has {fractional[0]}")
-    if array.size and array.dtype != np.int32:
+def as_dtype(data: object, dtype: str, copy: bool = True) -> NDArray[Any]:
+    """`data` in one of `DTYPES`. Integers refuse to round or wrap."""
+    array, wanted = as_numbers(data), DTYPES[dtype].numpy
+    if issubclass(wanted, np.integer) and array.size and array.dtype != wanted:
+        if array.dtype.kind == "f" and (fractional := array[array != np.trunc(array)]).size:
+            raise InvalidValueError(
+                f"{dtype} holds whole numbers, but the data has {fractional[0]}"
+            )
         for extreme in (array.min().item(), array.max().item()):
-            if not -(2**31) <= extreme < 2**31:
-                raise OutOfRangeError(f"{extreme} is out of range for i32")
-    return np.array(array, np.int32, order="C")
+            if not np.iinfo(wanted).min <= extreme <= np.iinfo(wanted).max:
+                raise OutOfRangeError(f"{extreme} is out of range for {dtype}")
+    with np.errstate(over="ignore"):
+        return np.array(array, wanted, order="C", copy=copy or None)

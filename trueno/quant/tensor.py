@@ -2,19 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from trueno.core.dtypes import DTYPES, dtype_for
 from trueno.core.errors import InvalidValueError
 from trueno.quant.array import QuantizedArray
-from trueno.quant.host import as_float32, as_int32
+from trueno.quant.host import as_dtype, as_float32
 from trueno.quant.quantize import quantize
 
 HostTensor = NDArray[Any] | QuantizedArray
 
-#: The types that ops compute in. Every other type is a weight format.
-PLAIN_TYPES: dict[str, type[np.generic]] = {"f32": np.float32, "i32": np.int32}
-_DTYPES = (*PLAIN_TYPES, "f16", "bf16")
+_DTYPES = (*DTYPES, "f16", "bf16")
 
 
 def checked_dtype(dtype: str | None) -> str:
@@ -38,15 +36,13 @@ def host_tensor(data: object, dtype: str | None = None, copy: bool = True) -> Ho
             return as_float32(data.data.view("<f4").reshape(data.shape), copy)
         return QuantizedArray(data.data.copy(), data.dtype, data.shape) if copy else data
     dtype = checked_dtype(dtype)
-    if dtype == "i32":
-        return as_int32(data)
-    return as_float32(data, copy) if dtype == "f32" else quantize(data, dtype)
+    return as_dtype(data, dtype, copy) if dtype in DTYPES else quantize(data, dtype)
 
 
 def dtype_of(tensor: HostTensor) -> str:
     if isinstance(tensor, QuantizedArray):
         return tensor.dtype
-    return "i32" if tensor.dtype == np.int32 else "f32"
+    return dtype_for(tensor.dtype)
 
 
 def unpacked(tensor: HostTensor) -> NDArray[Any]:

@@ -2,56 +2,67 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from numpy.typing import DTypeLike, NDArray
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidValueError, OutOfMemoryError, UnsupportedError
-from trueno.graph.node import Resident
+from trueno.graph.value import Resident
 from trueno.quant.host import Shape
-from trueno.quant.tensor import PLAIN_TYPES
 from trueno.runtime.memory import Memory
-from trueno.runtime.worker import finished
-
-if TYPE_CHECKING:
-    from trueno.runtime.device import Device
+from trueno.runtime.worker import Worker, finished
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
+
+
+class Home(Protocol):
+    """What a buffer needs of the executor that made it."""
+
+    worker: Worker
+
+    @property
+    def device(self) -> Any: ...
+    def read(self, buffer: "Buffer") -> NDArray[Any]: ...
+    def share(self, buffer: "Buffer") -> Any: ...
+    def over_limit(self, shape: Shape, dtype: str) -> str: ...
 
 
 class Buffer(Resident):
     """A tensor on a device, from `upload`, `adopt`, `export` or a run. Dropping it frees it."""
 
     def __init__(
-        self, device: "Device", shape: Shape, dtype: str, pieces: list[Memory], piece_rows: int = 0
+        self, home: Home, shape: Shape, dtype: str, pieces: list[Memory], piece_rows: int = 0
     ) -> None:
-        self.device, self.shape, self.dtype = device, shape, dtype
-        # A matrix above the binding limit is several pieces of `piece_rows` rows.
-        self._pieces, self._piece_rows = pieces, piece_rows
+        self.device, self.shape, self.dtype = home.device, shape, dtype
+        # Weights above the binding limit are several pieces of `piece_rows` rows.
+        self._home, self._pieces, self._piece_rows = home, pieces, piece_rows
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """What it takes on the device."""
         return sum(piece.nbytes for piece in self._pieces)
 
     async def read(self) -> NDArray[Any]:
         """A copy on the host. Weight formats come back as float32."""
-        return await finished(self.device._worker.submit(self.device._read, self))
+        return await finished(self._home.worker.submit(self._home.read, self))
 
     def read_sync(self) -> NDArray[Any]:
-        return self.device._worker.call(self.device._read, self)
+        return self._home.worker.call(self._home.read, self)
 
     def native(self) -> Any:
-        """The same memory as a `cupy.ndarray`, a `wgpu.GPUBuffer` or a NumPy array."""
-        if self.dtype not in PLAIN_TYPES:
+        """The same memory as a `cupy.ndarray`, a `wgpu.GPUBuffer` or a NumPy array.
+
+        A bool is a 32-bit integer there.
+        """
+        if self.dtype not in DTYPES:
             raise UnsupportedError(f"{self.dtype} is reordered on the device; read() unpacks it")
-        driver = self.device._driver
-        return self.device._worker.call(
-            lambda: driver.share(self._memory.handle, self.shape, self.dtype, self)
-        )
+        return self._home.worker.call(self._home.share, self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -60,8 +71,8 @@ class Buffer(Resident):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        info = self.device.info
-        shared = info.backend == "cuda" and self.dtype in PLAIN_TYPES
+        info, dtype = self.device.info, DTYPES.get(self.dtype)
+        shared = info.backend == "cuda" and dtype and dtype.stored is dtype
         return (_DLPACK_CUDA, info.index) if shared else (_DLPACK_CPU, 0)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -77,26 +88,43 @@ class Buffer(Resident):
             raise AttributeError("__cuda_array_interface__")
         return self.native().__cuda_array_interface__
 
-    @property
-    def _memory(self) -> Memory:
-        if len(self._pieces) > 1:
-            raise OutOfMemoryError(
-                f"{self.device._over_limit(self.shape, self.dtype)}; only the weights of "
-                "mul_mat and get_rows may be larger"
-            )
-        return self._pieces[0]
-
-    def _parts(self) -> Iterator[tuple[int, "Buffer"]]:
-        """Each piece as a matrix of its own, after the number of its first row."""
-        if len(self._pieces) == 1:
-            yield 0, self
-            return
-        rows, columns = self.shape
-        for first, piece in zip(range(0, rows, self._piece_rows), self._pieces, strict=True):
-            shape = (min(self._piece_rows, rows - first), columns)
-            yield first, Buffer(self.device, shape, self.dtype, [piece])
-
     def __repr__(self) -> str:
         return (
             f"Buffer({self.dtype}{list(self.shape)}, {self.nbytes:,} bytes on {self.device.info})"
         )
+
+
+def pieces_of(buffer: Buffer) -> list[Memory]:
+    return buffer._pieces
+
+
+def memory_of(buffer: Buffer) -> Memory:
+    """Its one piece, for a kernel to bind."""
+    if len(buffer._pieces) > 1:
+        raise OutOfMemoryError(
+            f"{buffer._home.over_limit(buffer.shape, buffer.dtype)}; only the weights of "
+            "mul_mat and get_rows may be larger"
+        )
+    return buffer._pieces[0]
+
+
+def parts_of(buffer: Buffer) -> Iterator[tuple[int, Buffer]]:
+    """Each piece as a tensor of its own, after the place of its start along the first axis."""
+    if len(buffer._pieces) == 1:
+        yield 0, buffer
+        return
+    (rows, *rest), step = buffer.shape, buffer._piece_rows
+    for first, piece in zip(range(0, rows, step), buffer._pieces, strict=True):
+        yield first, Buffer(buffer._home, (min(step, rows - first), *rest), buffer.dtype, [piece])
+
+
+def as_matrix(buffer: Buffer) -> Buffer:
+    """The same memory, with all axes but the last as one."""
+    shape = (math.prod(buffer.shape[:-1]), *(buffer.shape[-1:] or (1,)))
+    piece_rows = buffer._piece_rows * math.prod(buffer.shape[1:-1])
+    return Buffer(buffer._home, shape, buffer.dtype, buffer._pieces, piece_rows)
+
+
+def share_memory_with(buffer: Buffer, other: Buffer) -> None:
+    """Make `buffer`, which has no allocation yet, another name for the values of `other`."""
+    buffer._pieces = [memory_of(other)]

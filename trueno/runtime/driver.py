@@ -1,10 +1,9 @@
 """What a backend provides besides its dispatcher: memory, compilation and submission."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +13,7 @@ from trueno.graph.custom import Kernel
 from trueno.quant import layout
 from trueno.quant.array import QuantizedArray
 from trueno.quant.host import Shape
-from trueno.runtime.shaders import Shader
-
-if TYPE_CHECKING:
-    from trueno.runtime.buffer import Buffer
+from trueno.runtime.buffer import Buffer
 
 Bytes = NDArray[np.uint8]
 #: A backend's own object for an allocation. Dropping the last reference frees the memory.
@@ -49,14 +45,31 @@ class Limits:
     iterations: int | None = None
     #: Multiply-adds that a modest device does well within a driver's two-second watchdog.
     products_per_submit: int = 2**39
+    #: The device's whole memory, where that is known.
+    device_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """One of trueno's own kernels, where a `Kernel` is a user's. Equal ones share a pipeline."""
+
+    name: str
+    threads: int
+
+    def source(self, language: str) -> str:
+        raise NotImplementedError
+
+    def using(self, features: frozenset[str]) -> "Builtin":
+        """The form of it for a driver with these optional paths."""
+        return self
 
 
 @dataclass(frozen=True)
 class Launch:
     """One run of a kernel over `grid` workgroups. The kernel picks what it needs by name."""
 
-    kernel: Kernel | Shader
-    buffers: Mapping[str, "Buffer"]
+    kernel: Kernel | Builtin
+    buffers: Mapping[str, Buffer]
     params: Mapping[str, int | float]
     grid: int
     #: For the profiler: the node that it serves, and the bytes that it must move.
@@ -69,6 +82,9 @@ class Copy:
     source: Handle
     target: Handle
     nbytes: int
+    #: In bytes, too.
+    source_offset: int = 0
+    target_offset: int = 0
 
 
 class Driver(ABC):
@@ -84,6 +100,8 @@ class Driver(ABC):
     language: str
     #: Whether a recording runs as one unit, which `stats.submits` counts.
     submits_whole = True
+    #: The optional paths that kernels may take on it.
+    features: frozenset[str] = frozenset()
 
     @abstractmethod
     def allocate(self, nbytes: int, zeroed: bool) -> Handle: ...
@@ -93,7 +111,7 @@ class Driver(ABC):
         """Queue a write at the start of `handle`. The caller may reuse `data` at once."""
 
     @abstractmethod
-    def compile(self, kernel: Kernel | Shader) -> Any:
+    def compile(self, kernel: Kernel | Builtin) -> Any:
         """A pipeline, for `record`."""
 
     @abstractmethod
@@ -117,6 +135,10 @@ class Driver(ABC):
     def time(self, recording: Any) -> list[float]:
         """Run a recording, and return the seconds that the device spent on each launch."""
 
+    def free_bytes(self) -> int | None:
+        """The memory that nobody uses now, where the driver tells."""
+        return None
+
     def settle(self) -> None:  # noqa: B027
         """Release the host memory that queued writes hold, if it is much."""
 
@@ -138,11 +160,3 @@ class Driver(ABC):
     def share(self, handle: Handle, shape: Shape, dtype: str, owner: object) -> Any:
         """The memory as an array of the backend's own library, which keeps `owner` alive."""
         raise UnsupportedError(f"the {self.info.backend} backend shares no memory; use read")
-
-
-def host_memory_bytes() -> int | None:
-    """The limit for devices that live in host memory, which the system would overcommit."""
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):
-        return None

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from trueno.core.errors import InvalidValueError
+from trueno.core.numbers import real_number, whole_number
 from trueno.graph.cache import PAGE_TOKENS, CacheSettings, CacheView, Rotary
-from trueno.graph.node import NodeId, real_number, whole_number
+from trueno.graph.value import Value
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
 from trueno.runtime.memory import ceil_div
 
 
@@ -50,12 +52,13 @@ class KvCache:
         rotary = Rotary(tuple(map(float, frequencies)), style, real_number("magnitude", magnitude))
         self._settings = CacheSettings(rotary, dtype)
         shape = (ceil_div(tokens, PAGE_TOKENS), kv_heads, PAGE_TOKENS, head_dim)
+        executor = executor_of(device)
         self._keys, self._values = (
-            device._worker.call(device._empty, shape, dtype, True) for _ in range(2)
+            executor.worker.call(executor.empty, shape, dtype, True) for _ in range(2)
         )
         self._pages_in_order: Buffer | None = None
 
-    def at(self, positions: NodeId, pages: NodeId | None = None) -> CacheView:
+    def at(self, positions: Value, pages: Value | None = None) -> CacheView:
         """The `cache=` argument of an `attention` whose rows are at `positions`.
 
         `pages` lists the 16-token pages of the rows' sequence, or has a row of pages for each

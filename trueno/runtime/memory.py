@@ -3,10 +3,14 @@
 import itertools
 import threading
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from trueno.core.errors import StateError
+from trueno.core.numbers import ceil_div as ceil_div
+from trueno.core.numbers import round_up as round_up
 from trueno.runtime.worker import Worker
 
 #: Kernels load 16 bytes at a time, so every allocation is a whole number of those.
@@ -46,7 +50,7 @@ class Held:
     """A claim on a resource, which ends when this object is dropped."""
 
     def __init__(self, ledger: Ledger, key: int, nbytes: int) -> None:
-        self._ledger, self._key, self._nbytes = ledger, key, nbytes
+        self._ledger, self._key, self.nbytes = ledger, key, nbytes
         self._release = partial(ledger._resources.pop, key, None)
 
     @property
@@ -57,7 +61,7 @@ class Held:
             raise StateError("the device is closed") from None
 
     def __del__(self) -> None:
-        self._ledger._changes.append(-self._nbytes)
+        self._ledger._changes.append(-self.nbytes)
         self._ledger._worker.post(self._release)
 
 
@@ -75,9 +79,24 @@ class Memory:
         return self.allocation.value
 
 
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
+class ScratchPool:
+    """The temporaries of plans that never run at once, as those of one device do not.
 
+    It keeps nothing alive. Make the largest plan first, and the others need no more.
+    """
 
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+    def __init__(self) -> None:
+        self._allocations: WeakSet[Held] = WeakSet()
+
+    def lend(self, groups: Sequence[Sequence[Memory]]) -> None:
+        """Give each group that one fits the tightest allocation, each at most once."""
+        free = sorted(self._allocations, key=lambda held: held.nbytes)
+        for group in sorted(groups, key=lambda group: -max(x.nbytes for x in group)):
+            need = max(memory.nbytes for memory in group)
+            if held := next((held for held in free if held.nbytes >= need), None):
+                free.remove(held)
+                for memory in group:
+                    memory.allocation = held
+
+    def take_in(self, groups: Sequence[Sequence[Memory]]) -> None:
+        self._allocations.update(held for group in groups if (held := group[0].allocation))

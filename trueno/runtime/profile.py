@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from trueno.core.files import atomic_path
+from trueno.core.tables import aligned
 from trueno.runtime.driver import DeviceInfo, Launch
-from trueno.runtime.tables import aligned
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from trueno.core.errors import StateError
+from trueno.core.host import InterruptibleFuture
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Worker:
         return not self._jobs.empty()
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        future: Future[T] = Future()
+        future: Future[T] = InterruptibleFuture()
         future.set_running_or_notify_cancel()
         if self.is_current:
             _settle(future, function, args)

@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from trueno.batch import forget_plan, plan_of_batch
 from trueno.check.cases import all_cases
 from trueno.check.compare import check, evaluate, open_reference, relative_error, tiled
 from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import DeviceError, TruenoError, UnsupportedError
 from trueno.kernels.tiles import CHOICES, Tiles, default_tiles, store_tiles, use_tiles
 from trueno.runtime.device import Device
-from trueno.runtime.program import Program
+from trueno.runtime.program import Program, plan_of
 from trueno.tune.workloads import Sizes, Workload, workload_for
 
 _ROUNDS = 9
@@ -45,11 +46,12 @@ class _Arena:
 
     def compile(self, tiles: Tiles) -> Program:
         batch = self._batch
-        batch._program = None
+        forget_plan(batch)
         with tiled(batch.device, tiles):
             batch.execute_sync(self._outputs)
-        assert batch._program is not None
-        return batch._program
+        plan = plan_of_batch(batch)
+        assert plan is not None
+        return Program(plan)
 
     def error(self) -> float:
         """How far the program that was compiled last is from the reference."""
@@ -137,4 +139,4 @@ def device_seconds(program: Program) -> float:
 
 
 def _launches(program: Program) -> list[object]:
-    return [(launch.kernel, launch.grid, launch.params) for launch in program._launches]
+    return [(launch.kernel, launch.grid, launch.params) for launch in plan_of(program).launches]

@@ -7,7 +7,9 @@ import pytest
 
 import trueno
 from trueno.llm.synthetic import SHAPES
-from trueno.runtime.program import Program
+from trueno.runtime.executor import executor_of
+from trueno.runtime.plan import Plan
+from trueno.runtime.program import plan_of
 
 MULTIPROCESSORS = 132
 
@@ -15,10 +17,12 @@ MULTIPROCESSORS = 132
 @contextmanager
 def as_card(device, architecture=None, multiprocessors=MULTIPROCESSORS):
     """Choose kernels as for another card."""
-    gpu = device._driver.gpu
+    gpu = executor_of(device).driver.gpu
     other = replace(gpu, architecture=architecture or gpu.architecture)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device._driver, "gpu", replace(other, multiprocessors=multiprocessors))
+        patch.setattr(
+            executor_of(device).driver, "gpu", replace(other, multiprocessors=multiprocessors)
+        )
         yield
 
 
@@ -26,15 +30,15 @@ def planned(device, build, architecture=90, multiprocessors=MULTIPROCESSORS):
     """`build(graph, tensor)` returns the results, and `tensor(shape, dtype)` makes an operand."""
     graph = trueno.ComputeGraph()
     results = build(
-        graph, lambda shape, dtype="f32": graph.constant(device._describe(shape, dtype))
+        graph, lambda shape, dtype="f32": graph.constant(executor_of(device).describe(shape, dtype))
     )
     for number, result in enumerate(results if isinstance(results, list) else [results]):
         graph.output(str(number), result)
     with as_card(device, architecture, multiprocessors), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device._driver, "record", lambda *arguments: None)
-        patch.setattr(device._pipelines, "_get", lambda *arguments: None)
-        patch.setattr(Program, "_allocate", lambda self: None)
-        return device.compile(graph)._launches
+        patch.setattr(executor_of(device).driver, "record", lambda *arguments: None)
+        patch.setattr(executor_of(device), "pipeline", lambda *arguments: None)
+        patch.setattr(Plan, "_allocate", lambda *arguments: None)
+        return plan_of(device.compile(graph)).launches
 
 
 def product(dtype, tokens, rows, columns):

@@ -7,8 +7,8 @@ from tests.backends.cuda.binaries import compiled
 from tests.backends.cuda.plans import layer, planned, product
 from tests.support import targets
 from trueno.backends.cuda.fp8 import FP8_MATMUL
+from trueno.kernels.templates import Shader, shader_folder
 from trueno.quant.formats import FORMATS
-from trueno.runtime.shaders import Shader, shader_folder
 
 QUANTIZED = [name for name, form in FORMATS.items() if form.is_quantized]
 # Benchmarks and the profiler launch these themselves.

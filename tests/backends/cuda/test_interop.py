@@ -5,6 +5,7 @@ import pytest
 
 import trueno
 from tests.support import targets
+from trueno.runtime.buffer import memory_of
 
 # On hardware, the wait makes the race certain. The simulator runs nothing until it must.
 LATE_FILL = """
@@ -76,7 +77,7 @@ def test_a_buffer_reaches_cupy_without_a_copy_once_its_upload_has_ended(cupy, no
     with targets.open_target("cuda") as device:
         buffer = device.upload(x)
         array = buffer.native() if take == "native" else getattr(cupy, take)(buffer)
-        assert array.data.ptr == buffer._memory.handle.address
+        assert array.data.ptr == memory_of(buffer).handle.address
         assert np.array_equal(array.get(), x)
         del buffer
         device.upload(np.zeros((5, 3))).read_sync()

@@ -7,6 +7,9 @@ import trueno
 import trueno.llm
 from tests.support import targets
 from trueno.llm.synthetic import ModelShape, write_random_model
+from trueno.runtime.buffer import memory_of
+from trueno.runtime.executor import executor_of
+from trueno.runtime.program import plan_of
 
 CREATING = ("Malloc", "Alloc", "Free", "Create", "Capture", "Instantiate", "Module")
 
@@ -18,8 +21,9 @@ def creations(counted):
 def chain(device, size=1000):
     """Three launches with two temporaries, for x -> 2 * (2 * x + 1) when x is positive."""
     g = trueno.ComputeGraph()
-    doubled = g.copy(g.add(g.scale(g.input("x", size), 2), g.constant(1)))
-    g.output("y", g.scale(g.relu(doubled), 2))
+    # A chain ends at each reduction, here of one value.
+    doubled = (g.input("x", size)[:, None] * 2).sum(1)
+    g.output("y", 2 * (doubled[:, None] + 1).sum(1).relu())
     return device.compile(g)
 
 
@@ -55,8 +59,10 @@ def test_outputs_that_stay_on_the_device_reuse_their_memory(simulator):
 @pytest.mark.parametrize("size", [1000, 400_000])
 def test_runs_in_flight_keep_their_own_inputs_and_results(cuda, size):
     """At the larger size, the staging of the inputs wraps around."""
-    program, call = chain(cuda, size), cuda._worker.call
-    waits = [call(program._start, {"x": np.full(size, n, np.float32)}, ["y"]) for n in range(5)]
+    program, call = chain(cuda, size), executor_of(cuda).worker.call
+    waits = [
+        call(plan_of(program).start, {"x": np.full(size, n, np.float32)}, ["y"]) for n in range(5)
+    ]
     for n in (1, 0, 4, 2, 3):
         assert (call(waits[n]).outputs["y"] == 4 * n + 2).all()
 
@@ -73,18 +79,18 @@ def test_allocating_between_capture_and_replay_leaves_the_new_arrays_alone(cuda,
 
 
 def test_a_program_may_be_dropped_while_it_runs(cuda):
-    program, driver = chain(cuda), cuda._driver
+    program, driver = chain(cuda), executor_of(cuda).driver
 
     def start():
-        cuda._fill(program._inputs["x"], np.ones(1000, np.float32))
-        reads = [(program._outputs["y"]._memory.handle, 4000)]
-        return driver.submit(program._recording.value, reads=reads)
+        executor_of(cuda).fill(plan_of(program).inputs["x"], np.ones(1000, np.float32))
+        reads = [(memory_of(plan_of(program).outputs["y"]).handle, 4000)]
+        return driver.submit(plan_of(program).recordings[0].value, reads=reads)
 
-    wait = cuda._worker.call(start)
+    wait = executor_of(cuda).worker.call(start)
     program = None
     gc.collect()
     others = [cuda.upload(np.full(1000, 7)) for _ in range(8)]
-    assert (cuda._worker.call(wait)[0].view(np.float32) == 6).all()
+    assert (executor_of(cuda).worker.call(wait)[0].view(np.float32) == 6).all()
     assert all((x.read_sync() == 7).all() for x in others)
 
 
@@ -97,7 +103,7 @@ def test_the_profile_times_each_of_many_launches(cuda):
     g = trueno.ComputeGraph()
     x = g.input("x", 8)
     for _ in range(70):
-        x = g.copy(x)
+        x = g.softmax(x)
     g.output("y", x)
     seconds = [launch.seconds for launch in cuda.compile(g).profile(repeats=1).launches]
     assert len(seconds) == 70
@@ -138,7 +144,7 @@ def test_a_decode_step_requests_its_weights_once(simulator, cuda, model_file, re
             engine.decode([5], [0], [[0]], ["next"])()
         # Every block reads a norm's gains with its activations, and they stay in L2 like those.
         used = [w for name, w in engine.weights.items() if len(w.shape) == 2 and "embd" not in name]
-        requested = sum(counted.bytes_read(w._memory.handle.address) for w in used)
+        requested = sum(counted.bytes_read(memory_of(w).handle.address) for w in used)
         ratio = requested / sum(w.nbytes for w in used)
         record_property("ratio", ratio)
         assert 1 <= ratio <= 1.1

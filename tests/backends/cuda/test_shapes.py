@@ -9,6 +9,7 @@ from tests.graph.ops.test_products import assert_product
 from tests.support import oracles, targets
 from tests.support.guards import apply, assert_close
 from trueno.quant.random import random_weights
+from trueno.runtime.executor import executor_of
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 8, 32, 128, 512])
@@ -43,7 +44,7 @@ def test_a_gemv_that_quantizes_is_one_wave_of_blocks(cuda, rows):
 def test_each_gemm_tile_with_and_without_tensor_cores(
     cuda, rng, normal, architecture, multiprocessors, dtype, tokens, tile
 ):
-    if architecture >= 80 > cuda._driver.gpu.architecture:
+    if architecture >= 80 > executor_of(cuda).driver.gpu.architecture:
         pytest.skip("this GPU has no such tensor cores")
     columns = 768 if dtype.endswith("k") else 19 * 32
     x, w = normal(tokens, columns), random_weights(rng, dtype, (130, columns))

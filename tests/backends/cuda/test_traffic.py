@@ -5,6 +5,7 @@ import pytest
 import trueno
 from tests.backends.cuda.plans import MULTIPROCESSORS, as_card
 from trueno.quant.random import random_weights
+from trueno.runtime.buffer import memory_of
 
 pytestmark = pytest.mark.simulator
 
@@ -27,7 +28,7 @@ def test_a_gemv_requests_its_weights_once(
     packed = random_weights(rng, dtype, (rows, columns))
     w, x = cuda.upload(packed), normal(tokens, columns)
     launch = counted_run(simulator, cuda, lambda b: b.mul_mat(b.upload(x), b.import_buffer(w)))
-    ratio = launch.bytes_read(w._memory.handle.address) / packed.nbytes
+    ratio = launch.bytes_read(memory_of(w).handle.address) / packed.nbytes
     record_property("ratio", ratio)
     assert launch.name == "gemv"
     assert 1 <= ratio <= 1.1

@@ -13,6 +13,7 @@ from tests.support import targets
 from tests.support.guards import apply, assert_close, compute
 from trueno.backends.wgpu import adapters
 from trueno.quant.random import random_weights
+from trueno.runtime.executor import executor_of
 
 pytestmark = pytest.mark.parametrize("target", targets.select("vulkan", "opengl"))
 
@@ -77,7 +78,7 @@ def test_a_183_mib_matrix_works_whatever_the_binding_limit(device, rng, normal):
 
 
 def test_other_tensors_above_the_binding_limit_are_refused(device):
-    limit = device._driver.limits.binding_bytes
+    limit = executor_of(device).driver.limits.binding_bytes
     g = trueno.ComputeGraph()
     g.output("y", g.relu(g.input("x", (limit // 4096 + 1, 1024))))
     with pytest.raises(MemoryError, match=f"holds at most {limit:,}"):
@@ -86,7 +87,7 @@ def test_other_tensors_above_the_binding_limit_are_refused(device):
 
 def test_a_loop_that_the_driver_would_cut_short_is_refused(device):
     x = np.zeros(2**25 - 4, np.float32)
-    if device._driver.limits.iterations:
+    if executor_of(device).driver.limits.iterations:
         with pytest.raises(trueno.TruenoError, match="stops at 65,535"):
             apply(device, "softmax", x)
         x = x[: 2**24]

@@ -9,6 +9,8 @@ from tests.support.guards import apply, assert_close, compute
 from trueno.kernels import tiles
 from trueno.quant.formats import FORMATS
 from trueno.quant.random import random_weights
+from trueno.runtime.buffer import pieces_of
+from trueno.runtime.executor import executor_of
 
 SIZES = (1, 3, 63, 65, 257)
 
@@ -118,9 +120,11 @@ def test_a_matrix_with_151936_rows(device, rng, normal):
 def test_weights_above_the_binding_limit_are_split(gpu_target, rng, normal, dtype):
     w, ids = random_weights(rng, dtype, (700, 256)), np.int32([699, 0, 320, 319, 64])
     with targets.open_target(gpu_target) as device:
-        device._driver.limits = replace(device._driver.limits, binding_bytes=70000)
+        executor_of(device).driver.limits = replace(
+            executor_of(device).driver.limits, binding_bytes=70000
+        )
         kept = device.upload(w)
-        assert len(kept._pieces) > 2
+        assert len(pieces_of(kept)) > 2
         assert_close(kept.read_sync(), oracles.weights(w), 1e-6)
         assert_close(apply(device, "get_rows", w, ids), oracles.weights(w)[ids], 1e-6)
         for x in (normal(1, 256), normal(20, 256)):

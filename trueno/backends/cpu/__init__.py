@@ -6,24 +6,27 @@ It holds weights as float32, and its products are exact whatever `activations` s
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueno.core.config import Config
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidValueError, OutOfMemoryError
+from trueno.core.host import host_memory_bytes
 from trueno.graph.custom import Kernel
 from trueno.graph.node import TensorNode
-from trueno.graph.table import OPS
+from trueno.graph.op import Op
 from trueno.quant.array import QuantizedArray
 from trueno.quant.host import Shape
-from trueno.quant.tensor import PLAIN_TYPES
-from trueno.runtime.buffer import Buffer
+from trueno.runtime.buffer import Buffer, memory_of
 from trueno.runtime.device import Device
-from trueno.runtime.driver import Bytes, Copy, DeviceInfo, Driver, Launch, Limits, host_memory_bytes
-from trueno.runtime.recorder import RecordingDispatch
-from trueno.runtime.shaders import Shader
+from trueno.runtime.dispatch import RecordingDispatch, recorder_of
+from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
+
+_WEIGHTS = DTYPES["f32"]
 
 
 def find_devices() -> list[DeviceInfo]:
@@ -34,18 +37,25 @@ def open_device(info: DeviceInfo, config: Config) -> Device:
     return Device(config, lambda: CpuDriver(info), CpuDispatch)
 
 
-class CpuDispatch(RecordingDispatch):
-    """Every op is its NumPy meaning from the op table."""
+@dataclass(frozen=True)
+class _Meaning(Builtin):
+    """An op's own NumPy. Its launch has the inputs, and then the results, in order."""
 
-    def _compute(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        compute, params = OPS[node.op].compute, node.params
-        kernel = Kernel(node.label, numpy=lambda **arrays: compute(params, *arrays.values()))
-        self.emit(kernel, {**{f"input{i}": x for i, x in enumerate(inputs)}, "out": out})
+    operation: Op = field(compare=False)
+
+
+class CpuDispatch(RecordingDispatch):
+    """Every op is the NumPy meaning in its record."""
+
+    def _compute(self, node: TensorNode, out: Buffer | tuple[Buffer, ...], *inputs: Buffer) -> None:
+        buffers = {f"in{n}": x for n, x in enumerate(inputs)}
+        buffers |= {f"out {n}": x for n, x in enumerate(out if isinstance(out, tuple) else [out])}
+        recorder_of(self).launch(_Meaning(node.label, 1, node.operation), 1, buffers, {})
 
     dispatch_mul_mat = dispatch_matmul = dispatch_get_rows = _compute
     dispatch_rms_norm = dispatch_layer_norm = dispatch_softmax = dispatch_reduce = _compute
     dispatch_add = dispatch_mul = dispatch_silu = dispatch_unary = dispatch_binary = _compute
-    dispatch_rope = dispatch_attention = dispatch_copy = dispatch_layout = _compute
+    dispatch_rope = dispatch_attention = dispatch_copy = dispatch_layout = dispatch_op = _compute
 
 
 class CpuDriver(Driver):
@@ -66,17 +76,16 @@ class CpuDriver(Driver):
         handle[: data.size] = data
 
     def packed_bytes(self, dtype: str, shape: Shape) -> int:
-        return 4 * math.prod(shape)
+        return _WEIGHTS.size * math.prod(shape)
 
     def pack(self, weights: QuantizedArray) -> Bytes:
         return weights.dequantize().reshape(-1).view(np.uint8)
 
     def share(self, handle: Bytes, shape: Shape, dtype: str, owner: object) -> NDArray[Any]:
-        return (
-            handle[: 4 * math.prod(shape)].view(PLAIN_TYPES.get(dtype, np.float32)).reshape(shape)
-        )
+        stored = DTYPES.get(dtype, _WEIGHTS).stored
+        return handle[: stored.size * math.prod(shape)].view(stored.numpy).reshape(shape)
 
-    def compile(self, kernel: Kernel | Shader) -> None:
+    def compile(self, kernel: Kernel | Builtin) -> None:
         return None
 
     def record(
@@ -109,25 +118,36 @@ class CpuDriver(Driver):
 
     def _copy(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            self.write(copy.target, copy.source[: copy.nbytes])
+            source = copy.source[copy.source_offset :][: copy.nbytes]
+            self.write(copy.target[copy.target_offset :], source)
 
     def _bind(self, launch: Launch) -> Callable[[], None]:
-        assert isinstance(launch.kernel, Kernel) and launch.kernel.numpy
-        name, function = launch.kernel.name, launch.kernel.numpy
+        kernel, name = launch.kernel, launch.kernel.name
+        scalars = {key: v for key, v in launch.params.items() if key not in ("size", "groups")}
         arrays = {
-            key: self.share(buffer._memory.handle, buffer.shape, buffer.dtype, None)
+            key: self.share(memory_of(buffer).handle, buffer.shape, buffer.dtype, None)
             for key, buffer in launch.buffers.items()
         }
-        out = arrays.pop("out")
-        scalars = {key: v for key, v in launch.params.items() if key not in ("size", "groups")}
+        kinds = {key: DTYPES.get(x.dtype, _WEIGHTS).numpy for key, x in launch.buffers.items()}
+        outs = {key: arrays.pop(key) for key in list(arrays) if key.partition(" ")[0] == "out"}
+
+        def compute() -> Any:
+            inputs = {key: x.astype(kinds[key], copy=False) for key, x in arrays.items()}
+            if isinstance(kernel, _Meaning):
+                return kernel.operation.numpy(*inputs.values())
+            assert isinstance(kernel, Kernel) and kernel.numpy
+            return kernel.numpy(**inputs, **scalars)
 
         def run() -> None:
             try:
-                value = function(**arrays, **scalars)
+                result = compute()
             except MemoryError as error:
                 raise OutOfMemoryError(f"{name}: {error}") from None
-            if np.shape(value) != out.shape:
-                raise InvalidValueError(f"{name} gave shape {np.shape(value)}, not {out.shape}")
-            out[...] = value
+            for out, value in zip(
+                outs.values(), result if len(outs) > 1 else [result], strict=True
+            ):
+                if np.shape(value) != out.shape:
+                    raise InvalidValueError(f"{name} gave shape {np.shape(value)}, not {out.shape}")
+                out[...] = value
 
         return run

@@ -13,6 +13,7 @@ import cupy
 import numpy as np
 
 from trueno.core.errors import DeviceError, MissingPackageError
+from trueno.runtime.buffer import memory_of
 from trueno.runtime.driver import Launch
 
 _INSTALL = "pip install 'trueno[fp8]', or 'trueno[fp8-cuda13]' for CUDA 13"
@@ -52,7 +53,7 @@ class Fp8Matmul:
 
     def bind(self, launch: Launch) -> Callable[[], None]:
         tokens, rows, columns = (int(launch.params[name]) for name in ("tokens", "rows", "columns"))
-        at = {name: buffer._memory.handle.address for name, buffer in launch.buffers.items()}
+        at = {name: memory_of(buffer).handle.address for name, buffer in launch.buffers.items()}
         room, action = launch.buffers["workspace"].nbytes, f"on {tokens} x {columns} by {rows} rows"
         with _errors(action):
             w = _layout(CudaDataType.CUDA_R_8F_E4M3, columns, rows)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from trueno.core.errors import DeviceError
 from trueno.runtime.driver import DeviceInfo
+from trueno.runtime.recorder import Recorder
 
 _INSTALL = "pip install 'trueno[cuda]', or 'trueno[cuda13]' for CUDA 13"
 _OLDEST_CUPY = (14, 2)
@@ -26,6 +27,12 @@ class Gpu:
         found = _cupy().cuda.runtime.getDeviceProperties(index)
         architecture = 10 * found["major"] + found["minor"]
         return cls(found["name"].decode(), architecture, found["multiProcessorCount"])
+
+
+def gpu_of(recorder: Recorder) -> Gpu:
+    driver: Any = recorder.executor.driver
+    gpu: Gpu = driver.gpu
+    return gpu
 
 
 def find_devices() -> list[DeviceInfo]:

@@ -19,10 +19,10 @@ from trueno.backends.cuda.transfers import Downloads, Uploads
 from trueno.core.config import Config
 from trueno.core.errors import DeviceError, OutOfMemoryError
 from trueno.graph.custom import Kernel
+from trueno.kernels.templates import Shader
 from trueno.quant.host import Shape
-from trueno.runtime.driver import Bytes, Copy, DeviceInfo, Driver, Launch, Limits
+from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
 from trueno.runtime.memory import ALIGNMENT
-from trueno.runtime.shaders import Shader
 
 _runtime = cupy.cuda.runtime
 _CUDA_ERRORS = (_runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
@@ -71,7 +71,7 @@ class CudaDriver(Driver):
             self._follow_other_streams([handle])
             self._uploads.write(handle, data)
 
-    def compile(self, kernel: Kernel | Shader) -> Bindable:
+    def compile(self, kernel: Kernel | Builtin) -> Bindable:
         with self._errors(f"loading {kernel.name}"):
             if kernel != FP8_MATMUL:
                 return Pipeline(kernel)
@@ -136,6 +136,10 @@ class CudaDriver(Driver):
         self._shared.add(handle)
         return interop.as_array(handle, shape, dtype, owner, self.info.index)
 
+    def free_bytes(self) -> int:
+        with self._errors("asking for its free memory"):
+            return int(_runtime.memGetInfo()[0])
+
     def close(self) -> None:
         # After a kernel has faulted every call fails, and the run that met it has said so.
         with suppress(*_CUDA_ERRORS):
@@ -160,7 +164,11 @@ class CudaDriver(Driver):
         for copy in copies:
             source, target, kind = copy.source, copy.target, _runtime.memcpyDeviceToDevice
             _runtime.memcpyAsync(
-                target.address, source.address, copy.nbytes, kind, self._stream.ptr
+                target.address + copy.target_offset,
+                source.address + copy.source_offset,
+                copy.nbytes,
+                kind,
+                self._stream.ptr,
             )
 
     @contextmanager

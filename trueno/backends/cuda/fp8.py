@@ -4,24 +4,20 @@ Weights are converted for each product, into a temporary, so they stay packed on
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
 from weakref import WeakSet
 
 import numpy as np
 
-from trueno.backends.cuda.devices import Gpu
+from trueno.backends.cuda.devices import gpu_of
 from trueno.core.errors import DeviceError, UnsupportedError
+from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.builder import ComputeGraph
-from trueno.kernels.lowering import GpuDispatch
-from trueno.kernels.lowering.products import Activations, Matrix
+from trueno.kernels.lowering.products import Activations, Matrix, ProductLowering
+from trueno.kernels.templates import Shader
 from trueno.quant.layout import plane_groups
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
-from trueno.runtime.memory import ceil_div, round_up
-from trueno.runtime.shaders import Shader
-
-if TYPE_CHECKING:
-    from trueno.backends.cuda.driver import CudaDriver
+from trueno.runtime.recorder import Recorder
 
 #: Stands for the cuBLASLt call in a list of launches. It has no source.
 FP8_MATMUL = Shader.of("cublaslt_fp8", 1)
@@ -32,17 +28,13 @@ _PROBE_LIMIT = 0.05
 _probed: WeakSet[Device] = WeakSet()
 
 
-class Fp8Lowering(GpuDispatch):
-    @property
-    def _gpu(self) -> Gpu:
-        return cast("CudaDriver", self.device._driver).gpu
-
-    def _reset(self) -> None:
-        super()._reset()
+class Fp8Lowering(ProductLowering):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self._fp8_forms: dict[Activations, tuple[Buffer, Buffer]] = {}
 
     def _meets_fp8(self, source: Activations, matrix: Matrix) -> bool:
-        config = self.device.config
+        config = self.recorder.device.config
         return (
             config.fp8
             and config.activations != "f32"
@@ -52,23 +44,25 @@ class Fp8Lowering(GpuDispatch):
             and source.columns % _SIZE_MULTIPLE == 0
         )
 
-    def _share_a_gemv(self, source: Activations, matrices: Sequence[Matrix]) -> bool:
+    def share_a_gemv(self, source: Activations, matrices: Sequence[Matrix]) -> bool:
         in_fp8 = any(self._meets_fp8(source, matrix) for matrix in matrices)
-        return not in_fp8 and super()._share_a_gemv(source, matrices)
+        return not in_fp8 and super().share_a_gemv(source, matrices)
 
-    def _product(self, source: Activations, matrix: Matrix) -> None:
+    def product(self, source: Activations, matrix: Matrix) -> None:
         if not self._meets_fp8(source, matrix):
-            return super()._product(source, matrix)
+            return super().product(source, matrix)
         self._require_fp8()
         if source not in self._fp8_forms:
             self._fp8_forms[source] = self._as_fp8(source)
         x, x_scales = self._fp8_forms[source]
         w, w_scales = self._as_fp8(Activations(matrix.weight))
         tokens, rows = x.shape[0], w.shape[0]
-        product = self.scratch((tokens, rows))
+        product = self.recorder.scratch((tokens, rows))
         # The sizes of workspace that NVIDIA recommends.
-        workspace = self.scratch(((32 << 20 if self._gpu.architecture >= 90 else 4 << 20) // 4,))
-        self._launch(
+        workspace = self.recorder.scratch(
+            ((32 << 20 if gpu_of(self.recorder).architecture >= 90 else 4 << 20) // 4,)
+        )
+        self.recorder.launch(
             FP8_MATMUL,
             1,
             {"x": x, "w": w, "out": product, "workspace": workspace},
@@ -76,7 +70,7 @@ class Fp8Lowering(GpuDispatch):
             nbytes=x.nbytes + w.nbytes + product.nbytes,
         )
         operands = {"product": product, "x_scales": x_scales, "w_scales": w_scales}
-        self._launch(
+        self.recorder.launch(
             Shader.of("fp8_finish", 256, MATRIX=matrix.signature("w")),
             ceil_div(source.tokens * matrix.rows, 256),
             {**operands, **matrix.buffers("w"), "w": None},
@@ -86,8 +80,11 @@ class Fp8Lowering(GpuDispatch):
     def _as_fp8(self, source: Activations) -> tuple[Buffer, Buffer]:
         """The values, four to a word, and the scales."""
         rows = round_up(source.tokens, _SIZE_MULTIPLE)
-        values, scales = self.scratch((rows, source.columns // 4), "i32"), self.scratch((rows,))
-        self._launch(
+        values, scales = (
+            self.recorder.scratch((rows, source.columns // 4), "i32"),
+            self.recorder.scratch((rows,)),
+        )
+        self.recorder.launch(
             Shader.of("fp8_convert", 128, FORMAT=source.x.dtype, NORM=source.gamma is not None),
             rows,
             {"w": source.x, "gamma": source.gamma, "values": values, "scales": scales},
@@ -101,18 +98,16 @@ class Fp8Lowering(GpuDispatch):
         return values, scales
 
     def _require_fp8(self) -> None:
-        if self._gpu.architecture < 89:
-            raise UnsupportedError(
-                f"fp8=True needs sm_89, and {self._gpu.name} is sm_{self._gpu.architecture}"
-            )
-        if self.device in _probed:
+        if (gpu := gpu_of(self.recorder)).architecture < 89:
+            raise UnsupportedError(f"fp8=True needs sm_89, and {gpu.name} is sm_{gpu.architecture}")
+        if self.recorder.device in _probed:
             return
         # The probe takes this path itself.
-        _probed.add(self.device)
+        _probed.add(self.recorder.device)
         try:
-            _probe(self.device)
+            _probe(self.recorder.device)
         except BaseException:
-            _probed.discard(self.device)
+            _probed.discard(self.recorder.device)
             raise
 
 

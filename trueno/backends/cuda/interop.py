@@ -8,9 +8,9 @@ import cupy
 import numpy as np
 
 from trueno.backends.cuda.memory import Block
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.quant.host import Shape
-from trueno.quant.tensor import PLAIN_TYPES
 from trueno.runtime.memory import ALIGNMENT
 
 _DLPACK_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -22,7 +22,7 @@ def adopt(
     foreign: Any, shape: Shape | None, dtype: str | None, index: int
 ) -> tuple[Block, Shape, str]:
     array = _view(foreign)
-    found = next((name for name, kind in PLAIN_TYPES.items() if array.dtype == kind), "")
+    found = next((x.stored.name for x in DTYPES.values() if array.dtype == x.stored.numpy), "")
     shape = array.shape if shape is None else shape
     problems = {
         f"it is on GPU {array.device.id}, not {index}": array.device.id != index,
@@ -41,7 +41,7 @@ def adopt(
 
 def as_array(block: Block, shape: Shape, dtype: str, owner: object, index: int) -> Any:
     _lent[owner] = block
-    kind = np.dtype(PLAIN_TYPES[dtype])
+    kind = np.dtype(DTYPES[dtype].numpy)
     nbytes = kind.itemsize * math.prod(shape)
     memory = cupy.cuda.UnownedMemory(block.address, nbytes, owner, index)
     return cupy.ndarray(shape, kind, cupy.cuda.MemoryPointer(memory, 0))

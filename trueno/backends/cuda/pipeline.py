@@ -9,8 +9,7 @@ import cupy
 from trueno.backends.cuda.signature import Signature
 from trueno.core.errors import CompileError
 from trueno.graph.custom import Kernel
-from trueno.runtime.driver import Launch
-from trueno.runtime.shaders import Shader
+from trueno.runtime.driver import Builtin, Launch
 
 OPTIONS = ("-std=c++17",)
 _PLACE = re.compile(r"^(?:.*[0-9a-f]\.cubin\.cu)?\((\d+)\): (?=(?:catastrophic )?(\w+))", re.M)
@@ -18,8 +17,8 @@ _SUMMARY = re.compile(r"^\d+ .*detected in the compilation of .*", re.M)
 
 
 class Pipeline:
-    def __init__(self, kernel: Kernel | Shader) -> None:
-        source = kernel.source("cuda") if isinstance(kernel, Shader) else kernel.cuda or ""
+    def __init__(self, kernel: Kernel | Builtin) -> None:
+        source = kernel.source("cuda") if isinstance(kernel, Builtin) else kernel.cuda or ""
         module = cupy.RawModule(code=source, options=OPTIONS)
         try:
             module.compile()

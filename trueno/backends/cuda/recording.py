@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import cupy
 
+from trueno.runtime.buffer import memory_of
 from trueno.runtime.driver import Launch
 
 # Waiting for a whole device would invalidate a capture that another thread has open.
@@ -24,7 +25,7 @@ class Recording:
     def __init__(self, launches: Sequence[Launch], pipelines: Sequence[Bindable]) -> None:
         self._steps = [p.bind(launch) for launch, p in zip(launches, pipelines, strict=True)]
         #: A graph holds addresses and no references, so these keep its memory from being reused.
-        self.blocks = {x._memory.handle for launch in launches for x in launch.buffers.values()}
+        self.blocks = {memory_of(x).handle for launch in launches for x in launch.buffers.values()}
         self._graph: Any = None
 
     def capture(self, stream: Any) -> None:

@@ -10,8 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import CompileError, InvalidValueError
 from trueno.graph.custom import Kernel
+from trueno.runtime.buffer import memory_of
 from trueno.runtime.driver import Launch
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -98,7 +100,8 @@ def _pointer(launch: Launch, parameter: Parameter) -> np.generic:
             f"{kernel}: its source wants the buffer {name!r}, but got {list(launch.buffers)}"
         )
     buffer = launch.buffers[name]
-    if _POINTEES.get(parameter.type, buffer.dtype) != buffer.dtype:
+    stored = DTYPES[buffer.dtype].stored.name if buffer.dtype in DTYPES else buffer.dtype
+    if _POINTEES.get(parameter.type, stored) != stored:
         raise InvalidValueError(
             f"{kernel}: {name} is {buffer.dtype}, but its source declares {parameter.type}*"
         )
@@ -107,7 +110,7 @@ def _pointer(launch: Launch, parameter: Parameter) -> np.generic:
         raise InvalidValueError(
             f"{kernel}: only out may be written; declare {name} as const {parameter.type}*"
         )
-    return np.uint64(buffer._memory.handle.address)
+    return np.uint64(memory_of(buffer).handle.address)
 
 
 def _scalar(launch: Launch, parameter: Parameter) -> Any:

@@ -16,13 +16,14 @@ import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from trueno.backends.wgpu.pipeline import Pipeline, compile_pipeline
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import DeviceError, InvalidValueError, OutOfMemoryError, UnsupportedError
+from trueno.core.host import host_memory_bytes
 from trueno.graph.custom import Kernel
 from trueno.quant.host import Shape
-from trueno.quant.tensor import PLAIN_TYPES
-from trueno.runtime.driver import Bytes, Copy, DeviceInfo, Driver, Launch, Limits, host_memory_bytes
+from trueno.runtime.buffer import memory_of
+from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
 from trueno.runtime.memory import ALIGNMENT, ceil_div, round_up
-from trueno.runtime.shaders import Shader
 
 _Usage = wgpu.BufferUsage
 _TENSOR_USAGE = _Usage.STORAGE | _Usage.UNIFORM | _Usage.COPY_SRC | _Usage.COPY_DST
@@ -76,7 +77,7 @@ class WgpuDriver(Driver):
         if self._unsettled > _UNSETTLED_BYTES:
             self.submit()()
 
-    def compile(self, kernel: Kernel | Shader) -> Pipeline:
+    def compile(self, kernel: Kernel | Builtin) -> Pipeline:
         return compile_pipeline(self._device, kernel)
 
     def record(self, launches: Sequence[Launch], pipelines: Sequence[Pipeline]) -> list[_Dispatch]:
@@ -144,13 +145,13 @@ class WgpuDriver(Driver):
             kind = type(foreign).__name__
             raise InvalidValueError(f"wgpu adopts a GPUBuffer, not {kind}; upload copies others")
         shape, dtype = (foreign.size // 4,) if shape is None else shape, dtype or "f32"
-        needed = 4 * int(np.prod(shape))
+        needed = DTYPES.get(dtype, DTYPES["f32"]).size * int(np.prod(shape))
         problems = {
             "it is from another GPUDevice; see adopt_device": foreign._device is not self._device,
             "its usage needs STORAGE and COPY_SRC": ~foreign.usage
             & (_Usage.STORAGE | _Usage.COPY_SRC),
             "it is mapped": foreign.map_state != "unmapped",
-            f"dtype is {dtype!r}, not 'f32' or 'i32'": dtype not in PLAIN_TYPES,
+            f"dtype is {dtype!r}, not in {list(DTYPES)}": dtype not in DTYPES,
             f"it has {foreign.size} bytes but {shape} takes {needed}": foreign.size
             < max(needed, 4),
         }
@@ -186,10 +187,10 @@ class WgpuDriver(Driver):
                     f"{pipeline.name}: its source wants the buffer {name!r}, "
                     f"but got {list(launch.buffers)}"
                 )
-            memory = launch.buffers[name]._memory
+            memory = memory_of(launch.buffers[name])
             handle = memory.handle
             # Built-in kernels may load the padding. A user's may ask for arrayLength.
-            size = handle.size if isinstance(launch.kernel, Shader) else memory.nbytes or 4
+            size = handle.size if isinstance(launch.kernel, Builtin) else memory.nbytes or 4
             size = min(size // 4 * 4, self.limits.binding_bytes)
             if name in pipeline.uniform:  # It may have been given a large temporary's memory.
                 size = min(size, self._device.limits["max-uniform-buffer-binding-size"])
@@ -273,7 +274,9 @@ def _check_access(launch: Launch, pipeline: Pipeline) -> None:
 
 def _encode_copies(encoder: Any, copies: Sequence[Copy]) -> None:
     for copy in copies:
-        encoder.copy_buffer_to_buffer(copy.source, 0, copy.target, 0, copy.nbytes)
+        encoder.copy_buffer_to_buffer(
+            copy.source, copy.source_offset, copy.target, copy.target_offset, copy.nbytes
+        )
 
 
 def _encode_pass(compute_pass: Any, dispatches: Sequence[_Dispatch]) -> None:

@@ -10,7 +10,8 @@ import wgpu
 
 from trueno.core.errors import CompileError, InvalidValueError
 from trueno.graph.custom import Kernel
-from trueno.runtime.shaders import Shader, shader_folder
+from trueno.kernels.templates import shader_folder
+from trueno.runtime.driver import Builtin
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _BINDING = re.compile(
@@ -51,8 +52,8 @@ class Pipeline:
         return packed
 
 
-def compile_pipeline(device: Any, kernel: Kernel | Shader) -> Pipeline:
-    written = kernel.source("wgsl") if isinstance(kernel, Shader) else kernel.wgsl or ""
+def compile_pipeline(device: Any, kernel: Kernel | Builtin) -> Pipeline:
+    written = kernel.source("wgsl") if isinstance(kernel, Builtin) else kernel.wgsl or ""
     # Blanking comments keeps every line where the author put it.
     code = _COMMENT.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), written)
     declarations = list(_BINDING.finditer(code))
@@ -107,7 +108,7 @@ def _kind(found: re.Match[str]) -> str:
     return "storage" if found["access"] == "read_write" else "read-only-storage"
 
 
-def _check_threads(kernel: Kernel | Shader, code: str) -> None:
+def _check_threads(kernel: Kernel | Builtin, code: str) -> None:
     declared = _WORKGROUP_SIZE.search(code)
     if declared and int(declared[1]) != kernel.threads:
         raise CompileError(

@@ -1,20 +1,24 @@
 """Matrix products and lookups: the choice between GEMV, int8 GEMM and the float32 tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trueno.graph.fusion import products_of
+from trueno.core.numbers import ceil_div
 from trueno.graph.node import TensorNode
-from trueno.graph.shapes import broadcast
-from trueno.kernels.lowering.reductions import ReductionLowering
+from trueno.graph.op import Op
+from trueno.graph.ops.products import GetRows, Matmul, MulMat
+from trueno.graph.passes.products import products_of
+from trueno.graph.rules import broadcast
+from trueno.kernels.lowering.part import Lower, Part
+from trueno.kernels.lowering.rows import rms_norm
 from trueno.kernels.lowering.strides import Strided, broadcast_strides
+from trueno.kernels.templates import Shader
 from trueno.kernels.tiles import tiles_of
 from trueno.quant.formats import FORMATS
 from trueno.quant.layout import GROUP, plane_groups
-from trueno.runtime.buffer import Buffer
-from trueno.runtime.memory import ceil_div
-from trueno.runtime.shaders import Shader
+from trueno.runtime.buffer import Buffer, parts_of, pieces_of
+from trueno.runtime.recorder import Recorder
 
 #: The most tokens that one pass of a GEMV over the weights serves.
 GEMV_TOKENS = 8
@@ -94,38 +98,41 @@ class GemvShape:
     always_loops: bool = False
 
 
-class ProductLowering(ReductionLowering):
-    def _reset(self) -> None:
-        super()._reset()
+class ProductLowering(Part):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         # A buffer is written once in a recording, so its int8 form serves every later reader.
         self._int8_forms: dict[Activations, Operands] = {}
 
-    def dispatch_mul_mat(self, node: TensorNode, out: Buffer, x: Buffer, weight: Buffer) -> None:
+    def lowerings(self) -> Mapping[type[Op], Lower]:
+        return {MulMat: self._mul_mat, Matmul: self._matmul, GetRows: self._get_rows}
+
+    def _mul_mat(self, node: TensorNode, out: Buffer, x: Buffer, weight: Buffer) -> None:
         fused = products_of(node)
         source = Activations(x)
         if fused.norm:
-            source = Activations(x, self.buffer(fused.norm.gamma), fused.norm.eps)
+            source = Activations(x, self.recorder.buffer(fused.norm.gamma), fused.norm.eps)
         matrices = [
             Matrix(
-                self.buffer(product.weight) if number else weight,
-                out if product.result == node.index else self.buffer(product.result),
-                None if product.bias is None else self.buffer(product.bias),
-                None if product.residual is None else self.buffer(product.residual),
+                self.recorder.buffer(product.weight) if number else weight,
+                out if product.result == node.index else self.recorder.values.get(product.result),
+                None if product.bias is None else self.recorder.buffer(product.bias),
+                None if product.residual is None else self.recorder.buffer(product.residual),
             )
             for number, product in enumerate(fused.products)
         ]
-        if len(matrices) > 1 and self._share_a_gemv(source, matrices):
+        if len(matrices) > 1 and self.share_a_gemv(source, matrices):
             if fused.gated:
                 matrices[0] = replace(matrices[0], out=None)
             return self._gemv(source, matrices, fused.gated)
         if fused.gated:
-            gate = self.scratch(out.shape)
+            gate = self.recorder.scratch(out.shape)
             matrices = [replace(matrices[0], out=gate), replace(matrices[1], gate=gate)]
         for matrix in matrices:
-            for first_row, part in matrix.weight._parts():
-                self._product(source, replace(matrix, weight=part, first_row=first_row))
+            for first_row, part in parts_of(matrix.weight):
+                self.product(source, replace(matrix, weight=part, first_row=first_row))
 
-    def dispatch_matmul(self, node: TensorNode, out: Buffer, a: Buffer, b: Buffer) -> None:
+    def _matmul(self, node: TensorNode, out: Buffer, a: Buffer, b: Buffer) -> None:
         tokens, depth = (1, *a.shape)[-2:]
         columns = b.shape[-1] if len(b.shape) > 1 else 1
         batch = broadcast(a.shape[:-2], b.shape[:-2])
@@ -145,25 +152,25 @@ class ProductLowering(ReductionLowering):
             ALIGNED=depth % 4 == 0 and columns % 4 == 0,
         )
 
-    def dispatch_get_rows(self, node: TensorNode, out: Buffer, weight: Buffer, ids: Buffer) -> None:
+    def _get_rows(self, node: TensorNode, out: Buffer, weight: Buffer, ids: Buffer) -> None:
         rows, columns = weight.shape
         quads = ceil_div(columns, 4)
-        for first_row, part in weight._parts():
-            self._launch(
+        for first_row, part in parts_of(weight):
+            self.recorder.launch(
                 Shader.of("get_rows", 256, FORMAT=weight.dtype, ALIGNED=_whole_units(weight)),
                 ceil_div(ids.size * quads, 256),
-                {"w": part, "ids": ids, "out": out, "fault": self._fault},
+                {"w": part, "ids": ids, "out": out, "fault": self.recorder.fault},
                 {
                     **Matrix(part, out, first_row=first_row).params("w"),
                     "count": ids.size,
                     "columns": columns,
                     "all_rows": rows,
-                    "check": self._check("get_rows: id", rows),
+                    "check": self.recorder.check("get_rows: id", rows),
                 },
                 nbytes=out.nbytes + part.nbytes * ids.size // rows,
             )
 
-    def _product(self, source: Activations, matrix: Matrix) -> None:
+    def product(self, source: Activations, matrix: Matrix) -> None:
         if self._suits_gemv(source, matrix):
             self._gemv(source, [matrix], gated=False)
         elif self._meets_int8(matrix) and source.columns:
@@ -171,8 +178,8 @@ class ProductLowering(ReductionLowering):
         else:
             x = source.x
             if source.gamma:
-                x = self.scratch(x.shape)
-                self._rms_norm(x, source.x, source.gamma, source.eps)
+                x = self.recorder.scratch(x.shape)
+                rms_norm(self.recorder, x, source.x, source.gamma, source.eps)
             self._float_tiles(
                 (1, source.tokens, matrix.rows, source.columns),
                 {"x": x, **matrix.buffers("w")},
@@ -182,25 +189,25 @@ class ProductLowering(ReductionLowering):
             )
 
     def _meets_int8(self, matrix: Matrix) -> bool:
-        return matrix.is_quantized and self.device.config.activations == "int8"
+        return matrix.is_quantized and self.recorder.device.config.activations == "int8"
 
     def _suits_gemv(self, source: Activations, matrix: Matrix) -> bool:
-        few = source.tokens < tiles_of(self.device).gemm_from
+        few = source.tokens < tiles_of(self.recorder.device).gemm_from
         return few and source.columns > 0 and _whole_units(matrix.weight)
 
-    def _share_a_gemv(self, source: Activations, matrices: Sequence[Matrix]) -> bool:
+    def share_a_gemv(self, source: Activations, matrices: Sequence[Matrix]) -> bool:
         buffers = 2 + sum(len(matrix.buffers("w")) for matrix in matrices)
         return (
-            all(self._suits_gemv(source, m) and len(m.weight._pieces) == 1 for m in matrices)
+            all(self._suits_gemv(source, m) and len(pieces_of(m.weight)) == 1 for m in matrices)
             and len({self._meets_int8(matrix) for matrix in matrices}) == 1
-            and buffers <= self.device._driver.limits.buffers_per_kernel
+            and buffers <= self.recorder.limits.buffers_per_kernel
         )
 
-    def _gemv_shape(
+    def gemv_shape(
         self, units: int, tokens: int, matrices: Sequence[Matrix], gated: bool
     ) -> GemvShape:
         """`units` is the number of 16-byte loads, or of groups, in a row."""
-        tiles = tiles_of(self.device)
+        tiles = tiles_of(self.recorder.device)
         lanes = min(tiles.gemv_lanes, tiles.gemv_threads)
         while lanes > 8 and lanes * tiles.gemv_run * 2 > units:
             lanes //= 2
@@ -211,18 +218,18 @@ class ProductLowering(ReductionLowering):
             return GemvShape(tiles.gemv_threads, lanes, rows, always_loops=True)
         # Lanes add up their sums in shared memory, in rows that are padded against bank conflicts.
         row_bytes = 4 * tokens * (lanes + 1) * tiles.gemv_threads // lanes
-        rows = max(1, min(rows, self.device._driver.limits.shared_bytes // 2 // row_bytes))
+        rows = max(1, min(rows, self.recorder.limits.shared_bytes // 2 // row_bytes))
         return GemvShape(tiles.gemv_threads, lanes, rows, rows * row_bytes)
 
     def _gemv(self, source: Activations, matrices: Sequence[Matrix], gated: bool) -> None:
-        tiles, columns = tiles_of(self.device), source.columns
+        tiles, columns = tiles_of(self.recorder.device), source.columns
         tokens = min(source.tokens, GEMV_TOKENS)
         units = columns // min(_unit(matrix.weight) for matrix in matrices)
-        shape = self._gemv_shape(units, tokens, matrices, gated)
+        shape = self.gemv_shape(units, tokens, matrices, gated)
 
         form, buffers = "f32", Operands(x=source.x, gamma=source.gamma)
         if self._meets_int8(matrices[0]):
-            room = self.device._driver.limits.shared_bytes - shape.shared_bytes - 8 * shape.threads
+            room = self.recorder.limits.shared_bytes - shape.shared_bytes - 8 * shape.threads
             fits = tokens * columns // GROUP * INT8_GROUP_BYTES <= room
             form = "inline" if source.tokens <= tiles.inline_tokens and fits else "int8"
         if form == "int8":
@@ -258,20 +265,20 @@ class ProductLowering(ReductionLowering):
         )
         preparation = tokens * ceil_div(columns, 2 * shape.threads)
         grid = row_groups * ceil_div(source.tokens, tokens)
-        self._launch(kernel, grid, buffers, params, iterations=turns * steps + preparation)
+        self.recorder.launch(kernel, grid, buffers, params, iterations=turns * steps + preparation)
 
-    def _gemm_tile(self, tokens: int, rows: int) -> tuple[int, int, dict[str, int]]:
+    def gemm_tile(self, tokens: int, rows: int) -> tuple[int, int, dict[str, int]]:
         """The tokens and rows of a workgroup's tile, and the template parameters that give it."""
-        thread_tokens = tiles_of(self.device).gemm_tokens if tokens > 32 else 2
+        thread_tokens = tiles_of(self.recorder.device).gemm_tokens if tokens > 32 else 2
         return 16 * thread_tokens, _TILE_COLUMNS, {"TOKENS": thread_tokens}
 
-    def _float_tile(self, batches: int, tokens: int, rows: int) -> tuple[int, int]:
+    def float_tile(self, batches: int, tokens: int, rows: int) -> tuple[int, int]:
         """The tokens and rows of a workgroup's tile."""
         return 64 if tokens > 16 else 16, _TILE_COLUMNS
 
     def _gemm(self, source: Activations, matrix: Matrix) -> None:
-        tile_tokens, tile_rows, defines = self._gemm_tile(source.tokens, matrix.rows)
-        self._launch(
+        tile_tokens, tile_rows, defines = self.gemm_tile(source.tokens, matrix.rows)
+        self.recorder.launch(
             Shader.of("gemm", _TILE_THREADS, MATRIX=matrix.signature("w"), **defines),
             ceil_div(source.tokens, tile_tokens) * ceil_div(matrix.rows, tile_rows),
             self._as_int8(source) | matrix.buffers("w"),
@@ -279,18 +286,18 @@ class ProductLowering(ReductionLowering):
             iterations=2 * source.columns // GROUP,
         )
 
-    def _quantize_threads(self, columns: int) -> int:
+    def quantize_threads(self, columns: int) -> int:
         """A thread for each group of a token, as far as a workgroup goes."""
         return next((count for count in (32, 64, 128) if count * GROUP >= columns), 256)
 
     def _as_int8(self, source: Activations) -> Operands:
         if source not in self._int8_forms:
-            groups, threads = source.x.size // GROUP, self._quantize_threads(source.columns)
+            groups, threads = source.x.size // GROUP, self.quantize_threads(source.columns)
             self._int8_forms[source] = {
-                "x_values": self.scratch((groups, GROUP // 4), "i32"),
-                "x_scales": self.scratch((groups, 2)),
+                "x_values": self.recorder.scratch((groups, GROUP // 4), "i32"),
+                "x_scales": self.recorder.scratch((groups, 2)),
             }
-            self._launch(
+            self.recorder.launch(
                 Shader.of("quantize", threads, NORM=source.gamma is not None),
                 source.tokens,
                 {"x": source.x, "gamma": source.gamma, **self._int8_forms[source]},
@@ -307,8 +314,8 @@ class ProductLowering(ReductionLowering):
         **defines: object,
     ) -> None:
         batches, tokens, rows, depth = sizes
-        tile_tokens, tile_rows = self._float_tile(batches, tokens, rows)
-        self._launch(
+        tile_tokens, tile_rows = self.float_tile(batches, tokens, rows)
+        self.recorder.launch(
             Shader.of("matmul", _TILE_THREADS, TOKENS=tile_tokens // 16, **defines),
             batches * ceil_div(tokens, tile_tokens) * ceil_div(rows, tile_rows),
             buffers,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trueno.graph.node import NodeId
+from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.layers import Net
 from trueno.llm.models.translation import Keys, Tensors

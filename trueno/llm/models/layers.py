@@ -7,7 +7,7 @@ from typing import Any
 
 from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import Rotary
-from trueno.graph.node import NodeId
+from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.rope import scaled_rope
 from trueno.llm.models.state import Kv

@@ -10,7 +10,8 @@ import numpy as np
 
 from trueno.core.errors import InvalidValueError
 from trueno.graph.builder import ComputeGraph
-from trueno.graph.node import NodeId, Resident
+from trueno.graph.handle import NodeId
+from trueno.graph.value import Resident
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.gguf_header import stored_bytes
 from trueno.llm.files.reading import Settings, blaming, gathering, quoted

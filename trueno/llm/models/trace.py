@@ -6,7 +6,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from trueno.graph.builder import ComputeGraph
-from trueno.graph.node import NodeId, Resident
+from trueno.graph.handle import NodeId
+from trueno.graph.value import Resident
 from trueno.llm.files.reading import Settings
 from trueno.llm.files.tensors import Floats
 from trueno.llm.models.state import LayerState

@@ -1,6 +1,6 @@
 """Llama, and Mistral, which adds a sliding window."""
 
-from trueno.graph.node import NodeId
+from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.layers import Net

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: Llama with biases on Q, K and V."""
 
-from trueno.graph.node import NodeId
+from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.layers import Net

@@ -1,6 +1,6 @@
 """Qwen3: Qwen2 with a norm on each head of Q and K, in place of the biases."""
 
-from trueno.graph.node import NodeId
+from trueno.graph.handle import NodeId
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import qwen2
 from trueno.llm.models.layers import Net

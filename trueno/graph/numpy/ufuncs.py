@@ -1,0 +1,156 @@
+"""Ufuncs, with NumPy's own choice of the type that each computes in, and their relatives."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from trueno.core.dtypes import DTYPES, dtype_for
+from trueno.core.errors import InvalidTypeError, UnsupportedError
+from trueno.graph.numpy import products, reductions
+from trueno.graph.numpy.table import alike, dtype_of, first_handle, implements, tensor
+from trueno.graph.op import Tensor
+from trueno.graph.ops.elementwise import UFUNCS, Where
+from trueno.graph.ops.functions import pow_
+from trueno.graph.rules import common_dtype
+from trueno.graph.value import Value
+
+_MOST_MULTIPLICATIONS = 8
+
+
+def _power(base: Tensor, exponent: Tensor, given: object) -> Tensor:
+    """A small whole exponent multiplies, which is exact where `exp2` and `log2` are not."""
+    if isinstance(given, numbers.Real) and given == 0.5:
+        return np.sqrt(base)
+    if not isinstance(given, numbers.Real) or given not in range(1, _MOST_MULTIPLICATIONS + 1):
+        return pow_(base, exponent)
+    return reduce(np.multiply, [base] * int(float(given)))
+
+
+def _logical(ufunc: np.ufunc) -> Callable[..., Tensor]:
+    return lambda *inputs: ufunc(*(tensor(x, x, "bool") for x in inputs))
+
+
+#: Ufuncs that need no op of their own. They get handles of the dtype that NumPy computes in.
+_DERIVED: dict[np.ufunc, Callable[..., Tensor]] = {
+    np.positive: lambda x: x,
+    np.conjugate: lambda x: x,
+    np.square: lambda x: x * x,
+    np.reciprocal: lambda x: 1 / x,
+    np.fabs: np.absolute,
+    np.log10: lambda x: np.log2(x) * math.log10(2),
+    np.cbrt: lambda x: np.copysign(np.exp2(np.log2(abs(x)) / 3), x),
+    np.float_power: pow_,
+    np.deg2rad: lambda x: x * (math.pi / 180),
+    np.radians: lambda x: x * (math.pi / 180),
+    np.rad2deg: lambda x: x * (180 / math.pi),
+    np.degrees: lambda x: x * (180 / math.pi),
+    np.fmax: lambda a, b: np.where(np.not_equal(b, b) | (a >= b), a, b),
+    np.fmin: lambda a, b: np.where(np.not_equal(b, b) | (a <= b), a, b),
+    np.heaviside: lambda x, zero: np.where(np.equal(x, 0), zero, np.maximum(np.sign(x), 0)),
+    np.divmod: lambda a, b: (a // b, a % b),
+    np.logaddexp2: lambda a, b: np.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
+    np.logical_and: _logical(np.bitwise_and),
+    np.logical_or: _logical(np.bitwise_or),
+    np.logical_xor: _logical(np.bitwise_xor),
+    np.logical_not: _logical(np.invert),
+}
+_KEEP_INTEGERS = (np.floor, np.ceil, np.trunc)
+
+
+def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Tensor:
+    name = f"np.{ufunc.__name__}"
+    if "out" in options:
+        raise UnsupportedError(f"{name}: a tensor in a graph never changes, so it cannot be `out`")
+    if method in ("reduce", "accumulate"):
+        return reductions.by_ufunc(ufunc, method, *inputs, **options)
+    if method == "outer":
+        a, b = (tensor(x, first_handle(inputs)) for x in inputs)
+        method, inputs = "__call__", (a.reshape(a.shape + (1,) * b.ndim), b)
+    if method != "__call__" or options.keys() - {"dtype"}:
+        raise UnsupportedError(f"{name}.{method} with {list(options)} cannot run on a device")
+    if options.get("dtype") is not None:
+        inputs = [tensor(x, first_handle(inputs), dtype_for(options["dtype"])) for x in inputs]
+    if ufunc is np.matmul:
+        return products.matmul(*inputs)
+    if ufunc not in UFUNCS and ufunc not in _DERIVED and ufunc is not np.power:
+        raise UnsupportedError(f"{name} has no op, so it cannot run on a device")
+    return _apply(ufunc, inputs)
+
+
+def _apply(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tensor:
+    like = first_handle(inputs)
+    common_dtype([x for x in inputs if isinstance(x, Value) and x.dtype not in DTYPES] or [like])
+    given = [np.dtype(DTYPES[dtype_of(x)].numpy) for x in inputs]
+    try:
+        loop = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
+    except TypeError as error:
+        raise InvalidTypeError(f"np.{ufunc.__name__}: {error}") from None
+    dtype, result = dtype_for(loop[0]), dtype_for(loop[-1])
+    if ufunc in _KEEP_INTEGERS and dtype != "f32":
+        return like
+    if ufunc in UFUNCS:
+        # Booleans that an op does not take count as 0 and 1.
+        wider = list(DTYPES)[list(DTYPES).index(dtype) :]
+        dtype = next(name for name in wider if name in UFUNCS[ufunc].takes)
+    operands = [tensor(x, like, dtype) for x in inputs]
+    if ufunc is np.power:
+        return _power(operands[0], operands[1], inputs[1])
+    value = (UFUNCS.get(ufunc) or _DERIVED[ufunc])(*operands)
+    return value if ufunc.nout > 1 else tensor(value, like, result)
+
+
+@implements(np.where)
+def where(condition: object, x: object, y: object, /) -> Tensor:
+    like = first_handle((condition, x, y))
+    return Where()(tensor(condition, like, "bool"), *alike((x, y), like))
+
+
+@implements(np.astype)
+def astype(x: Tensor, dtype: object, /, *, copy: bool = True) -> Tensor:
+    return tensor(x, x, dtype_for(dtype))
+
+
+@implements(np.clip)
+def clip(
+    a: Tensor, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Tensor:
+    for choose, bounds in ((np.maximum, (a_min, min)), (np.minimum, (a_max, max))):
+        for bound in bounds:
+            a = a if bound is None else choose(a, bound)
+    return a
+
+
+@implements(np.round, np.around)
+def round_(a: Tensor, decimals: int = 0) -> Tensor:
+    if a.dtype != "f32" and decimals >= 0:
+        return a
+    step = 10.0 ** abs(decimals)
+    rounded = np.rint(a * step) / step if decimals > 0 else np.rint(a / step) * step
+    return tensor(rounded, a, a.dtype)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if x.dtype != "f32":
+        return x
+    most = float(np.finfo(np.float32).max)
+    ends = np.where(x > 0, most if posinf is None else posinf, -most if neginf is None else neginf)
+    return np.where(np.isnan(x), nan, np.where(np.isinf(x), ends, x))
+
+
+@implements(np.isclose)
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
+    return np.equal(a, b) | (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b)
+
+
+@implements(np.select)
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Tensor:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = np.where(condition, choice, default)
+    return default

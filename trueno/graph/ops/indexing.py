@@ -1,0 +1,137 @@
+"""Ops whose positions are data, or that reach past an edge: gathers, pads and counting."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trueno.graph.expr import (
+    Expr,
+    Index,
+    Place,
+    checked,
+    flatten,
+    literal,
+    parameter,
+    position,
+    where,
+)
+from trueno.graph.op import Array, Indexed, Operand
+from trueno.graph.ops.layout import View, replaced
+from trueno.graph.rules import axis_index, broadcast, check_range, common_dtype, integers, require
+from trueno.graph.value import Result, Spec
+from trueno.quant.host import Shape
+
+_INDEX = "index"
+
+
+class Arange(View):
+    """0, 1, 2 ... through `shape`, as i32. It has no inputs, so `Graph.add` queues it."""
+
+    shape: Shape = ()
+    arity = (0, 0)
+    method = "op"
+
+    def rule(self) -> Result:
+        return Result(self.shape, "i32")
+
+    def numpy(self) -> Array:
+        return np.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
+
+    def element(self, at: Place) -> Expr:
+        return flatten(at, self.shape).value
+
+
+def _from_either_end(index: Expr, size: int) -> Expr:
+    limit = parameter(size, "i32")
+    index = checked(index, (index >= -limit) & (index < limit), _INDEX, size)
+    return where(index < 0, index + limit, index)
+
+
+class CheckIndex(Indexed):
+    """Indices into `size` values, counted from the start. Those below 0 counted from the end."""
+
+    size: int = 0
+    keeps_places = checks = True
+
+    def rule(self, indices: Spec) -> Result:
+        integers("an index", indices)
+        require(self.size or not indices.size, "there are no values to index")
+        return Result(indices.shape, "i32")
+
+    def numpy(self, indices: Array) -> Array:
+        check_range(_INDEX, indices, self.size, -self.size)
+        return np.where(indices < 0, indices + self.size, indices)
+
+    def element(self, at: Place, indices: Operand) -> Expr:
+        return _from_either_end(indices[at], self.size)
+
+
+class Gather(Indexed):
+    """`np.take_along_axis`: the other axes of x and of the indices broadcast."""
+
+    axis: int = 0
+    arity, checks = (2, 2), True
+
+    def rule(self, x: Spec, indices: Spec) -> Result:
+        axis = axis_index(self.axis, x.shape)
+        require(
+            len(indices.shape) == len(x.shape),
+            f"x {x.shape} and the indices {indices.shape} need the same number of axes",
+        )
+        CheckIndex(x.shape[axis]).rule(indices)
+        return Result(broadcast(replaced(x.shape, axis, 1), indices.shape), common_dtype([x]))
+
+    def numpy(self, x: Array, indices: Array) -> Any:
+        return np.take_along_axis(x, CheckIndex(x.shape[self.axis]).numpy(indices), self.axis)
+
+    def element(self, at: Place, x: Operand, indices: Operand) -> Expr:
+        def own(shape: Shape) -> Place:
+            return tuple(Index() if n == 1 else i for i, n in zip(at, shape, strict=True))
+
+        axis = axis_index(self.axis, x.shape)
+        index = _from_either_end(indices[own(indices.shape)], x.shape[axis])
+        return x[replaced(own(x.shape), axis, position(index, x.shape[axis]))]
+
+
+class Pad(Indexed):
+    """`np.pad`, with a (before, after) for each axis. The second input, a scalar, is the filling
+    of the mode "constant"."""
+
+    widths: tuple[tuple[int, int], ...] = ()
+    mode: str = "constant"
+    arity = (2, 2)
+
+    def rule(self, x: Spec, filling: Spec) -> Result:
+        modes = ("constant", "edge", "reflect", "symmetric", "wrap")
+        require(self.mode in modes, f"mode is {self.mode!r}; use one of {', '.join(modes)}")
+        require(
+            len(self.widths) == len(x.shape) and all(min(pair) >= 0 for pair in self.widths),
+            f"shape {x.shape} needs two widths of 0 or more for each axis, not {self.widths}",
+        )
+        require(filling.shape == (), f"the filling has shape {filling.shape}, not ()")
+        sizes = list(zip(x.shape, map(sum, self.widths), strict=True))
+        require(
+            self.mode == "constant" or all(size or not added for size, added in sizes),
+            f"shape {x.shape} has no values to repeat",
+        )
+        return Result(tuple(map(sum, sizes)), common_dtype((x, filling)))
+
+    def numpy(self, x: Array, filling: Array) -> Any:
+        options: Any = {"constant_values": filling} if self.mode == "constant" else {}
+        return np.pad(x, self.widths, self.mode, **options) if x.ndim else x  # type: ignore[call-overload]
+
+    def element(self, at: Place, x: Operand, filling: Operand) -> Expr:
+        place, inside = [], literal(True, "bool")
+        for index, size, (before, after) in zip(at, x.shape, self.widths, strict=True):
+            own, is_own = (index - before).within(size)
+            if self.mode == "constant":
+                inside = inside & is_own
+            elif self.mode != "edge" and before + after:
+                period = {"wrap": size, "reflect": max(2 * size - 2, 1), "symmetric": 2 * size}
+                phase = (index + -before % period[self.mode]) % period[self.mode]
+                mirror = parameter(period[self.mode] - (self.mode == "symmetric"), "i32")
+                ahead = phase.value < parameter(size, "i32")
+                own = position(where(ahead, phase.value, mirror - phase.value), size)
+            place.append(own)
+        return where(inside, x[tuple(place)], filling[()])

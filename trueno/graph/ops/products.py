@@ -1,0 +1,79 @@
+"""Matrix products, and lookups in a matrix of weights."""
+
+from typing import Any
+
+from trueno.core.dtypes import DTYPES
+from trueno.graph.op import Array, Op, Tensor
+from trueno.graph.rules import broadcast, check_range, floats, has_axes, integers, require
+from trueno.graph.value import Result, Spec
+from trueno.quant.host import Shape
+
+
+def _weights(w: Spec) -> Shape:
+    require(len(w.shape) == 2, f"w has shape {w.shape}, but must be (rows, columns)")
+    require(
+        w.dtype == "f32" or w.dtype not in DTYPES,
+        f"w is {w.dtype}, but must be f32 or a weight format",
+    )
+    return w.shape
+
+
+class Matmul(Op):
+    """a @ b, with batch axes that broadcast."""
+
+    arity = (2, 2)
+    method = "matmul"
+
+    def rule(self, a: Spec, b: Spec) -> Result:
+        floats(a, b)
+        has_axes("a", a, 1)
+        has_axes("b", b, 1)
+        depth, columns = b.shape[-2:][0], b.shape[-2:][1:]
+        require(
+            a.shape[-1] == depth,
+            f"a {a.shape} has {a.shape[-1]} columns but b {b.shape} has {depth} rows",
+        )
+        return Result(broadcast(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + columns)
+
+    def numpy(self, a: Array, b: Array) -> Any:
+        return a @ b
+
+    def decompose(self, a: Tensor, b: Tensor) -> Tensor:
+        """For any dtype that adds and multiplies."""
+        if b.ndim == 1:
+            return (a * b).sum(-1)
+        return (a[..., None] * (b if a.ndim == 1 else b[..., None, :, :])).sum(-2)
+
+
+class MulMat(Op):
+    """x @ w.T, for `w` in any weight format."""
+
+    arity = (2, 2)
+    method = "mul_mat"
+
+    def rule(self, x: Spec, w: Spec) -> Result:
+        floats(x)
+        has_axes("x", x, 1)
+        rows, columns = _weights(w)
+        require(x.shape[-1] == columns, f"x has {x.shape[-1]} columns but w has {columns}")
+        return Result((*x.shape[:-1], rows))
+
+    def numpy(self, x: Array, w: Array) -> Any:
+        return x @ w.T
+
+
+class GetRows(Op):
+    """w[ids] as float32, for `w` in any weight format."""
+
+    arity = (2, 2)
+    method = "get_rows"
+
+    def rule(self, w: Spec, ids: Spec) -> Result:
+        integers("ids", ids)
+        rows, columns = _weights(w)
+        require(rows or not ids.size, "w has no rows")
+        return Result((*ids.shape, columns))
+
+    def numpy(self, w: Array, ids: Array) -> Any:
+        check_range("get_rows: id", ids, len(w))
+        return w[ids]

@@ -1,0 +1,130 @@
+"""Fuses views and maps into the generated kernel that reads them, which may be a reduction.
+
+A view joins every such reader, as a change to its index expressions. Anything that computes joins
+only its one reader, and only if that asks for each value about once.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import numpy as np
+
+from trueno.graph.node import TensorNode
+from trueno.graph.op import Indexed, Reduction
+from trueno.graph.ops.layout import Reshape
+from trueno.graph.passes.rewriter import Rewriter
+from trueno.graph.passes.steps import written
+from trueno.graph.value import Result
+
+#: WebGPU promises a kernel eight buffers, and a result takes one.
+MAX_OPERANDS = 7
+_MAX_STEPS = 64
+_MAX_READS = 32
+# Up to this many values, computing one again costs less than another launch.
+_FREE_REPEATS = 2**18
+
+
+@dataclass(frozen=True)
+class FusedChain:
+    """Nodes in order, of which the last is the node itself. A leaf among them is a scalar."""
+
+    steps: tuple[TensorNode, ...]
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        inside = {step.index for step in self.steps}
+        outside = (index for step in self.steps for index in step.inputs if index not in inside)
+        return tuple(dict.fromkeys(outside))
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return (self.steps[-1].index,)
+
+    @property
+    def label(self) -> str:
+        return " + ".join(step.op.value for step in self.steps if not step.is_leaf)
+
+
+def steps_of(node: TensorNode) -> tuple[TensorNode, ...]:
+    """What a node with a generated kernel computes, fused or not."""
+    return node.fused.steps if isinstance(node.fused, FusedChain) else (node,)
+
+
+def is_scalar(node: TensorNode) -> bool:
+    """Whether it is a constant that a launch can pass as a number."""
+    return node.size == 1 and isinstance(node.value, np.ndarray)
+
+
+def fuse_chains(graph: Rewriter) -> None:
+    changing = written(graph.nodes.values())
+    for index in reversed(list(graph.nodes)):
+        root = graph.fusable(index)
+        # A reshape that has to exist shares its input's memory, so that input is the root.
+        if not root or root.fused or isinstance(root.operation, Reshape):
+            continue
+        if not isinstance(root.operation, Indexed | Reduction):
+            continue
+        members, own = _grow(graph, root, changing)
+        if len(members) > 1:
+            chain = FusedChain(tuple(sorted(members, key=lambda node: graph.place(node.index))))
+            # The dispatcher's method still gets as many inputs as the op takes.
+            stand_ins = chain.operands or [x.index for x in members if x.is_leaf] or [index]
+            inputs = tuple(islice(cycle(stand_ins), len(root.inputs)))
+            absorbed = [node for node in members if node.index in own and node is not root]
+            graph.merge(root, absorbed, inputs=inputs, fused=chain)
+
+
+def _grow(
+    graph: Rewriter, root: TensorNode, changing: set[int]
+) -> tuple[list[TensorNode], set[int]]:
+    """The nodes that join `root`, and the indices of those that nothing else needs."""
+    work = root.size
+    if isinstance(root.operation, Reduction):
+        inputs = (Result(graph.shapes[index]) for index in root.inputs)
+        work *= math.prod(root.operation.window(*inputs))
+    members, own = [root], {root.index}
+    #: For each value that is read, the different ways in which its place is worked out.
+    ways: dict[int, set[object]] = {}
+    waiting: set[int] = set()
+
+    def read_inputs(node: TensorNode, through: set[object]) -> None:
+        for position, index in enumerate(node.inputs):
+            turn = None if node.operation.keeps_places else (node.index, position)
+            ways.setdefault(index, set()).update((way, turn) if turn else way for way in through)
+            waiting.add(index)
+
+    read_inputs(root, {None})
+    while waiting:
+        index = max(waiting, key=graph.place)
+        waiting.remove(index)
+        node = graph.nodes.get(index)
+        if node and is_scalar(node) and index not in changing:
+            members.append(node)
+            continue
+        if not node or not graph.fusable(index) or node.fused:
+            continue
+        if not isinstance(node.operation, Indexed) or not changing.isdisjoint(node.inputs):
+            continue
+        alone = graph.users[index] <= own and index not in graph.outputs
+        once = len(ways[index]) == 1 and work <= max(2 * node.size, _FREE_REPEATS)
+        grown = [*members, node]
+        if (
+            (node.operation.is_view or (alone and once))
+            and _buffers(graph, grown) <= MAX_OPERANDS
+            and len(grown) <= _MAX_STEPS
+            and len(ways[index]) <= _MAX_READS
+        ):
+            members = grown
+            own |= {index} if alone else set()
+            read_inputs(node, ways[index])
+    return members, own
+
+
+def _buffers(graph: Rewriter, members: list[TensorNode]) -> int:
+    """What their kernel binds, besides one result."""
+    root, ops = members[0], [node.operation for node in members if not node.is_leaf]
+    read = {i for node in members for i in node.inputs} - {node.index for node in members}
+    scalars = sum(index in graph.nodes and is_scalar(graph.nodes[index]) for index in read)
+    states = len(root.operation.start("f32")) if isinstance(root.operation, Reduction) else 1
+    return len(read) - scalars + states - 1 + any(op.checks for op in ops)

@@ -1,0 +1,360 @@
+"""Prints the IR as WGSL and as CUDA C++. This is the only place that assembles kernel text."""
+
+import math
+import struct
+from abc import ABC, abstractmethod
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, ClassVar
+
+import numpy as np
+
+from trueno.core.dtypes import DTYPES
+from trueno.graph.expr import Digit, Expr, Index, Opaque
+from trueno.kernels.ir.kernel import Array, Kernel, Statement
+
+#: The type of positions, which wraps around, so that a negative step needs no other.
+_UNSIGNED = "u32"
+_BOTH = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "not": "~{}",
+    "xor bool": "{} != {}",
+    "not bool": "!{}",
+    "copy": "{}",
+    "min": "min({}, {})",
+    "max": "max({}, {})",
+    "abs": "abs({})",
+}
+_FUNCTIONS = ("floor", "trunc", "exp", "exp2", "log2", "sqrt")
+
+
+@dataclass(frozen=True)
+class Printed:
+    text: str
+    params: dict[str, int | float]
+
+
+class Printer(ABC):
+    """Every expression gets a name where it is first needed, which serves the rest of its block."""
+
+    language: ClassVar[str]
+    #: By primitive, or by primitive and dtype.
+    spellings: ClassVar[Mapping[str, str]]
+    constant: ClassVar[str]
+    variable: ClassVar[str]
+    barrier: ClassVar[str]
+    builtins: ClassVar[Mapping[str, str]]
+
+    def __init__(self, check: Callable[[str, int], int] | None = None) -> None:
+        """`check` numbers a kind of fault. Without it there is no launch, and so no parameters."""
+        self._check = check
+        self._names: ChainMap[object, str] = ChainMap()
+        self._counter = count()
+        self.lines: list[str] = []
+        self.params: dict[str, tuple[str, int | float]] = {}
+        self.reports = False
+
+    def kernel(self, kernel: Kernel) -> Printed:
+        self._block(kernel.body)
+        text = self.wrap(kernel, "\n".join(self.lines))
+        return Printed(text, {name: value for name, (_, value) in self.params.items()})
+
+    def function(self, name: str, arguments: Sequence[Expr], result: Expr) -> str:
+        """A function of symbols, for a hand-written kernel to call."""
+        self._names.update({argument: f"a{n}" for n, argument in enumerate(arguments)})
+        self._line(f"return {self._name(result)};")
+        declared = [(f"a{n}", self.type(argument.dtype)) for n, argument in enumerate(arguments)]
+        return self.wrap_function(name, declared, self.type(result.dtype), "\n".join(self.lines))
+
+    def type(self, dtype: str, width: int = 1) -> str:
+        name: str = dtype if dtype == _UNSIGNED else getattr(DTYPES[dtype], self.language)
+        return name if width == 1 else self.vector(name, width)
+
+    @abstractmethod
+    def vector(self, name: str, width: int) -> str: ...
+    @abstractmethod
+    def make_vector(self, kind: str, parts: Iterable[str]) -> str: ...
+    @abstractmethod
+    def parameter(self, name: str) -> str: ...
+    @abstractmethod
+    def wrap(self, kernel: Kernel, body: str) -> str: ...
+    @abstractmethod
+    def wrap_function(
+        self, name: str, arguments: Sequence[tuple[str, str]], result: str, body: str
+    ) -> str: ...
+
+    def _line(self, text: str) -> None:
+        self.lines.append("    " * len(self._names.maps) + text)
+
+    def _bind(self, key: object, kind: str, text: str, form: str | None = None) -> str:
+        name = self._names[key] = f"v{next(self._counter)}"
+        self._line((form or self.constant).format(name=name, type=kind, value=text))
+        return name
+
+    def _block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            values, target = [self._name(value) for value in statement.values], statement.target
+            match statement.kind, target:
+                case "fix" | "declare", Expr():
+                    form = self.variable if statement.kind == "declare" else None
+                    self._bind(target, self.type(target.dtype), values[0], form)
+                case "assign", _:
+                    self._line(f"{self._names[target]} = {values[0]};")
+                case "store", (array, index):
+                    kind = self.type(array.stored, array.width)
+                    value = values[0] if array.width == 1 else self.make_vector(kind, values)
+                    self._line(f"{array.name}[{self._name(index // array.width)}] = {value};")
+                case "barrier", _:
+                    self._line(self.barrier)
+                case "if" | "while", _:
+                    counter = f"{self._names[target]} < " if target is not None else ""
+                    self._line(f"{statement.kind} ({counter}{values[0]}) {{")
+                    self._names = self._names.new_child()
+                    self._block(statement.body)
+                    self._names = self._names.parents
+                    self._line("}")
+
+    def _name(self, root: Expr | Index) -> str:
+        """Without recursion, since a long chain of ops is a deep expression."""
+        stack: list[Any] = [root]
+        while stack:
+            item = stack[-1]
+            if item in self._names:
+                stack.pop()
+            elif missing := [part for part in _parts(item) if part not in self._names]:
+                stack += reversed(missing)
+            else:
+                self._names[item] = self._spell(item, [self._names[x] for x in _parts(item)])
+        return self._names[root]
+
+    def _spell(
+        self, item: Expr | Index | Digit | Opaque | tuple[Array, Index], parts: list[str]
+    ) -> str:
+        match item:
+            case (Array() as array, _):
+                kind = self.type(array.stored, array.width)
+                return self._bind(item, kind, f"{array.name}[{parts[0]}]")
+            case Opaque():
+                return f"{_UNSIGNED}({parts[0]})"
+            case Digit():
+                text = parts[0]
+                text += f" / {self._size(item.divisor)}" if item.divisor > 1 else ""
+                text += f" % {self._size(item.modulus)}" if item.modulus else ""
+                return self._bind(item, _UNSIGNED, text)
+            case Index():
+                terms = [
+                    name if factor == 1 else f"{name} * {self._size(factor)}"
+                    for name, (_, factor) in zip(parts, item.terms, strict=True)
+                ]
+                terms += [self._size(item.offset)] if item.offset or not terms else []
+                return self._bind(item, _UNSIGNED, " + ".join(terms))
+        assert isinstance(item, Expr)
+        return self._primitive(item, parts)
+
+    def _primitive(self, expr: Expr, parts: list[str]) -> str:
+        kind = self.type(expr.dtype)
+        match expr.op:
+            case "literal":
+                return self._literal(expr.value, expr.dtype)
+            case "parameter":
+                return self._number(expr.value, expr.dtype)
+            case "thread" | "group":
+                return f"{kind}({self.builtins[expr.op]})"
+            case "load":
+                array, index = expr.value
+                return parts[0] + (f".{'xyzw'[index.offset % 4]}" if array.width > 1 else "")
+            case "check":
+                assert self._check, "only a generated kernel can report a fault"
+                self.reports, code = True, self._number(self._check(*expr.value), "i32")
+                # One store, so that the check and the value come from the same thread.
+                report = self.make_vector(self.type("i32", 2), (code, parts[1]))
+                self._line(f"if (!{parts[0]}) {{ fault[0] = {report}; }}")
+                return parts[0]
+            case "index" | "convert":
+                return self._bind(expr, kind, f"{kind}({parts[0]})")
+        spelling = self.spellings.get(f"{expr.op} {expr.args[0].dtype}") or self.spellings[expr.op]
+        return self._bind(expr, kind, spelling.format(*parts))
+
+    def _size(self, value: int) -> str:
+        return self._number(value % 2**32, _UNSIGNED)
+
+    def _number(self, value: Any, dtype: str) -> str:
+        if dtype == "bool":
+            return f"({self._number(int(value), 'i32')} != 0)"
+        if self._check is None:
+            return self._literal(value, dtype)
+        name = f"p{len(self.params)}"
+        self.params[name] = dtype, _as_float32(value) if dtype == "f32" else int(value)
+        return self.parameter(name)
+
+    def _literal(self, value: Any, dtype: str) -> str:
+        if dtype == "bool":
+            return "true" if value else "false"
+        if dtype != "f32":
+            return f"{self.type(dtype)}({int(value)})"
+        if math.isfinite(value := _as_float32(value)):
+            return f"({value!r}f)"
+        # Neither language can spell an infinity or a NaN.
+        (word,) = struct.unpack("i", struct.pack("f", value))
+        return self.spellings["from_bits"].format(self._literal(word, "i32"))
+
+
+def _as_float32(value: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))
+
+
+def _parts(item: Any) -> Sequence[object]:
+    match item:
+        case Expr(op="load", value=(array, index)):
+            return [(array, index // array.width)]
+        case Expr(op="index"):
+            return [item.value]
+        case Expr():
+            return item.args
+        case Index():
+            return [atom for atom, _ in item.terms]
+        case Digit():
+            return [item.base]
+        case Opaque():
+            return [item.expr]
+    return [item[1]]
+
+
+class WgslPrinter(Printer):
+    language = "wgsl"
+    spellings: ClassVar = {
+        **_BOTH,
+        **{name: f"{name}({{}})" for name in (*_FUNCTIONS, "round")},
+        "shl": "{} << u32({})",
+        "shr": "{} >> u32({})",
+        "select": "select({2}, {1}, {0})",
+        "bits": "bitcast<i32>({})",
+        "from_bits": "float_from({})",
+    }
+    constant, variable = "let {name} = {value};", "var {name}: {type} = {value};"
+    barrier = "workgroupBarrier();"
+    builtins: ClassVar = {"thread": "thread", "group": "group"}
+
+    def vector(self, name: str, width: int) -> str:
+        return f"vec{width}<{name}>"
+
+    def make_vector(self, kind: str, parts: Iterable[str]) -> str:
+        return f"{kind}({', '.join(parts)})"
+
+    def parameter(self, name: str) -> str:
+        return f"params.{name}"
+
+    def wrap(self, kernel: Kernel, body: str) -> str:
+        fields = "".join(f"{name}: {dtype}, " for name, (dtype, _) in self.params.items())
+        lines = [f"struct Params {{ {fields}groups: u32 }}", "var<uniform> params: Params;"]
+        for array in kernel.arrays:
+            kind = self.type(array.stored, array.width)
+            if array.space == "shared":
+                lines.append(f"var<workgroup> {array.name}: array<{kind}, {array.size}>;")
+            else:
+                access = "read" if array.space == "read" else "read_write"
+                lines.append(f"var<storage, {access}> {array.name}: array<{kind}>;")
+        lines += ["var<storage, read_write> fault: array<vec2<i32>>;"] * self.reports
+        return "\n".join(lines) + _WGSL_ENTRY % (self._floats("float_from"), kernel.threads, body)
+
+    def wrap_function(
+        self, name: str, arguments: Sequence[tuple[str, str]], result: str, body: str
+    ) -> str:
+        declared = ", ".join(f"{argument}: {kind}" for argument, kind in arguments)
+        body = body.replace("float_from(", f"{name}_float(")
+        return (
+            f"{self._floats(name + '_float')}\nfn {name}({declared}) -> {result} {{\n{body}\n}}\n"
+        )
+
+    def _floats(self, name: str) -> str:
+        """A function, since WGSL refuses an infinity in a constant expression."""
+        return f"fn {name}(word: i32) -> f32 {{ return bitcast<f32>(word); }}"
+
+
+_WGSL_ENTRY = """
+%s
+
+@compute @workgroup_size(%d)
+fn main(
+    @builtin(workgroup_id) id: vec3<u32>,
+    @builtin(num_workgroups) count: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+) {
+    // A folded grid's last row may run past the end. Those workgroups repeat the last one's work.
+    let group = min(workgroup_index(id, count), params.groups - 1u);
+%s
+}
+"""
+
+
+class CudaPrinter(Printer):
+    language = "cuda"
+    spellings: ClassVar = {
+        **_BOTH,
+        **{name: f"{name}f({{}})" for name in _FUNCTIONS},
+        "round": "rintf({})",
+        "min f32": "fminf({}, {})",
+        "max f32": "fmaxf({}, {})",
+        "abs f32": "fabsf({})",
+        "select": "{} ? {} : {}",
+        "shr": "{} >> {}",
+        "bits": "__float_as_int({})",
+        "from_bits": "__int_as_float({})",
+        # Signed overflow is undefined in C++, and wraps in NumPy.
+        "add i32": "int(u32({}) + u32({}))",
+        "sub i32": "int(u32({}) - u32({}))",
+        "mul i32": "int(u32({}) * u32({}))",
+        "neg i32": "int(0u - u32({}))",
+        "shl": "int(u32({}) << {})",
+        "abs i32": "{0} < 0 ? int(0u - u32({0})) : {0}",
+    }
+    constant, variable = "const {type} {name} = {value};", "{type} {name} = {value};"
+    barrier = "__syncthreads();"
+    builtins: ClassVar = {"thread": "threadIdx.x", "group": "blockIdx.x"}
+
+    def vector(self, name: str, width: int) -> str:
+        return f"{name}{width}"
+
+    def make_vector(self, kind: str, parts: Iterable[str]) -> str:
+        return f"make_{kind}({', '.join(parts)})"
+
+    def parameter(self, name: str) -> str:
+        return name
+
+    def wrap(self, kernel: Kernel, body: str) -> str:
+        arguments, shared = ["int2* fault"] * self.reports, ""
+        for array in kernel.arrays:
+            kind = self.type(array.stored, array.width)
+            if array.space == "shared":
+                shared += f"    __shared__ {kind} {array.name}[{array.size}];\n"
+            else:
+                access = "const " if array.space == "read" else ""
+                arguments.append(f"{access}{kind}* __restrict__ {array.name}")
+        arguments += [f"{self.type(dtype)} {name}" for name, (dtype, _) in self.params.items()]
+        return (
+            "using u32 = unsigned;\n"
+            f'extern "C" __global__ void __launch_bounds__({kernel.threads}) {kernel.name}(\n'
+            f"    {', '.join(arguments)}\n) {{\n{shared}{body}\n}}\n"
+        )
+
+    def wrap_function(
+        self, name: str, arguments: Sequence[tuple[str, str]], result: str, body: str
+    ) -> str:
+        declared = ", ".join(f"{kind} {argument}" for argument, kind in arguments)
+        return f"__device__ {result} {name}({declared}) {{\n{body}\n}}\n"
+
+
+PRINTERS: dict[str, type[Printer]] = {"wgsl": WgslPrinter, "cuda": CudaPrinter}

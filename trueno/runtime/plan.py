@@ -1,0 +1,179 @@
+"""`Plan`: a graph that has been lowered, given memory and recorded, and only needs replaying."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trueno.core.dtypes import DTYPES
+from trueno.core.errors import InvalidTypeError, InvalidValueError
+from trueno.graph.dispatch import walk
+from trueno.graph.drawing import Drawing
+from trueno.graph.node import TensorNode
+from trueno.graph.passes import optimize
+from trueno.graph.passes.memory import share_memory
+from trueno.graph.passes.steps import results_of
+from trueno.graph.rules import out_of_range
+from trueno.quant.tensor import HostTensor
+from trueno.runtime.buffer import Buffer, memory_of, pieces_of
+from trueno.runtime.dispatch import RecordingDispatch, recording
+from trueno.runtime.driver import Copy
+from trueno.runtime.executor import executor_of
+from trueno.runtime.memory import Memory, ScratchPool
+from trueno.runtime.pipelines import PipelineCache
+from trueno.runtime.profile import Profile
+
+_NO_FAULT = np.zeros(8, np.uint8)
+
+
+@dataclass(frozen=True, repr=False)
+class GraphExecResult:
+    #: NumPy arrays by name, or `Buffer`s from a run with `on_device=True`.
+    outputs: dict[str, Any]
+    n_launches: int
+    #: From the copy of the inputs to the arrival of the outputs, on the host's clock.
+    elapsed_us: float
+
+    def __repr__(self) -> str:
+        shapes = {name: value.shape for name, value in self.outputs.items()}
+        return f"GraphExecResult({shapes}, {self.n_launches} launches, {self.elapsed_us:.0f} us)"
+
+
+class Plan:
+    """What every front end runs. It is made and used on the device's worker."""
+
+    def __init__(
+        self,
+        dispatcher: RecordingDispatch,
+        nodes: Sequence[TensorNode],
+        inputs: Mapping[str, int],
+        outputs: Mapping[str, int],
+        *,
+        pipelines: PipelineCache | None = None,
+        fused: bool = True,
+        bound: Mapping[int, Buffer] | None = None,
+        submits: int = 1,
+        pool: ScratchPool | None = None,
+    ) -> None:
+        """`bound` gives leaves whose buffers the caller owns. `submits` cuts a run into that many,
+        to stay clear of a watchdog. Plans that have one `pool` share their temporaries."""
+        self.device = dispatcher.device
+        executor = self.executor = executor_of(self.device)
+        may_fuse = dispatcher.supports_fusion if fused and executor.config.fuse else None
+        with recording(dispatcher) as recorder:
+            steps = optimize(nodes, outputs, dispatcher.supports, may_fuse)
+            values = recorder.values
+            values.update(bound or {})
+            for node in (*steps.nodes, *steps.absorbed):
+                if node.index not in values:
+                    values[node.index] = dispatcher.storage(node)
+            for node in steps.nodes:
+                if any(values[index].size for index in results_of(node)):
+                    recorder.label = node.label
+                    walk([node], dispatcher, values)
+
+        self.drawing = Drawing.of(steps.nodes, steps.outputs)
+        self.leaves = {name: nodes[index] for name, index in inputs.items()}
+        self.inputs = {name: values[index] for name, index in inputs.items() if index in values}
+        self.outputs = {name: values[index] for name, index in steps.outputs.items()}
+        self.launches, self._checks = recorder.launches, recorder.checks
+        self._faults = [recorder.fault] * bool(self._checks)
+
+        cache = executor.pipelines if pipelines is None else pipelines
+        compiled = [executor.pipeline(launch.kernel, cache) for launch in self.launches]
+        self._allocate(pool)
+        cuts = sorted({len(compiled) * n // submits for n in range(submits + 1)})
+        self.recordings = [
+            executor.ledger.hold(executor.driver.record(self.launches[a:b], compiled[a:b]))
+            for a, b in pairwise(cuts)
+        ]
+
+    def checked(self, inputs: Mapping[str, object] | None) -> dict[str, HostTensor | Buffer]:
+        """A user's inputs as feeds. This needs no worker."""
+        inputs = {} if inputs is None else inputs
+        if not isinstance(inputs, Mapping):
+            raise InvalidTypeError(f"inputs must be a dict by name, not {type(inputs).__name__}")
+        for problem, names in (
+            ("unknown", inputs.keys() - self.leaves.keys()),
+            ("missing", self.inputs.keys() - inputs.keys()),
+        ):
+            if names:
+                raise InvalidValueError(
+                    f"{problem} input {min(names, key=str)!r}; the graph has {list(self.leaves)}"
+                )
+        return {
+            name: self.executor.fitted(f"input {name!r}", self.leaves[name], inputs[name])
+            for name in self.inputs
+        }
+
+    def start(
+        self,
+        feeds: Mapping[str, HostTensor | Buffer],
+        names: Collection[str],
+        on_device: bool = False,
+        before: Sequence[Copy] = (),
+    ) -> Callable[[], GraphExecResult]:
+        """Submit a run that yields the outputs `names`. The result waits for it.
+
+        Inputs that are not fed keep their values. The copies `before` follow the feeds.
+        """
+        started, executor = time.perf_counter(), self.executor
+        wanted = {name: self.outputs[name] for name in names}
+        exported = {n: executor.empty(b.shape, b.dtype) for n, b in wanted.items() if on_device}
+        after = [c for name, b in exported.items() for c in executor.copies(wanted[name], b)]
+        fills = [c for name, data in feeds.items() for c in executor.fill(self.inputs[name], data)]
+        before = [*fills, *before]
+        read = {name: b for name, b in wanted.items() if not on_device and b.dtype in DTYPES}
+        for fault in self._faults:
+            executor.driver.write(memory_of(fault).handle, _NO_FAULT)
+        *earlier, last = [held.value for held in self.recordings] or [None]
+        waits = [executor.submit(x, () if n else before, (), ()) for n, x in enumerate(earlier)]
+        reads = [*self._faults, *read.values()]
+        waits.append(executor.submit(last, () if earlier else before, after, reads))
+        executor.counts["submits"] += len(self.recordings) * executor.driver.submits_whole
+        executor.counts["launches"] += len(self.launches)
+
+        def result() -> GraphExecResult:
+            *_, arrays = (wait() for wait in waits)
+            check, value = arrays.pop(0).tolist() if self._faults else (0, 0)
+            if check:
+                what, limit = self._checks[check - 1]
+                raise out_of_range(what, value, limit)
+            found = exported | dict(zip(read, arrays, strict=True))
+            outputs = {n: found[n] if n in found else executor.read(b) for n, b in wanted.items()}
+            elapsed = time.perf_counter() - started
+            return GraphExecResult(outputs, len(self.launches), elapsed * 1e6)
+
+        return result
+
+    def profile(self, feeds: Mapping[str, HostTensor | Buffer], repeats: int) -> Profile:
+        self.start(feeds, ())()
+        driver = self.executor.driver
+        runs = [
+            [seconds for held in self.recordings for seconds in driver.time(held.value)]
+            for _ in range(repeats)
+        ]
+        return Profile.of(driver.info, self.launches, list(map(min, zip(*runs, strict=True))))
+
+    def _allocate(self, pool: ScratchPool | None) -> None:
+        def unallocated(buffers: Collection[Buffer]) -> list[Memory]:
+            return [x for buffer in buffers for x in pieces_of(buffer) if x.allocation is None]
+
+        kept = dict.fromkeys(
+            unallocated([*self.inputs.values(), *self.outputs.values(), *self._faults])
+        )
+        groups = share_memory(
+            [unallocated(launch.buffers.values()) for launch in self.launches],
+            size=lambda memory: memory.nbytes,
+            kept=kept,
+        )
+        temporaries = [group for group in groups if group[0] not in kept]
+        if pool is not None:
+            pool.lend(temporaries)
+        lacking = [group for group in groups if group[0].allocation is None]
+        self.executor.allocate(lacking, zeroed=set(unallocated(self.inputs.values())))
+        if pool is not None:
+            pool.take_in(temporaries)
