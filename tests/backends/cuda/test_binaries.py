@@ -56,7 +56,7 @@ def test_every_kernel_and_format_compiles(cuda, monkeypatch, architecture):
             found |= {*kernels(device, product("q4_k", 5, 64, 256), architecture)} - {FP8_MATMUL}
     else:
         expected -= {"fp8_convert", "fp8_finish"}
-    assert {kernel.name for kernel in found} == expected
+    assert {kernel.name for kernel in found} == expected | {"elementwise", "reduce"}
     for kernel in found:
         assert compiled(kernel, architecture).path.stat().st_size
 
