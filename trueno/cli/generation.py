@@ -12,7 +12,7 @@ from trueno.cli.console import warn
 from trueno.core.errors import InvalidValueError
 from trueno.core.files import file_errors
 from trueno.llm.loading import load
-from trueno.llm.model import Model, Options, sampling_of
+from trueno.llm.model import Model, Options, prepare, sampling_of
 from trueno.llm.text.grammars import answer_source
 from trueno.llm.text.stopping import checked_stops
 
@@ -106,6 +106,7 @@ def for_model(
         if (source := settings.get("speculate", "lookup")) != "lookup":
             draft = load(source, model.device, context=model.context, progress=True, warm=warm)
             settings = settings | {"speculate": stack.enter_context(draft)}
+            prepare(model, [0], {"speculate": draft})  # An unfit draft fails now, and only once.
         yield settings
 
 

@@ -2,21 +2,27 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
 import pytest
 from gguf import TokenType
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.llm.schemas import random_schema
 from tests.llm.text.test_chat import TURNS
 from tests.llm.vocabularies import byte_pairs
 from trueno.core.errors import TruenoError
 from trueno.llm.engine.requests import Pick
+from trueno.llm.text.dialects import THINK_TAGS
 from trueno.llm.text.grammars import Grammars
 from trueno.llm.text.prompts import frame, reader_for
+from trueno.llm.text.replies import ReplyParser
 from trueno.llm.text.results import Completion, ToolCall
 from trueno.llm.text.tokenizer import Tokenizer
+from trueno.llm.text.tools import Tools
 
 ARGUMENTS = {"city": "Zürich }</tool_call>", "zip": "8001", "days": 2, "metric": True}
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
@@ -135,11 +141,32 @@ def test_several_calls_are_all_given_unless_one_is_asked_for(family):
         '<tool_call>\n{"name": "weather", "arguments": [1]}\n</tool_call>',
         '<tool_call>\n{"name": "weather", "arguments": {"city": "Z',
         "<tool_",
+        f"<tool_call> is followed by {json.dumps({'arguments': {}, 'name': 'weather'})}",
     ],
 )
 def test_what_is_no_call_stays_text(text):
     done = said("unknown", text, tools=[tool()])
     assert (done.text, done.tool_calls, done.finish_reason) == (text, [], "stop")
+
+
+FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "X", " ", "\n", "{", "<"]
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join), st.integers(1, 9))
+def test_however_a_reply_is_cut_up_it_is_sorted_alike_and_no_word_is_lost(text, step):
+    def parsed(pieces):
+        parser = ReplyParser(THINK_TAGS, False, Tools.of("", [tool()], "auto", True))
+        parts = [*map(parser.push, pieces), parser.push("", is_last=True)]
+        return (
+            "".join(p.text for p in parts),
+            "".join(p.reasoning for p in parts),
+            parser.call_count,
+        )
+
+    answer, reasoning, count = parsed([text])
+    assert (answer, reasoning, count) == parsed(re.findall(f"(?s).{{1,{step}}}", text))
+    assert (answer + reasoning).count("X") == text.count("X")
+    assert (answer + reasoning).count(CALL) + count == text.count(CALL)
 
 
 @pytest.mark.parametrize("family", THOUGHTS)

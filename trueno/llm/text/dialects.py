@@ -51,7 +51,9 @@ class CallFormat:
 
 def _json_calls(text: str, schemas: Schemas) -> Parsed:
     """`{"name": ..., "arguments": ...}`, or a list of those."""
-    start = _found(r'(\[\s*)?\{\s*"', text).start()
+    start = _found(r"(<[^>]*>|\[[A-Z_]+\])?\s*", text).end()
+    if text[start : start + 1] not in ("", "[", "{"):
+        return [], ""
     value, end = _decode(text, start)
     calls = [c if isinstance(c, dict) else {} for c in (value if type(value) is list else [value])]
     return [(c.get("name"), c.get("arguments", c.get("parameters"))) for c in calls], text[end:]
@@ -59,9 +61,9 @@ def _json_calls(text: str, schemas: Schemas) -> Parsed:
 
 def _tagged_calls(text: str, schemas: Schemas) -> Parsed:
     """JSON, or Qwen's `<function=NAME>` with a `<parameter=KEY>` for each argument."""
-    if not re.match(r"<tool_call>\s*<function=", text):
+    if not re.match(r"<tool_call>\s*<", text):
         return _json_calls(text, schemas)
-    call = _found(r"<function=([^>]*)>(.*?</parameter>|)\s*</function>", text)
+    call = _found(r"^<tool_call>\s*<function=([^>]*)>(.*?</parameter>|)\s*</function>", text)
     fields = schemas.get(call[1], {}).get("properties", {})
     pairs = re.findall(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", call[2], re.DOTALL)
     arguments = {key: _typed(value, fields.get(key)) for key, value in pairs}
@@ -93,7 +95,7 @@ def _named_calls(heading: str) -> Callable[[str, Schemas], Parsed]:
     """A heading that holds the name, and then the arguments as JSON."""
 
     def parse(text: str, schemas: Schemas) -> Parsed:
-        found = _found(heading + r"[^{]*", text)
+        found = _found(heading + r"[^{]{0,80}", text)
         arguments, end = _decode(text, found.end())
         return [(found[1], arguments)], text[end:]
 
@@ -102,7 +104,7 @@ def _named_calls(heading: str) -> Callable[[str, Schemas], Parsed]:
 
 def _gemma_calls(text: str, schemas: Schemas) -> Parsed:
     """JSON with bare keys, and a token of its own for quotes."""
-    name = _found(r"call:([\w.-]+)", text)
+    name = _found(r"^<\|tool_call>call:([\w.-]+)", text)
     with suppress(ValueError):
         arguments, end = _decode(text, name.end())
         return [(name[1], arguments)], text[end:]
