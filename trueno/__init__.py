@@ -21,6 +21,7 @@ from trueno.runtime.kv_cache import KvCache
 from trueno.runtime.pipelines import PipelineCache
 from trueno.runtime.plan import GraphExecResult
 from trueno.runtime.program import Program
+from trueno.runtime.recurrent_state import RecurrentState
 
 __all__ = [
     "Buffer",
@@ -39,6 +40,7 @@ __all__ = [
     "Program",
     "QuantizedArray",
     "QueueFullError",
+    "RecurrentState",
     "TensorNode",
     "TensorOp",
     "TruenoError",

@@ -1,22 +1,24 @@
-// Attention for rows that are each the next token of their own sequence: it rotates q and k,
-// stores k and v, and attends. Positions come from memory, so one recording serves every step.
+// Attention for rows that are each the next token of their own sequence: it rotates q, rotates and
+// stores k and v if STORES, and attends. Positions come from memory, so one recording serves every
+// step.
 //
-// A block owns HEADS query heads that share a kv head, and, if SPLIT, one stretch of the context,
-// for attention_merge.cu to combine. Each warp takes every WARPS-th page, with an online softmax of
-// its own and no barrier, while its next page is on the way to L2. Two lanes score a key, on
-// alternate octets; then the lanes regroup into teams of one lane per octet, which sum the values.
-// Either way a warp's load is adjacent bytes. The warps are merged at the end.
+// A block owns HEADS query heads that share a kv head, and one of `splits` stretches of the
+// context. Each warp takes every WARPS-th page, with an online softmax of its own and no barrier,
+// while its next page is on the way to L2. Two lanes score a key, on alternate octets; then the
+// lanes regroup into teams of one lane per octet, which sum the values. Either way a warp's load
+// is adjacent bytes. The warps are merged at the end.
 //
 // The new token joins that merge from shared memory, since no block may wait for another's store.
 #include "include/entry.cu"
 #include "include/workgroup.cu"
 #include "include/new_token.cu"
+#include "include/soft_cap.cu"
 
 constexpr u32 HEADS = ${HEADS}, WARPS = THREADS / WARP;
 constexpr u32 TEAM = least(WARP, power_of_two_from(OCTETS < 2 ? 2 : OCTETS)), TEAMS = WARP / TEAM;
 constexpr u32 MY_OCTETS = ceil_div(OCTETS, TEAM);
-// Loads of the cache that a lane issues together: 128 bytes.
-constexpr u32 IN_FLIGHT = 128 / sizeof(Stored);
+// Loads of the cache that a lane issues together.
+constexpr u32 IN_FLIGHT = least(8, 128 / sizeof(Stored));
 
 // An online softmax: `sums` and `weight` are relative to exp(peak). `weight` counts a lane's slot.
 struct Running {
@@ -26,11 +28,9 @@ struct Running {
 
 __device__ void prefetch_page(Page page, u32 lane) {
     #pragma unroll
-    for (u32 first = 0; first < PAGE * OCTETS * sizeof(Stored); first += 32 * WARP) {
+    for (u32 first = 0; first < PAGE_SIZE * sizeof(Stored); first += 32 * WARP) {
         const u32 byte = first + 32 * lane;
-        if (byte >= PAGE * OCTETS * sizeof(Stored)) break;
-        prefetch_to_l2(reinterpret_cast<const char*>(page.keys) + byte);
-        prefetch_to_l2(reinterpret_cast<const char*>(page.values) + byte);
+        if (byte < PAGE_SIZE * sizeof(Stored)) prefetch_to_l2(reinterpret_cast<const char*>(page.octets) + byte);
     }
 }
 
@@ -40,7 +40,7 @@ __device__ __forceinline__ void in_batches(Load load, Use use) {
     constexpr u32 BATCH = least(COUNT, IN_FLIGHT);
     #pragma unroll 1
     for (u32 first = 0; first < COUNT; first += BATCH) {
-        Stored loaded[BATCH];
+        Loaded loaded[BATCH];
         #pragma unroll
         for (u32 i = 0; i < BATCH; i++) loaded[i] = load(first + i);
         #pragma unroll
@@ -48,16 +48,16 @@ __device__ __forceinline__ void in_batches(Load load, Use use) {
     }
 }
 
-// Adds the first `count` slots of a page. What a recycled page holds after them is never loaded.
+// Adds `count` slots of a page, from `first`. What a recycled page holds beside them is never loaded.
 __device__ __forceinline__ void attend(
-    Page page, u32 count, const Octet (&queries)[HEADS + 1][OCTETS], u32 lane, Running (&running)[HEADS]
+    Page page, u32 first, u32 count, float soft_cap, const Octet (&queries)[HEADS + 1][OCTETS], Running (&running)[HEADS]
 ) {
-    const u32 slot = lane % PAGE;
+    const u32 lane = threadIdx.x % WARP, slot = lane % PAGE;
     float scores[HEADS] = {}, weights[HEADS];
     in_batches<ceil_div(OCTETS, 2)>(
         [&](u32 i) {
             const u32 octet = 2 * i + lane / PAGE;
-            return slot < count && octet < OCTETS ? page.key(slot, octet) : Stored{};
+            return slot - first < count && octet < OCTETS ? page.key(slot, octet) : Loaded{};
         },
         [&](u32 i, Octet key) {
             #pragma unroll
@@ -67,7 +67,7 @@ __device__ __forceinline__ void attend(
     #pragma unroll
     for (u32 h = 0; h < HEADS; h++) {
         const float product = across_lanes<Sum, WARP, PAGE>(scores[h]);
-        const float score = slot < count ? product : negative_infinity();
+        const float score = slot - first < count ? capped(product, soft_cap) : negative_infinity();
         const float peak = fmaxf(running[h].peak, across_lanes<Max, PAGE>(score));
         const float rescale = __expf(running[h].peak - peak);
         weights[h] = __expf(score - peak);
@@ -83,7 +83,7 @@ __device__ __forceinline__ void attend(
         in_batches<PAGE / TEAMS>(
             [&](u32 i) {
                 const u32 slot = i * TEAMS + lane / TEAM;
-                return slot < count && octet < OCTETS ? page.value(slot, octet) : Stored{};
+                return slot - first < count && octet < OCTETS ? page.value(slot, octet) : Loaded{};
             },
             [&](u32 i, Octet value) {
                 #pragma unroll
@@ -100,12 +100,10 @@ __device__ float4 across_teams(float4 v) {
             across_lanes<Sum, WARP, TEAM>(v.z), across_lanes<Sum, WARP, TEAM>(v.w)};
 }
 
-// attention_merge.cu has the layout of a split result.
-constexpr u32 RESULT_QUADS = QUADS + ${2 * SPLIT};
-
 extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
 #include "include/new_token_params.cu"
-    float4* __restrict__ out, u32 splits, float scale
+    float4* __restrict__ out,
+#include "include/softmax_params.cu"
 ) {
     // The heads' queries, and after them the new key.
     __shared__ Octet rotated[HEADS + 1][OCTETS];
@@ -113,51 +111,56 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
     __shared__ Octet part_sums[HEADS][WARPS + 1][OCTETS];
     __shared__ float2 part_stats[HEADS][WARPS + 1];
 
-    const auto cache = ${CACHE_ARGUMENTS};
-    if (!${int(SPLIT)}) splits = 1;
-    const u32 split = blockIdx.x % splits, first_head = blockIdx.x / splits * HEADS;
-    const u32 row = first_head / heads, sharing = heads / kv_heads, kv_head = first_head % heads / sharing;
-    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const auto pool = ${CACHE_ARGUMENTS};
+    const u32 split = blockIdx.x % splits, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const u32 member = blockIdx.x / splits * HEADS % sharing, family = blockIdx.x / splits * HEADS / sharing;
+    const u32 row = family / launch_kv_heads, kv_head = first_kv_head + family % launch_kv_heads;
+    const u32 new_head = row * kv_heads + kv_head, first_head = new_head * sharing + member;
+    const auto result_of = [=](u32 h) { return out + ((first_head + h) * splits + split) * (result_size / 4); };
+    const bool is_partial = result_size > HEAD_DIM, has_new_token = ${int(STORES)} && split == 0;
 
-    const int found = cache.position_of(row);
-    const u32 position = max(found, 0);
-    const u32 span = ceil_div(position, splits * WARPS * PAGE) * WARPS * PAGE;
-    const u32 begin = split * span, end = min(begin + span, position);
+    const int found = pool.position_of(row);
+    const u32 position = max(found, 0), cached = position + ${int(not STORES)};
+    const u32 oldest = position - min(position, window - 1), origin = oldest / PAGE * PAGE;
+    const u32 span = ceil_div(cached - origin, splits * WARPS * PAGE) * WARPS * PAGE;
+    const u32 begin = origin + split * span, end = min(begin + span, cached);
     if (found < 0 || (split > 0 && begin >= end)) {
-#if SPLIT
-        if (threadIdx.x < HEADS) out[((first_head + threadIdx.x) * splits + split) * RESULT_QUADS + QUADS] = {LOWEST, 0};
-#else
-        for (u32 i = threadIdx.x; i < HEADS * QUADS; i += THREADS) out[first_head * QUADS + i] = {};
-#endif
+        if (is_partial && threadIdx.x < HEADS) result_of(threadIdx.x)[QUADS] = {LOWEST, 0};
+        for (u32 i = threadIdx.x; i < HEADS * QUADS && !is_partial; i += THREADS) result_of(0)[i] = {};
         return;
     }
 
     Page next = {};
     const auto look_ahead = [&](u32 first_key) {
-        if (first_key < end) prefetch_page(next = cache.page_of(row, first_key, kv_head), lane);
+        if (first_key < end) prefetch_page(next = pool.page_of(row, first_key, kv_head), lane);
     };
     look_ahead(begin + warp * PAGE);
 
-    for (u32 item = threadIdx.x; item < (HEADS + 1) * OCTETS; item += THREADS) {
-        const u32 head = item / OCTETS, octet = item % OCTETS, new_head = row * kv_heads + kv_head;
+    for (u32 item = threadIdx.x; item < (HEADS + has_new_token) * OCTETS; item += THREADS) {
+        const u32 head = item / OCTETS, octet = item % OCTETS;
+#if STORES
         // One path for q and k, so that a warp that has both does not run them in turn.
-        const Rotated source = head < HEADS ? ${rotated_of("q")} : ${rotated_of("k")};
-        const Octet turned = source(head < HEADS ? first_head + head : new_head, octet, position);
-        const Stored key = narrowed(turned), value = narrowed(v[new_head * OCTETS + octet]);
+        const Octet turned = (head < HEADS ? ${new_head("q", "first_head + head")} : ${new_head("k", "new_head")})(octet);
+        const Loaded key = as_cached(turned), value = as_cached(${new_head("v", "new_head")}(octet));
         rotated[head][octet] = head < HEADS ? turned * scale : widened(key);
         if (head < HEADS) {
             part_sums[head][WARPS][octet] = widened(value);
-        } else if (split == 0 && first_head % sharing == 0) {
-            store_token(cache.page_of(row, position, kv_head), position, octet, key, value);
+        } else if (member == 0) {
+            store_token(pool.page_of(row, position, kv_head), position, octet, key, value);
         }
+#else
+        rotated[head][octet] = ${new_head("q", "first_head + head")}(octet) * scale;
+        part_sums[head][WARPS][octet] = {};
+#endif
     }
     __syncthreads();
 
     Running running[HEADS];
     for (u32 first_key = begin + warp * PAGE; first_key < end; first_key += WARPS * PAGE) {
         const Page page = next;
+        const u32 from = max(first_key, oldest);
         look_ahead(first_key + WARPS * PAGE);
-        attend(page, end - first_key, rotated, lane, running);
+        attend(page, from - first_key, min(end, first_key + PAGE) - from, soft_cap, rotated, running);
     }
 
     #pragma unroll
@@ -173,14 +176,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
     // The last warps have the fewest pages.
     for (u32 h = WARPS - 1 - warp; h < HEADS; h += WARPS) {
         float score = 0;
-        for (u32 octet = lane; octet < OCTETS; octet += WARP) score = dot(rotated[h][octet], rotated[HEADS][octet], score);
+        for (u32 octet = lane; octet < OCTETS && has_new_token; octet += WARP) score = dot(rotated[h][octet], rotated[HEADS][octet], score);
         score = across_lanes<Sum>(score);
-        if (lane == 0) part_stats[h][WARPS] = split == 0 ? float2{score, 1} : float2{LOWEST, 0};
+        if (lane == 0) part_stats[h][WARPS] = has_new_token ? float2{capped(score, soft_cap), 1} : float2{LOWEST, 0};
     }
     __syncthreads();
 
     for (u32 item = threadIdx.x; item < HEADS * QUADS; item += THREADS) {
-        const u32 h = item / QUADS, quad = item % QUADS, result = (first_head + h) * splits + split;
+        const u32 h = item / QUADS, quad = item % QUADS;
         float peak = LOWEST, weight = 0;
         float4 sum = {};
         #pragma unroll
@@ -191,9 +194,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
             sum = scaled_add(reinterpret_cast<const float4*>(part_sums[h][part])[quad], factor, sum);
             weight += part_stats[h][part].y * factor;
         }
-        out[result * RESULT_QUADS + quad] = sum * __fdividef(1, weight);
-#if SPLIT
-        if (quad == 0) out[result * RESULT_QUADS + QUADS] = {peak, weight};
-#endif
+        result_of(h)[quad] = sum * __fdividef(1, weight);
+        if (is_partial && quad == 0) result_of(h)[QUADS] = {peak, weight};
     }
 }

@@ -1,34 +1,41 @@
-// Combines the stretches of a split context. `partial` holds each stretch's own attention, then an
-// octet that starts with its peak score and its weight relative to that. A weight of 0 marks a
-// stretch that had no keys, and those come last. A thread makes one quad of a head.
+// Combines the stretches of a split context, and if SINKS, a head's sink: one more stretch, whose
+// value is zero. `partial` holds each stretch's own attention, then a quad that starts with its
+// peak score and its weight relative to that. A stretch with no keys has a weight of 0, and
+// nothing else. A thread makes one quad of a head.
 #include "include/entry.cu"
+#include "include/quads.cu"
 
 // The kernel is all latency, so the loads of this many stretches are in flight together.
 constexpr u32 BATCH = 16;
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(
-    const float4* __restrict__ partial, float4* __restrict__ out, u32 count, u32 quads, u32 splits
+#if SINKS
+    const float* __restrict__ sinks, u32 heads,
+#endif
+    const float* __restrict__ partial, float* __restrict__ out, u32 count, u32 head_dim, u32 splits
 ) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count) return;
-    const u32 stride = quads + 2;
-    partial += index / quads * splits * stride;
+    const u32 quads = ceil_div(head_dim, 4), head = index / quads, column = index % quads * 4, stride = head_dim + 4;
+    partial += head * splits * stride;
 
     float4 sum = {};
+#if SINKS
+    float peak = fmaxf(sinks[head % heads], LOWEST), weight_sum = __expf(sinks[head % heads] - peak);
+#else
     float peak = LOWEST, weight_sum = 0;
+#endif
     #pragma unroll 1
     for (u32 first = 0; first < splits; first += BATCH) {
-        float2 found[BATCH];
-        float4 values[BATCH];
+        float4 found[BATCH], values[BATCH];
         #pragma unroll
         for (u32 i = 0; i < BATCH; i++) {
-            const float2* stats = reinterpret_cast<const float2*>(partial + (first + i) * stride + quads);
-            found[i] = first + i < splits ? *stats : float2{LOWEST, 0};
+            found[i] = first + i < splits ? load_quad(partial + (first + i) * stride + head_dim, 2) : float4{LOWEST};
         }
         const float old_peak = peak;
         #pragma unroll
         for (u32 i = 0; i < BATCH; i++) {
-            values[i] = found[i].y != 0 ? partial[(first + i) * stride + index % quads] : float4{};
+            values[i] = found[i].y != 0 ? load_quad(partial + (first + i) * stride + column, head_dim - column) : float4{};
             peak = fmaxf(peak, found[i].x);
         }
         const float rescale = __expf(old_peak - peak);
@@ -40,7 +47,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(
             sum = scaled_add(values[i], weight, sum);
             weight_sum += weight;
         }
-        if (found[BATCH - 1].y == 0) break;
     }
-    out[index] = sum * __fdividef(1, fmaxf(weight_sum, 1));
+    store_quad(out + head * head_dim + column, head_dim - column, sum * __fdividef(1, fmaxf(weight_sum, 1)));
 }

@@ -1,23 +1,31 @@
-// The first half of attention for a run of tokens of one sequence: the rotated q goes to `out`,
-// and the rotated k and v into the cache. A thread takes an octet of a head of q, or of k and v.
+// The first half of attention for runs of tokens: the rotated q goes to `out`, and if STORES, the
+// rotated k and v into the cache. A thread takes an octet of a head of q, or of k and v.
 #include "include/entry.cu"
+#include "include/workgroup.cu"
 #include "include/new_token.cu"
+#include "include/sequences.cu"
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_store(
 #include "include/new_token_params.cu"
-    Octet* __restrict__ out, u32 queries
+    Octet* __restrict__ out, const int* __restrict__ starts, u32 sequences, u32 rows
 ) {
-    const auto cache = ${CACHE_ARGUMENTS};
-    const u32 index = blockIdx.x * THREADS + threadIdx.x, octet = index % OCTETS;
-    const u32 head = index / OCTETS % (heads + kv_heads), row = index / OCTETS / (heads + kv_heads);
-    if (row >= queries) return;
-    const int position = cache.position_of(row);
-    if (head < heads) {
-        const u32 query = row * heads + head;
-        out[query * OCTETS + octet] = ${rotated_of("q")}(query, octet, max(position, 0));
-    } else if (position >= 0) {
-        const u32 kv_head = head - heads, key = row * kv_heads + kv_head;
-        const Octet rotated = ${rotated_of("k")}(key, octet, position);
-        store_token(cache.page_of(0, position, kv_head), position, octet, narrowed(rotated), narrowed(v[key * OCTETS + octet]));
+    const auto pool = ${CACHE_ARGUMENTS};
+    const u32 index = blockIdx.x * THREADS + threadIdx.x, members = sharing + ${int(STORES)};
+    const u32 octet = index % OCTETS, member = index / OCTETS % members, family = index / OCTETS / members;
+    const u32 kv_head = first_kv_head + family % launch_kv_heads;
+    const Tile tile = Sequences{starts, sequences, rows}.tile_at(family / launch_kv_heads, 1, 1);
+    if (tile.first >= tile.rows) return;
+    const u32 row = tile.first_row + tile.first, head = row * kv_heads + kv_head;
+    const int found = tile.sequence == sequences ? -1 : pool.position_of(row);
+    const u32 position = found;
+    if (member < sharing) {
+        const u32 query = head * sharing + member;
+        out[query * OCTETS + octet] = found < 0 ? Octet{} : ${new_head("q", "query")}(octet);
+#if STORES
+    } else if (found >= 0) {
+        const Loaded key = as_cached(${new_head("k", "head")}(octet));
+        const Loaded value = as_cached(${new_head("v", "head")}(octet));
+        store_token(pool.page_of(tile.sequence, position, kv_head), position, octet, key, value);
+#endif
     }
 }

@@ -1,199 +1,265 @@
 // Attention for many queries, with an online softmax, so that scores never reach global memory.
-// Keys and values come from the buffers k and v, or from one sequence of a CACHE.
+// Keys and values come from the buffers k and v, or from a CACHE that several sequences share.
 //
-// A workgroup owns TILE queries of one head, and walks the keys TILE at a time through shared
-// memory. Eight lanes share a query: each scores every eighth key, then sums every eighth quad
-// of the values.
-#set OCTETS = -(-HEAD_DIM // 8)
-#set MY_QUADS = range(-(-2 * OCTETS // 8))
-#set STRIDED = ["mask"]
+// A query is one head of one token. A workgroup owns QUERIES of them that have the same sequence
+// and kv head, token after token, and one of `splits` stretches of their keys. It walks that KEYS
+// at a time through shared memory, loading the values while it scores and the next keys while it
+// sums. LANES threads share a query: each keeps a slice of it, and of its result, in registers.
+// Adjacent threads have the same slice of adjacent queries, so they all load the same word of a
+// key, which shared memory serves at once.
+#set SLICE = -(-HEAD_DIM // (8 * LANES))
+#set ITEMS = KEYS * SLICE * LANES
+#set WIDTH = min(KEYS, 4)
+#set SCORES = "vec%d<f32>" % WIDTH
+#set EACH_QUAD, EACH_PACK = range(2 * SLICE), range(KEYS // WIDTH)
 struct Params {
     groups: u32,
-    queries: u32,
-    heads: u32,
-    kv_heads: u32,
-    scale: f32,
+    tiles: u32,
+#include "include/heads_params.wgsl"
+#include "include/softmax_params.wgsl"
 #if CACHE
+#include "include/sequences_params.wgsl"
 #include "include/cache_params.wgsl"
 #else
+    queries: u32,
     keys: u32,
     causal: u32,
 #endif
 #if MASK
+    mask_head_step: u32,
     mask_query_step: u32,
     mask_key_step: u32,
-#include "include/strided_params.wgsl"
 #endif
 }
 
 #include "include/entry.wgsl"
 #include "include/quads.wgsl" READ = ["q"] if CACHE else ["q", "k", "v"]; WRITE = ["out"]; ALIGNED = HEAD_DIM % 4 == 0
+#include "include/soft_cap.wgsl"
 
 alias Octet = mat2x4<f32>;
+alias Scores = ${SCORES};
 const HEAD_DIM = ${HEAD_DIM}u;
-const OCTETS = ${OCTETS}u;
-const QUADS = 2u * OCTETS;
-const TILE = ${TILE}u;
-const LANES = 8u;
+const OCTETS = (HEAD_DIM + 7u) / 8u;
+const KEYS = ${KEYS}u;
+const SLICE = ${SLICE}u;
+const QUERIES = THREADS / ${LANES}u;
+const ITEMS = ${ITEMS}u;
+// A shorter stretch is not worth its merging.
+const LEAST_SPAN = 128u;
 
-// The extra quad puts the same quad of neighbouring rows in different banks.
-var<workgroup> query_tile: array<array<vec4<f32>, QUADS + 1u>, TILE>;
-var<workgroup> kv_tile: array<array<vec4<f32>, QUADS + 1u>, TILE>;
-var<workgroup> scores: array<array<f32, TILE + 1u>, TILE>;
+// The low quads of the octets, then the high ones, in the order in which they lie in memory.
+var<workgroup> key_tile: array<vec4<f32>, 2u * ITEMS>;
+var<workgroup> value_tile: array<vec4<f32>, 2u * ITEMS>;
+#set STEPS = dict(key=(1, KEYS) if CACHE else (SLICE * LANES, 1), value=(SLICE * LANES, 1))
+#set staged = lambda name, key, quad: "%s_tile[%s_slice + %du]" % (name, name, quad % 2 * ITEMS + key * STEPS[name][0] + quad // 2 * STEPS[name][1])
+#if LANES > 1
+var<workgroup> partial_scores: array<array<Scores, THREADS>, ${len(EACH_PACK)}>;
+#endif
 
 #for name in READ
-fn ${name}_octet(head: u32, octet: u32) -> Octet {
-    var values = Octet();
-#for half in (0, 1)
-    let column${half} = 8u * octet + ${4 * half}u;
-    if column${half} < HEAD_DIM {
-        values[${half}] = load_${name}(head * HEAD_DIM + column${half}, HEAD_DIM - column${half});
+fn ${name}_quad(head: u32, column: u32) -> vec4<f32> {
+    if ${"column < HEAD_DIM" if HEAD_DIM % (8 * LANES) else "true"} {
+        return load_${name}(head * HEAD_DIM + column, HEAD_DIM - column);
     }
-#endfor
-    return values;
+    return vec4(0.0);
 }
 #endfor
 
-// `visible_keys` is how many keys a query may see, counted from the first.
 #if CACHE
-#include "include/cache.wgsl" STORES = False; REPORTS = True; POSITION_QUADS = None
+#include "include/fault.wgsl"
+#include "include/sequences.wgsl"
+#include "include/cache.wgsl" STORES = False
 
-fn visible_keys(query: u32) -> u32 {
-    return u32(position_of(query) + 1);
+// Past the last key that a token sees.
+fn horizon(tile: Tile, token: u32) -> u32 {
+    return u32(select(position_of(tile.first_row + token), -1, tile.sequence == params.sequences) + 1);
 }
-#for name, load in (("key", "cached_key"), ("value", "cached_value"))
-fn ${name}_at(batch: u32, key: u32, kv_head: u32, octet: u32) -> Octet {
-    return ${load}(slot_of(0u, key, kv_head), octet);
-}
-#endfor
 #else
-fn visible_keys(query: u32) -> u32 {
-    let hidden = params.causal * (params.queries - 1u - query);
-    return params.keys - min(hidden, params.keys);
-}
-#for name, load in (("key", "k_octet"), ("value", "v_octet"))
-fn ${name}_at(batch: u32, key: u32, kv_head: u32, octet: u32) -> Octet {
-    return ${load}((batch * params.keys + key) * params.kv_heads + kv_head, octet);
-}
-#endfor
-#endif
+struct Tile { sequence: u32, first_row: u32, rows: u32, first: u32 }
 
-#if MASK
-var<storage, read> mask: array<${MASK}>;
-#include "include/strided.wgsl"
-#endif
-
-fn masked(score: f32, plane: u32, query: u32, key: u32) -> f32 {
-#if MASK
-    let entry = mask[mask_offset(plane) + query * params.mask_query_step + key * params.mask_key_step];
-    return ${"score + entry" if MASK == "f32" else "select(score, negative_infinity(), entry == 0)"};
-#else
-    return score;
-#endif
+fn tile_at(number: u32, per_row: u32, size: u32) -> Tile {
+    let each = ceil_div(params.queries * per_row, size);
+    return Tile(number / each, number / each * params.queries, params.queries, number % each * size);
 }
 
-// Keys past `end` become zeros: what a recycled page holds there must not reach a sum.
-#for name in ("key", "value")
-fn stage_${name}s(batch: u32, kv_head: u32, first_key: u32, end: u32, thread: u32) {
-#for first in range(0, TILE * OCTETS, THREADS)
-    if ${first}u + thread < TILE * OCTETS {
-        let item = ${first}u + thread;
-#if CACHE and name == "key"
-        let row = item % TILE;
-        let octet = item / TILE;
-#else
-        let row = item / OCTETS;
-        let octet = item % OCTETS;
+fn horizon(tile: Tile, token: u32) -> u32 {
+    return params.keys - min(params.causal * (params.queries - 1u - token), params.keys);
+}
 #endif
-        var values = Octet();
-        if first_key + row < end {
-            values = ${name}_at(batch, first_key + row, kv_head, octet);
-        }
-        kv_tile[row][2u * octet] = values[0];
-        kv_tile[row][2u * octet + 1u] = values[1];
+
+// The keys that a token sees, from the first up to the second.
+fn seen_by(tile: Tile, token: u32) -> vec2<u32> {
+    let end = horizon(tile, token);
+    return vec2(end - min(end, params.window), end);
+}
+
+// Keys outside `range` become zeros: what a recycled page holds there must not reach a sum.
+#for name in STEPS
+fn ${name}_item(sequence: u32, kv_head: u32, first_key: u32, range: vec2<u32>, item: u32) -> Octet {
+    let key = first_key + item / ${STEPS[name][0]}u % KEYS;
+    let octet = item / ${STEPS[name][1]}u % ${SLICE * LANES}u;
+    if item >= ITEMS || octet >= OCTETS || key < range.x || key >= range.y {
+        return Octet();
     }
-#endfor
+#if CACHE
+    return cached_${name}(slot_of(sequence, key, kv_head), octet);
+#else
+    let head = (sequence * params.keys + key) * params.kv_heads + kv_head;
+    return Octet(${name[0]}_quad(head, 8u * octet), ${name[0]}_quad(head, 8u * octet + 4u));
+#endif
+}
+
+fn stage_${name}(item: u32, octet: Octet) {
+    if item < ITEMS {
+        ${name}_tile[item] = octet[0];
+        ${name}_tile[ITEMS + item] = octet[1];
+    }
 }
 #endfor
+
+#if MASK
+var<storage, read> mask: array<${"f32" if MASK == "f32" else "i32"}>;
+var<storage, read> mask_starts: array<u32>;
+#endif
+
+// A query: which head of q it is, the keys that it sees, and its row of the mask.
+struct Query { head: u32, seen: vec2<u32>, mask_row: u32 }
+
+fn query_at(tile: Tile, kv_head: u32, number: u32) -> Query {
+    let item = min(tile.first + number, tile.rows * params.sharing - 1u);
+    let token = item / params.sharing;
+    let head = kv_head * params.sharing + item % params.sharing;
+    var mask_row = 0u;
+#if MASK
+    mask_row = mask_starts[tile.sequence] + head * params.mask_head_step + token * params.mask_query_step;
+#endif
+    return Query((tile.first_row + token) * params.kv_heads * params.sharing + head, seen_by(tile, token), mask_row);
+}
+
+// A hidden key has the lowest score, and `visible` is false for it.
+struct Masked { scores: Scores, visible: vec${WIDTH}<bool> }
+
+fn masked(products: Scores, query: Query, first_key: u32) -> Masked {
+    let keys = first_key + vec${WIDTH}(${", ".join("%du" % i for i in range(WIDTH))});
+    var visible = keys - query.seen.x < vec${WIDTH}(query.seen.y - query.seen.x);
+    var scores = capped(products);
+#if MASK
+    let at = query.mask_row + min(keys, vec${WIDTH}(params.keys - 1u)) * params.mask_key_step;
+    let entries = vec${WIDTH}(${", ".join("mask[at[%d]]" % i for i in range(WIDTH))});
+    // By its bits, since a compiler may assume that nothing is minus infinity.
+    visible &= bitcast<vec${WIDTH}<u32>>(entries) != vec${WIDTH}(${"0xff800000u" if MASK == "f32" else "0u"});
+#if MASK == "f32"
+    scores += entries;
+#endif
+#endif
+    return Masked(select(Scores(LOWEST), scores, visible), visible);
+}
 
 fn run(group: u32, thread: u32) {
     // Late queries see the most keys, so their workgroups start first.
-    let tiles = ceil_div(params.queries, TILE);
-    let first_query = (tiles - 1u - group % tiles) * TILE;
-    let plane = group / tiles;
-    let batch = plane / params.heads;
-    let kv_head = plane % params.heads / (params.heads / params.kv_heads);
-    let row = thread / LANES;
-    let lane = thread % LANES;
-    let query = min(first_query + row, params.queries - 1u);
-    let head = (batch * params.queries + query) * params.heads + plane % params.heads;
-
-    let my_end = visible_keys(query);
-    var end = 0u;
-#for other in range(TILE)
-    end = max(end, visible_keys(min(first_query + ${other}u, params.queries - 1u)));
-#endfor
-
-#for first in range(0, OCTETS, 8)
-    if ${first}u + lane < OCTETS {
-        let values = q_octet(head, ${first}u + lane) * params.scale;
-        query_tile[row][2u * (${first}u + lane)] = values[0];
-        query_tile[row][2u * (${first}u + lane) + 1u] = values[1];
+    let split = group % params.splits;
+    let kv_head = params.first_kv_head + group / params.splits % params.launch_kv_heads;
+    let number = params.tiles - 1u - group / params.splits / params.launch_kv_heads;
+#if CACHE
+    check_start(number);
+#endif
+    let tile = tile_at(number, params.sharing, QUERIES);
+    if tile.first >= tile.rows * params.sharing {
+        return;
     }
-#endfor
+    let count = min(tile.rows * params.sharing - tile.first, QUERIES);
+    let mine = thread % QUERIES;
+    let lane = ${"thread / QUERIES" if LANES > 1 else "0u"};
+    let key_slice = lane * SLICE * ${STEPS["key"][1]}u;
+    let value_slice = lane * SLICE;
 
+    var wanted = vec2(0xffffffffu, 0u);
+    for (var token = tile.first / params.sharing; token * params.sharing < tile.first + count; token++) {
+        let seen = seen_by(tile, token);
+        wanted = vec2(select(wanted.x, min(wanted.x, seen.x), seen.y > 0u), max(wanted.y, seen.y));
+    }
+    let oldest = min(wanted.x, wanted.y) / KEYS * KEYS;
+    let span = max(ceil_div(wanted.y - oldest, params.splits * KEYS) * KEYS, LEAST_SPAN);
+    let begin = oldest + split * span;
+    let range = vec2(wanted.x, min(begin + span, wanted.y));
+
+    let query = query_at(tile, kv_head, mine);
     var peak = LOWEST;
-    var weight_sum = 0.0;
-#for i in MY_QUADS
-    let quad${i} = min(${8 * i}u + lane, QUADS - 1u);
+    var weight = 0.0;
+#for i in EACH_QUAD
+    let q${i} = q_quad(query.head, 8u * lane * SLICE + ${4 * i}u) * params.scale;
     var sum${i} = vec4(0.0);
 #endfor
-    for (var first_key = 0u; first_key < end; first_key += TILE) {
-        stage_keys(batch, kv_head, first_key, end, thread);
-        workgroupBarrier();
-#for first in range(0, TILE, 8)
-        if ${first}u + lane < TILE {
-            let column = ${first}u + lane;
-            var products = vec4(0.0);
-#for quad in range(2 * OCTETS)
-            products += query_tile[row][${quad}] * kv_tile[column][${quad}];
+
+#set CARRIED = range(0, ITEMS, THREADS)
+#for first in CARRIED
+    stage_key(${first}u + thread, key_item(tile.sequence, kv_head, begin, range, ${first}u + thread));
 #endfor
-            var score = negative_infinity();
-            if first_key + column < my_end {
-                score = masked(total(products), plane, query, first_key + column);
-            }
-            scores[row][column] = score;
+    for (var first_key = begin; first_key < range.y; first_key += KEYS) {
+        workgroupBarrier();
+#for first in CARRIED
+        let value${first} = value_item(tile.sequence, kv_head, first_key, range, ${first}u + thread);
+#endfor
+#for pack in EACH_PACK
+        var products${pack} = Scores();
+#endfor
+        if mine < count {
+#for key in range(KEYS)
+            products${key // WIDTH}[${key % WIDTH}] = total(${" + ".join("q%d * %s" % (i, staged("key", key, i)) for i in EACH_QUAD)});
+#endfor
         }
+#if LANES > 1
+#for pack in EACH_PACK
+        partial_scores[${pack}][thread] = products${pack};
 #endfor
-        workgroupBarrier();
-        stage_values(batch, kv_head, first_key, end, thread);
+#endif
+#for first in CARRIED
+        stage_value(${first}u + thread, value${first});
+#endfor
         workgroupBarrier();
 
-        let old_peak = peak;
-#for key in range(TILE)
-        let score${key} = scores[row][${key}];
-        peak = max(peak, score${key});
+#for first in CARRIED
+        let next_key${first} = key_item(tile.sequence, kv_head, first_key + KEYS, range, ${first}u + thread);
 #endfor
-        let rescale = exp(old_peak - peak);
-        weight_sum *= rescale;
-#for i in MY_QUADS
-        sum${i} *= rescale;
+        if mine < count {
+            var peaks = Scores(peak);
+#for pack in EACH_PACK
+#if LANES > 1
+            products${pack} = ${" + ".join("partial_scores[%d][%du * QUERIES + mine]" % (pack, lane) for lane in range(LANES))};
+#endif
+            let scored${pack} = masked(products${pack}, query, first_key + ${pack * WIDTH}u);
+            peaks = max(peaks, scored${pack}.scores);
 #endfor
-#for key in range(TILE)
-        let weight${key} = exp(score${key} - peak);
-        weight_sum += weight${key};
-#for i in MY_QUADS
-        sum${i} += weight${key} * kv_tile[${key}][quad${i}];
+            let highest = max(max(peaks[0], peaks[1]), max(peaks[${WIDTH - 2}], peaks[${WIDTH - 1}]));
+            let rescale = exp(peak - highest);
+            peak = highest;
+            weight *= rescale;
+#for pack in EACH_PACK
+            let weights${pack} = select(Scores(), exp(scored${pack}.scores - peak), scored${pack}.visible);
+            weight += dot(weights${pack}, Scores(1.0));
 #endfor
+#for i in EACH_QUAD
+            sum${i} = sum${i} * rescale + ${" + ".join("weights%d[%d] * %s" % (key // WIDTH, key % WIDTH, staged("value", key, i)) for key in range(KEYS))};
 #endfor
-        workgroupBarrier();
+        }
+#for first in CARRIED
+        stage_key(${first}u + thread, next_key${first});
+#endfor
     }
 
     // The largest weight is 1, so only a query that saw no key has a smaller sum. It gives zeros.
-#for i in MY_QUADS
-    let column${i} = 4u * (${8 * i}u + lane);
-    if first_query + row < params.queries && column${i} < HEAD_DIM {
-        store_out(head * HEAD_DIM + column${i}, HEAD_DIM - column${i}, sum${i} / max(weight_sum, 1.0));
-    }
+    if mine < count {
+        let is_partial = params.result_size > HEAD_DIM;
+        let result = (query.head * params.splits + split) * params.result_size;
+        let factor = 1.0 / max(weight, 1.0);
+        if is_partial && lane == 0u {
+            store_out(result + HEAD_DIM, 2u, vec4(peak, weight, 0.0, 0.0));
+        }
+#for i in EACH_QUAD
+        let column${i} = 8u * lane * SLICE + ${4 * i}u;
+        if column${i} < HEAD_DIM && (begin < range.y || !is_partial) {
+            store_out(result + column${i}, HEAD_DIM - column${i}, sum${i} * factor);
+        }
 #endfor
+    }
 }

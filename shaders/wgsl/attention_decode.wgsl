@@ -1,33 +1,32 @@
-// Attention for rows that are each the next token of their own sequence: it rotates q and k,
-// stores k and v, and attends. Positions come from memory, so one recording serves every step.
+// Attention for rows that are each the next token of their own sequence: it rotates q, rotates and
+// stores k and v if STORES, and attends. Positions come from memory, so one recording serves every
+// step.
 //
-// A workgroup owns HEADS query heads that share a kv head, and, if SPLIT, one stretch of the
-// context, for attention_merge.wgsl to combine. It takes THREADS keys at a time. First each thread
-// scores one key. Then the threads regroup into teams of one thread per octet; a team sums every
-// TEAMS-th value, with an online softmax of its own. The teams are merged at the end.
+// A workgroup owns HEADS query heads that share a kv head, and one of `splits` stretches of the
+// context. It takes THREADS keys at a time. First each thread scores one key. Then the threads
+// regroup into teams of one thread per octet; a team sums every TEAMS-th value, with an online
+// softmax of its own. The teams are merged at the end.
 //
-// The new token is taken from registers, since no workgroup may wait for another's store.
-#set OCTETS = HEAD_DIM // 8
+// The new token is taken from shared memory, since no workgroup may wait for another's store.
 #set EACH_HEAD = range(HEADS)
 struct Params {
     groups: u32,
-    splits: u32,
-    scale: f32,
+#include "include/softmax_params.wgsl"
 #include "include/new_token_params.wgsl"
 }
 
-var<storage, read_write> out: array<Octet>;
+var<storage, read_write> out: array<vec4<f32>>;
 
 #include "include/entry.wgsl"
-#include "include/new_token.wgsl" REPORTS = True
+#include "include/fault.wgsl"
+#include "include/new_token.wgsl"
+#include "include/soft_cap.wgsl" SCORES = "f32"
 
 const HEADS = ${HEADS}u;
 const TEAMS = THREADS / OCTETS;
-// attention_merge.wgsl has the layout of a split result.
-const RESULT_OCTETS = OCTETS + ${int(SPLIT)}u;
 
-// The heads' queries, and after them the new key.
-var<workgroup> rotated: array<array<Octet, OCTETS>, HEADS + 1u>;
+// The heads' queries, and after them the new key and value.
+var<workgroup> rotated: array<array<Octet, OCTETS>, HEADS + 2u>;
 var<workgroup> scores: array<array<f32, THREADS>, HEADS>;
 var<workgroup> team_sums: array<Octet, THREADS>;
 var<workgroup> team_stats: array<vec2<f32>, TEAMS>;
@@ -49,8 +48,15 @@ fn dot8(a: Octet, b: Octet) -> f32 {
     return dot(a[0], b[0]) + dot(a[1], b[1]);
 }
 
-fn store_stats(index: u32, peak: f32, weight: f32) {
-    out[index * RESULT_OCTETS + OCTETS][0] = vec4(peak, weight, 0.0, 0.0);
+// The largest weight is 1, so only a head that saw no key has a smaller sum. It gives zeros.
+fn store_result(index: u32, octet: u32, result: Running) {
+    let first = index * (params.result_size / 4u);
+    let sum = result.sum * (1.0 / max(result.weight, 1.0));
+    out[first + 2u * octet] = sum[0];
+    out[first + 2u * octet + 1u] = sum[1];
+    if octet == 0u && params.result_size > HEAD_DIM {
+        out[first + 2u * OCTETS] = vec4(result.peak, result.weight, 0.0, 0.0);
+    }
 }
 
 // Merges the teams' sums for one head, and writes result `index`.
@@ -71,46 +77,47 @@ fn finish(running: Running, index: u32, thread: u32) {
             merged.sum += team_sums[team * OCTETS + thread] * factor;
             merged.weight += team_stats[team].y * factor;
         }
-        out[index * RESULT_OCTETS + thread] = merged.sum * (1.0 / merged.weight);
-#if SPLIT
-        if thread == 0u { store_stats(index, merged.peak, merged.weight); }
-#endif
+        store_result(index, thread, merged);
     }
 }
 
 fn run(group: u32, thread: u32) {
     let split = group % params.splits;
-    let first_head = group / params.splits * HEADS;
-    let row = first_head / params.heads;
-    let sharing = params.heads / params.kv_heads;
-    let kv_head = first_head % params.heads / sharing;
+    let member = group / params.splits * HEADS % params.sharing;
+    let family = group / params.splits * HEADS / params.sharing;
+    let row = family / params.launch_kv_heads;
+    let kv_head = params.first_kv_head + family % params.launch_kv_heads;
+    let new_head = row * params.kv_heads + kv_head;
+    let first_head = new_head * params.sharing + member;
     let team = thread / OCTETS;
     let octet = thread % OCTETS;
 
     let found = position_of(row);
     let position = u32(max(found, 0));
-    let span = ceil_div(position, params.splits * THREADS) * THREADS;
-    let begin = split * span;
-    let end = min(begin + span, position);
+    let oldest = position - min(position, params.window - 1u);
+    let cached = position + ${int(not STORES)}u;
+    let span = ceil_div(cached - oldest, params.splits * THREADS) * THREADS;
+    let begin = oldest + split * span;
+    let end = min(begin + span, cached);
     if found < 0 || (split > 0u && begin >= end) {
-#if SPLIT
-        if thread < HEADS { store_stats((first_head + thread) * params.splits + split, LOWEST, 0.0); }
-#else
-        for (var i = thread; i < HEADS * OCTETS; i += THREADS) { out[first_head * OCTETS + i] = Octet(); }
-#endif
+        for (var i = thread; i < HEADS * OCTETS; i += THREADS) {
+            store_result((first_head + i / OCTETS) * params.splits + split, octet, Running(Octet(), LOWEST, 0.0));
+        }
         return;
     }
 
-    let new_head = row * params.kv_heads + kv_head;
     for (var head = team; head <= HEADS; head += TEAMS) {
         if head < HEADS {
-            rotated[head][octet] = q_rotated(first_head + head, octet, position) * params.scale;
+            rotated[head][octet] = q_octet(first_head + head, octet, position) * (q_factor(first_head + head) * params.scale);
+#if STORES
         } else if split == 0u {
-            let key = k_rotated(new_head, octet, position);
-            rotated[HEADS][octet] = from_cache(to_cache(key));
-            if first_head % sharing == 0u {
-                store_token(slot_of(row, position, kv_head), octet, key, new_value(new_head, octet));
+            let token = new_token(new_head, octet, position);
+            rotated[HEADS][octet] = from_cache(token.key, unpack2x16float(token.steps).x);
+            rotated[HEADS + 1u][octet] = from_cache(token.value, unpack2x16float(token.steps).y);
+            if member == 0u {
+                store_token(slot_of(row, position, kv_head), octet, token);
             }
+#endif
         }
     }
     workgroupBarrier();
@@ -118,15 +125,21 @@ fn run(group: u32, thread: u32) {
 #for h in EACH_HEAD
     var running${h} = Running(Octet(), LOWEST, 0.0);
 #endfor
+#if STORES
     if split == 0u && team == 0u {
-        let value = from_cache(to_cache(new_value(new_head, octet)));
 #for h in EACH_HEAD
-        running${h} = Running(value, 0.0, 1.0);
+        var score${h} = 0.0;
+#endfor
         for (var i = 0u; i < OCTETS; i++) {
-            running${h}.peak += dot8(rotated[${h}][i], rotated[HEADS][i]);
+#for h in EACH_HEAD
+            score${h} += dot8(rotated[${h}][i], rotated[HEADS][i]);
+#endfor
         }
+#for h in EACH_HEAD
+        running${h} = Running(rotated[HEADS + 1u][octet], capped(score${h}), 1.0);
 #endfor
     }
+#endif
 
     for (var first_key = begin; first_key < end; first_key += THREADS) {
         let count = min(THREADS, end - first_key);
@@ -142,7 +155,7 @@ fn run(group: u32, thread: u32) {
 #endfor
             }
 #for h in EACH_HEAD
-            scores[${h}][thread] = score${h};
+            scores[${h}][thread] = capped(score${h});
 #endfor
         }
         workgroupBarrier();

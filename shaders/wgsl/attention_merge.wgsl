@@ -1,19 +1,18 @@
-// Combines the stretches of a split context. `partial` holds each stretch's own attention, then an
-// octet that starts with its peak score and its weight relative to that. A weight of 0 marks a
-// stretch that had no keys, and those come last. A thread makes one quad of a head.
-struct Params { groups: u32, count: u32, quads: u32, splits: u32 }
+// Combines the stretches of a split context, and if SINKS, a head's sink: one more stretch, whose
+// value is zero. `partial` holds each stretch's own attention, then a quad that starts with its
+// peak score and its weight relative to that. A stretch with no keys has a weight of 0, and
+// nothing else. A thread makes one quad of a head.
+struct Params { groups: u32, count: u32, heads: u32, head_dim: u32, splits: u32 }
 
-var<storage, read> partial: array<vec4<f32>>;
-var<storage, read_write> out: array<vec4<f32>>;
+#if SINKS
+var<storage, read> sinks: array<f32>;
+#endif
 
 #include "include/entry.wgsl"
-
-fn quad_of(stretch: u32, quad: u32) -> vec4<f32> {
-    return partial[stretch * (params.quads + 2u) + quad];
-}
+#include "include/quads.wgsl" READ = ["partial"]; WRITE = ["out"]
 
 fn stats(stretch: u32) -> vec2<f32> {
-    return quad_of(stretch, params.quads).xy;
+    return load_partial(stretch * (params.head_dim + 4u) + params.head_dim, 2u).xy;
 }
 
 fn run(group: u32, thread: u32) {
@@ -21,19 +20,24 @@ fn run(group: u32, thread: u32) {
     if index >= params.count {
         return;
     }
-    let first = index / params.quads * params.splits;
-    var peak = LOWEST;
-    var end = first;
-    while end < first + params.splits && stats(end).y != 0.0 {
-        peak = max(peak, stats(end).x);
-        end++;
+    let quads = ceil_div(params.head_dim, 4u);
+    let head = index / quads;
+    let column = index % quads * 4u;
+    let first = head * params.splits;
+    let sink = ${"sinks[head % params.heads]" if SINKS else "LOWEST"};
+    var peak = max(sink, LOWEST);
+    for (var stretch = first; stretch < first + params.splits; stretch++) {
+        peak = max(peak, stats(stretch).x);
     }
     var sum = vec4(0.0);
-    var weight_sum = 0.0;
-    for (var split = first; split < end; split++) {
-        let weight = stats(split).y * exp(stats(split).x - peak);
-        sum += weight * quad_of(split, index % params.quads);
-        weight_sum += weight;
+    var weight_sum = ${"exp(sink - peak)" if SINKS else "0.0"};
+    for (var stretch = first; stretch < first + params.splits; stretch++) {
+        let found = stats(stretch);
+        if bitcast<u32>(found.y) != 0u {
+            let weight = found.y * exp(found.x - peak);
+            sum += weight * load_partial(stretch * (params.head_dim + 4u) + column, params.head_dim - column);
+            weight_sum += weight;
+        }
     }
-    out[index] = sum / max(weight_sum, 1.0);
+    store_out(head * params.head_dim + column, params.head_dim - column, sum / max(weight_sum, 1.0));
 }

@@ -1,33 +1,44 @@
-// The first half of attention for a run of tokens of one sequence: the rotated q goes to `out`,
-// and the rotated k and v into the cache. A thread takes an octet of a head of q, or of k and v.
+// The first half of attention for runs of tokens: the rotated q goes to `out`, and if STORES, the
+// rotated k and v into the cache. A thread takes an octet of a head of q, or of k and v.
 struct Params {
     groups: u32,
-    queries: u32,
+#include "include/sequences_params.wgsl"
 #include "include/new_token_params.wgsl"
 }
 
 var<storage, read_write> out: array<Octet>;
 
+// The launch that follows meets every index again, and has a binding to spare for its reports.
+fn report(check: u32, value: i32) {}
+
 #include "include/entry.wgsl"
-// The launch that follows meets every position and page again, and reports those out of range.
-#include "include/new_token.wgsl" REPORTS = False; POSITION_QUADS = None
+#include "include/sequences.wgsl"
+#include "include/new_token.wgsl"
 
 fn run(group: u32, thread: u32) {
     let index = group * THREADS + thread;
+    let members = params.sharing + ${int(STORES)}u;
     let octet = index % OCTETS;
-    let head = index / OCTETS % (params.heads + params.kv_heads);
-    let row = index / OCTETS / (params.heads + params.kv_heads);
-    if row >= params.queries {
+    let member = index / OCTETS % members;
+    let family = index / OCTETS / members;
+    let kv_head = params.first_kv_head + family % params.launch_kv_heads;
+    let tile = tile_at(family / params.launch_kv_heads, 1u, 1u);
+    if tile.first >= tile.rows {
         return;
     }
-    let position = position_of(row);
-    if head < params.heads {
-        let query = row * params.heads + head;
-        out[query * OCTETS + octet] = q_rotated(query, octet, u32(max(position, 0)));
+    let row = tile.first_row + tile.first;
+    let head = row * params.kv_heads + kv_head;
+    let position = select(position_of(row), -1, tile.sequence == params.sequences);
+    if member < params.sharing {
+        let query = head * params.sharing + member;
+        var rotated = Octet();
+        if position >= 0 {
+            rotated = q_octet(query, octet, u32(position)) * q_factor(query);
+        }
+        out[query * OCTETS + octet] = rotated;
+#if STORES
     } else if position >= 0 {
-        let kv_head = head - params.heads;
-        let key = row * params.kv_heads + kv_head;
-        let slot = slot_of(0u, u32(position), kv_head);
-        store_token(slot, octet, k_rotated(key, octet, u32(position)), new_value(key, octet));
+        store_token(slot_of(tile.sequence, u32(position), kv_head), octet, new_token(head, octet, u32(position)));
+#endif
     }
 }

@@ -65,18 +65,33 @@ def rope(x, positions, heads, theta, style):
     return np.stack([turned.real, turned.imag], -1).reshape(x.shape)
 
 
-def attention(q, k, v, heads, kv_heads, causal=True, bias=0.0):
+def attention(
+    q,
+    k,
+    v,
+    heads,
+    kv_heads,
+    causal=True,
+    bias=0.0,
+    window=None,
+    scale=None,
+    soft_cap=None,
+    sinks=None,
+):
     size, (queries, keys) = q.shape[-1] // heads, (q.shape[-2], k.shape[-2])
     bias = np.broadcast_to(bias, (*q.shape[:-2], heads, queries, keys))
-    future = np.arange(keys) > np.arange(queries)[:, None] + keys - queries
+    hidden = ~np.tri(queries, keys, keys - queries, bool)
+    if window:
+        hidden |= np.tri(queries, keys, keys - queries - window, bool)
     out = []
     for head in range(heads):
         mine = slice(head * size, (head + 1) * size)
         shared = slice(head * kv_heads // heads * size, (head * kv_heads // heads + 1) * size)
         scores = np.einsum("...qd,...kd->...qk", wide(q[..., mine]), wide(k[..., shared]))
-        scores = np.where(
-            causal & future, -np.inf, scores / math.sqrt(size) + bias[..., head, :, :]
-        )
+        scores *= 1 / math.sqrt(size) if scale is None else scale
+        scores = np.tanh(scores / soft_cap) * soft_cap if soft_cap else scores
+        scores = np.where(causal & hidden, -np.inf, scores + bias[..., head, :, :])
+        scores = np.insert(scores, keys, -np.inf if sinks is None else sinks[head], -1)
         with np.errstate(invalid="ignore"):
-            out.append(np.nan_to_num(np.exp(log_softmax(scores))) @ wide(v[..., shared]))
+            out.append(np.nan_to_num(np.exp(log_softmax(scores)))[..., :-1] @ wide(v[..., shared]))
     return np.concatenate(out, -1)

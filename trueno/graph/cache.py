@@ -1,4 +1,4 @@
-"""What `attention` needs to know of a KV cache, and of the rotary embedding that comes with it."""
+"""What ops know of the state that sequences keep between steps, and of rotary embeddings."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Self
 
 from trueno.core.errors import InvalidValueError
 from trueno.graph.value import Resident, Value
+from trueno.quant.formats import FORMATS
 
 #: Tokens in a page. Sixteen 16-byte pieces of a key make one coalesced 256-byte run.
 PAGE_TOKENS = 16
@@ -13,11 +14,26 @@ PAGE_TOKENS = 16
 PADDING = -1
 #: `rope` takes positions below this, which float32 holds exactly.
 ROPE_POSITIONS = 2**24
+CACHE_DTYPES = ("f16", "f32", "q8_0")
+
+
+def token_bytes(kv_heads: int, head_dim: int, dtype: str) -> int:
+    """What a cache takes for the keys and the values of one token."""
+    if dtype not in CACHE_DTYPES:
+        raise InvalidValueError(f"a KV cache holds 'f16', 'f32' or 'q8_0', not {dtype!r}")
+    if head_dim % (multiple := 32 if dtype == "q8_0" else 8):
+        raise InvalidValueError(
+            f"a KV cache needs heads of a multiple of {multiple}, not {head_dim}, to hold {dtype}"
+        )
+    return FORMATS[dtype].nbytes((2 * kv_heads, head_dim))
 
 
 @dataclass(frozen=True, repr=False)
 class Rotary:
-    """Pair i of a head turns by `position * frequencies[i]` radians, and grows by `magnitude`."""
+    """Pair i of a head turns by `position * frequencies[i]` radians, and grows by `magnitude`.
+
+    The pairs are the first values of the head. Any others stay as they are.
+    """
 
     frequencies: tuple[float, ...]
     style: str = "normal"
@@ -26,6 +42,8 @@ class Rotary:
     def __post_init__(self) -> None:
         if self.style not in ("normal", "neox"):
             raise InvalidValueError(f"style is {self.style!r}; use 'normal' or 'neox'")
+        if not all(map(math.isfinite, (*self.frequencies, self.magnitude))):
+            raise InvalidValueError("frequencies and magnitude must be finite")
 
     @classmethod
     def from_theta(cls, head_dim: int, theta: float, style: str) -> Self:
@@ -35,26 +53,45 @@ class Rotary:
             raise InvalidValueError(f"a head of {head_dim} values cannot be split into pairs")
         return cls(tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2)), style)
 
+    @property
+    def halves(self) -> tuple[slice, slice]:
+        """Where in a head the first values of the pairs are, and the second."""
+        pairs = len(self.frequencies)
+        if self.style == "neox":
+            return slice(pairs), slice(pairs, 2 * pairs)
+        return slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+
     def __repr__(self) -> str:
         return f"Rotary({self.style}, {len(self.frequencies)} pairs)"
 
 
 @dataclass(frozen=True)
 class CacheSettings:
-    rotary: Rotary
+    pages: int
+    kv_heads: int
+    head_dim: int
     dtype: str
+    rotary: Rotary
 
 
 @dataclass(frozen=True)
 class CacheView:
-    """A cache, and where in it the rows of one `attention` belong.
+    """A cache, and where in it the rows of one `attention` belong. See `KvCache.at`."""
 
-    `pages` maps a sequence's positions to pages of the cache. With the shape (pages,), all rows
-    belong to one sequence; with (rows, pages), each row is the next token of its own sequence.
-    """
-
-    keys: Resident
-    values: Resident
+    #: (kv heads, pages, words). The layout of a page is the backend's own.
+    words: Resident
     positions: Value
     pages: Value | Resident
+    starts: Value | None
     settings: CacheSettings
+
+
+@dataclass(frozen=True)
+class StateView:
+    """A recurrent state, and which of its slots the rows continue. See `RecurrentState.at`."""
+
+    history: Resident
+    memory: Resident
+    positions: Value
+    slots: Value | Resident
+    starts: Value | None

@@ -41,6 +41,8 @@ class Tiles:
     attention_threads: int = 128
     #: The most workgroups that share one long context.
     attention_splits: int = 32
+    #: Values of a head that a thread keeps in registers, in attention for runs and in delta layers.
+    attention_slice: int = 32
 
 
 #: A software adapter runs a workgroup on one core, and loads for one lane at a time. It wants few
@@ -54,6 +56,7 @@ SOFTWARE = Tiles(
     gemm_from=2**20,
     attention_threads=32,
     attention_splits=max(1, _CORES // 4),
+    attention_slice=128,
 )
 
 #: What `trueno tune` may choose. The tests run every value.
@@ -68,6 +71,7 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "gemm_tokens": (2, 4),
     "attention_threads": (32, 64, 128),
     "attention_splits": (1, 2, 8, 32, 64),
+    "attention_slice": (32, 128),
 }
 
 _in_use: WeakKeyDictionary[Device, Tiles] = WeakKeyDictionary()

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trueno.core.errors import InvalidValueError
-from trueno.core.numbers import real_number, whole_number
-from trueno.graph.cache import PAGE_TOKENS, CacheSettings, CacheView, Rotary
+from trueno.core.errors import InvalidValueError, OutOfMemoryError
+from trueno.core.numbers import ceil_div, real_number, whole_number
+from trueno.graph.cache import PAGE_TOKENS, CacheSettings, CacheView, Rotary, token_bytes
 from trueno.graph.value import Value
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
-from trueno.runtime.memory import ceil_div
 
 
 class KvCache:
     """Room for `tokens` tokens, and the rotary embedding to apply on the way in.
 
-    `frequencies` (radians per position, one for each pair of a head) replaces `theta` for scaled
-    embeddings, and `magnitude` multiplies the rotated values.
+    `dtype` is "f16", "f32" or "q8_0". `frequencies` (radians per position, one for each pair of a
+    head) replaces `theta` for scaled embeddings, and `magnitude` multiplies the rotated values.
+    With n frequencies, only the first 2n values of a head turn.
     """
 
     def __init__(
@@ -37,43 +37,53 @@ class KvCache:
         for name, value in (("tokens", tokens), ("kv_heads", kv_heads), ("head_dim", head_dim)):
             if whole_number(name, value) < 1:
                 raise InvalidValueError(f"{name} must be at least 1, not {value}")
-        if head_dim % 8:
-            raise InvalidValueError(f"a KV cache needs heads of a multiple of 8, not {head_dim}")
-        if dtype not in ("f16", "f32"):
-            raise InvalidValueError(f"a KV cache holds 'f16' or 'f32', not {dtype!r}")
+        if tokens > (most := self.most_tokens(device, head_dim, dtype)):
+            raise OutOfMemoryError(
+                f"a KV cache of {tokens:,} tokens does not fit {device.info.name}: each head must "
+                f"lie in one buffer, which holds at most {most:,}"
+            )
         if frequencies is None:
             frequencies = Rotary.from_theta(
                 head_dim, real_number("theta", theta), style
             ).frequencies
-        if 2 * len(frequencies) != head_dim:
+        if 2 * len(frequencies) > head_dim:
             raise InvalidValueError(
-                f"a head of {head_dim} needs {head_dim // 2} frequencies, not {len(frequencies)}"
+                f"a head of {head_dim} takes at most {head_dim // 2} frequencies, "
+                f"not {len(frequencies)}"
             )
         rotary = Rotary(tuple(map(float, frequencies)), style, real_number("magnitude", magnitude))
-        self._settings = CacheSettings(rotary, dtype)
-        shape = (ceil_div(tokens, PAGE_TOKENS), kv_heads, PAGE_TOKENS, head_dim)
+        pages = ceil_div(int(tokens), PAGE_TOKENS)
+        self._settings = CacheSettings(pages, int(kv_heads), int(head_dim), dtype, rotary)
+        shape = (int(kv_heads), pages, PAGE_TOKENS * token_bytes(1, int(head_dim), dtype) // 4)
         executor = executor_of(device)
-        self._keys, self._values = (
-            executor.worker.call(executor.empty, shape, dtype, True) for _ in range(2)
-        )
+        self._words = executor.worker.call(executor.empty, shape, "i32", True)
         self._pages_in_order: Buffer | None = None
 
-    def at(self, positions: Value, pages: Value | None = None) -> CacheView:
+    @staticmethod
+    def most_tokens(device: Device, head_dim: int, dtype: str = "f16") -> int:
+        """The largest cache that the device can address. One above a binding is split by heads."""
+        tokens = executor_of(device).limits.binding_bytes // token_bytes(1, head_dim, dtype)
+        return tokens // PAGE_TOKENS * PAGE_TOKENS
+
+    def at(
+        self, positions: Value, pages: Value | None = None, starts: Value | None = None
+    ) -> CacheView:
         """The `cache=` argument of an `attention` whose rows are at `positions`.
 
-        `pages` lists the 16-token pages of the rows' sequence, or has a row of pages for each
-        row when every row continues a sequence of its own. Without it, the cache is one sequence.
-        A position of -1 marks a row of padding.
+        `pages` lists the 16-token pages of the rows' sequence, or has a row of pages for each of
+        several sequences. Sequence s then has the rows `starts[s]:starts[s + 1]`, or without
+        `starts` the row s. Without `pages`, the cache is one sequence. A position of -1 marks a
+        row of padding.
         """
         if pages is not None:
-            return CacheView(self._keys, self._values, positions, pages, self._settings)
+            return CacheView(self._words, positions, pages, starts, self._settings)
         if self._pages_in_order is None:
-            self._pages_in_order = self._keys.device.upload(np.arange(self._keys.shape[0]), "i32")
-        return CacheView(self._keys, self._values, positions, self._pages_in_order, self._settings)
+            self._pages_in_order = self._words.device.upload(np.arange(self._settings.pages), "i32")
+        return CacheView(self._words, positions, self._pages_in_order, starts, self._settings)
 
     def __repr__(self) -> str:
-        pages, heads, _, head_dim = self._keys.shape
+        held = self._settings
         return (
-            f"KvCache({pages * PAGE_TOKENS} tokens, {heads} heads of {head_dim}, "
-            f"{self._settings.dtype})"
+            f"KvCache({held.pages * PAGE_TOKENS} tokens, {held.kv_heads} heads of "
+            f"{held.head_dim}, {held.dtype})"
         )

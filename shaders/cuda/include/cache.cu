@@ -1,43 +1,86 @@
-// The paged KV cache, of type CACHE, in octets.
-//   keys    [page][kv head][octet][slot]   threads that score adjacent keys read adjacent octets
-//   values  [page][kv head][slot][octet]   threads that sum adjacent octets of one value do
+// The paged KV cache, of type CACHE, in octets: [kv head][page], and in a page
+//   keys    [octet][slot]   threads that score adjacent keys read adjacent octets
+//   values  [slot][octet]   threads that sum adjacent octets of one value do
+//   steps   [block][slot]   q8_0 only: a word has the f16 steps of 32 values of a key and a value
 // A page has 16 slots. Row `sequence` of `pages` lists a sequence's pages.
-#include "include/fault.cu"
-
-constexpr u32 PAGE = 16;
-
-#if CACHE == "f16"
+// An octet is `Stored` in memory, and `Loaded` in registers, where it has its block's step.
+#set QUANTIZED = CACHE == "q8_0"
 #include "include/f16.cu"
+
+constexpr u32 PAGE = 16, PAGE_SIZE = ${34 if QUANTIZED else 32} * OCTETS;
+
+#if QUANTIZED
+using Stored = uint2;
+struct Loaded { Stored bytes; u32 step; };
+
+// A byte in the last bits of 2^23 is an integer as a float, with no `cvt`, which is slow.
+__device__ float4 from_bytes(u32 word) {
+    const auto biased = [=](u32 i) { return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7650 + i)); };
+    return float4{biased(0), biased(1), biased(2), biased(3)} - (0x1p23f + 128);
+}
+
+__device__ u32 to_bytes(float4 quad) {
+    const auto byte = [](float x) { return u32(__float2int_rn(x)) & 0xff; };
+    return byte(quad.x) | byte(quad.y) << 8 | byte(quad.z) << 16 | byte(quad.w) << 24;
+}
+
+__device__ Octet widened(Loaded octet) {
+    return Octet{from_bytes(octet.bytes.x), from_bytes(octet.bytes.y)} * f16_pair(octet.step).x;
+}
+
+// `peak` is the largest magnitude of the octet's block.
+__device__ Loaded narrowed(Octet octet, float peak) {
+    const Octet scaled = octet * __fdividef(127, fmaxf(peak, 1e-30f));
+    return {{to_bytes(scaled.low), to_bytes(scaled.high)}, to_f16(peak * (1.0f / 127))};
+}
+#elif CACHE == "f16"
 using Stored = uint4;
+using Loaded = Stored;
 
 __device__ Octet widened(uint4 words) { return {f16_quad(words.x, words.y), f16_quad(words.z, words.w)}; }
+#else
+using Stored = Octet;
+using Loaded = Stored;
 
-__device__ Stored narrowed(Octet o) {
+__device__ Loaded narrowed(Octet octet, float) { return octet; }
+#endif
+#if CACHE != "f32"
+
+__device__ uint4 as_f16(Octet o) {
     return {to_f16_pair(o.low.x, o.low.y), to_f16_pair(o.low.z, o.low.w),
             to_f16_pair(o.high.x, o.high.y), to_f16_pair(o.high.z, o.high.w)};
 }
-#else
-using Stored = Octet;
+#endif
+#if CACHE == "f16"
 
-__device__ Stored narrowed(Octet octet) { return octet; }
+__device__ Loaded narrowed(Octet octet, float) { return as_f16(octet); }
 #endif
 
-using Cached = ${"" if STORES else "const "}Stored;
-
+#set CONST = "" if STORES else "const "
 // One kv head's part of a page. If the page is out of range, it points into page 0 instead.
 struct Page {
-    Cached *keys, *values;
+    ${CONST}Stored* octets;
     bool valid;
 
-    __device__ Cached& key(u32 slot, u32 octet) const { return keys[octet * PAGE + slot]; }
-    __device__ Cached& value(u32 slot, u32 octet) const { return values[slot * OCTETS + octet]; }
+    __device__ auto& stored_key(u32 slot, u32 octet) const { return octets[octet * PAGE + slot]; }
+    __device__ auto& stored_value(u32 slot, u32 octet) const { return octets[(PAGE + slot) * OCTETS + octet]; }
+#if QUANTIZED
+    __device__ auto& steps(u32 slot, u32 octet) const {
+        return reinterpret_cast<${CONST}u32*>(octets + 2 * PAGE * OCTETS)[octet / 4 * PAGE + slot];
+    }
+    __device__ Loaded key(u32 slot, u32 octet) const { return {stored_key(slot, octet), steps(slot, octet)}; }
+    __device__ Loaded value(u32 slot, u32 octet) const { return {stored_value(slot, octet), steps(slot, octet) >> 16}; }
+#else
+    __device__ Loaded key(u32 slot, u32 octet) const { return stored_key(slot, octet); }
+    __device__ Loaded value(u32 slot, u32 octet) const { return stored_value(slot, octet); }
+#endif
 };
 
 struct Cache {
-    Cached *keys, *values;
+    ${CONST}Stored* octets;
     const int *positions, *pages;
     int2* fault;
-    u32 kv_heads, table_pages, pool_pages, position_check, page_check;
+    u32 first_kv_head, table_pages, pool_pages, position_check, page_check;
 
     // A row's position, or -1 for padding and for a position that is out of range.
     __device__ int position_of(u32 row) const {
@@ -51,10 +94,9 @@ struct Cache {
         const int page = pages[sequence * table_pages + position / PAGE];
         const bool valid = u32(page) < pool_pages;
         if (!valid) report(fault, page_check, page);
-        const u32 first = ((valid ? page : 0) * kv_heads + kv_head) * PAGE * OCTETS;
-        return {keys + first, values + first, valid};
+        return {octets + ((kv_head - first_kv_head) * pool_pages + (valid ? page : 0)) * PAGE_SIZE, valid};
     }
 };
 
 // For kernels: the expression that gathers the arguments of cache_params.cu.
-#set CACHE_ARGUMENTS = "Cache{(Cached*)key_cache, (Cached*)value_cache, positions, pages, fault, kv_heads, table_pages, pool_pages, position_check, page_check}"
+#set CACHE_ARGUMENTS = "Cache{(%sStored*)cache, positions, pages, fault, first_kv_head, table_pages, pool_pages, position_check, page_check}" % CONST

@@ -1,55 +1,69 @@
-// The q and k of tokens that enter the cache, an octet at a time: normalized by head, if
-// HEAD_NORMS, and rotated. `head` counts the heads of all rows.
+// The q, and if STORES the k and v, of tokens that enter the cache, an octet at a time. Those in
+// NORMS are normalized by head, and q and k are rotated.
+#include "include/fault.cu"
 #include "include/octet.cu"
-#include "include/cache.cu" STORES = True
+#include "include/cache.cu"
 #include "include/rotation.cu"
 
-constexpr bool NEOX = ${int(NEOX)}, HEAD_NORMS = ${int(HEAD_NORMS)};
 constexpr u32 QUADS = 2 * OCTETS;
 
-struct Rotated {
-    const float4 *x, *gamma;
+// One head of a token. Without `gamma` it is not normalized, and without `turns` not rotated.
+// `turns` has for each value its frequency, the value that it pairs with, and its magnitude.
+struct NewHead {
+    const float *x, *gamma;
     float eps;
-    const uint2* turns;
-    float magnitude;
+    const uint4* turns;
+    u32 position;
 
-    __device__ float4 gained(u32 head, u32 quad) const {
-        return x[head * QUADS + quad] * (HEAD_NORMS ? gamma[quad] : splat(1));
+    __device__ float gained(u32 i) const { return ${"gamma ? x[i] * gamma[i] : " if NORMS else ""}x[i]; }
+
+    __device__ float turned(u32 i) const {
+        if (!turns) return gained(i);
+        const uint4 entry = turns[i];
+        const float2 turn = rotation(position, {entry.x, entry.y});
+        return (gained(i) * turn.x + gained(entry.z) * (entry.z > i ? -turn.y : turn.y)) * __uint_as_float(entry.w);
     }
 
-    __device__ float4 turned(u32 head, u32 quad, u32 position) const {
-        const float4 mine = gained(head, quad);
-        const float4 partner = NEOX ? gained(head, (quad + OCTETS) % QUADS) * (quad < OCTETS ? -1.0f : 1.0f)
-                                    : float4{-mine.y, mine.x, -mine.w, mine.z};
-        float values[4];
-        #pragma unroll
-        for (u32 i = 0; i < 4; i++) {
-            const float2 turn = rotation(position, turns[NEOX ? quad % OCTETS * 4 + i : 2 * quad + i / 2]);
-            values[i] = element(mine, i) * turn.x + element(partner, i) * turn.y;
+    __device__ float factor() const {
+        if (!${int(bool(NORMS))} || !gamma) return 1;
+        float4 squares = {};
+        #pragma unroll 16
+        for (u32 quad = 0; quad < QUADS; quad++) {
+            const float4 values = reinterpret_cast<const float4*>(x)[quad];
+            squares = squares + values * values;
         }
-        return {values[0], values[1], values[2], values[3]};
+        return rsqrtf(total(squares) * (1.0f / HEAD_DIM) + eps);
     }
 
-    __device__ __forceinline__ Octet operator()(u32 head, u32 octet, u32 position) const {
-        float factor = magnitude;
-        if (HEAD_NORMS) {
-            float4 squares = {};
-            #pragma unroll 16
-            for (u32 quad = 0; quad < QUADS; quad++) {
-                squares = squares + x[head * QUADS + quad] * x[head * QUADS + quad];
-            }
-            factor *= rsqrtf(total(squares) * (1.0f / HEAD_DIM) + eps);
-        }
-        return Octet{turned(head, 2 * octet, position), turned(head, 2 * octet + 1, position)} * factor;
+    __device__ __forceinline__ Octet operator()(u32 octet) const {
+        const u32 i = 8 * octet;
+        return Octet{{turned(i), turned(i + 1), turned(i + 2), turned(i + 3)},
+                     {turned(i + 4), turned(i + 5), turned(i + 6), turned(i + 7)}} * factor();
     }
 };
 
-__device__ void store_token(Page page, u32 position, u32 octet, Stored key, Stored value) {
-    if (page.valid) {
-        page.key(position % PAGE, octet) = key;
-        page.value(position % PAGE, octet) = value;
-    }
+// For kernels: the expression for one head, counting those of all rows, of "q", "k" or "v".
+#set new_head = lambda name, head: "NewHead{%s + (%s) * HEAD_DIM, %s, %s, position}" % (name, head, name + "_gamma, " + name + "_eps" if name in NORMS else "nullptr, 0", "nullptr" if name == "v" else "turns")
+#if STORES
+
+// As the cache holds it. The four lanes that have the octets of a block call it together.
+__device__ Loaded as_cached(Octet octet) {
+    float peak = Peak()(peak_of(octet.low), peak_of(octet.high));
+#if QUANTIZED
+    const u32 block = 0xfu << (threadIdx.x % WARP & ~3);
+    peak = Peak()(peak, __shfl_xor_sync(block, peak, 1));
+    peak = Peak()(peak, __shfl_xor_sync(block, peak, 2));
+#endif
+    return narrowed(octet, peak);
 }
 
-// For kernels: the expression that gathers the arguments for "q" or "k".
-#set rotated_of = lambda name: "Rotated{%s, %s, turns, magnitude}" % (name, name + "_gamma, " + name + "_eps" if HEAD_NORMS else "nullptr, 0")
+__device__ void store_token(Page page, u32 position, u32 octet, Loaded key, Loaded value) {
+    if (!page.valid) return;
+    const u32 slot = position % PAGE;
+    page.stored_key(slot, octet) = key${".bytes" * QUANTIZED};
+    page.stored_value(slot, octet) = value${".bytes" * QUANTIZED};
+#if QUANTIZED
+    if (octet % 4 == 0) page.steps(slot, octet) = key.step | value.step << 16;
+#endif
+}
+#endif

@@ -1,6 +1,9 @@
-    const float4* __restrict__ q, const float4* __restrict__ k, const Octet* __restrict__ v,
-    const uint2* __restrict__ turns, u32 heads, float magnitude,
-#if HEAD_NORMS
-    const float4* __restrict__ q_gamma, const float4* __restrict__ k_gamma, float q_eps, float k_eps,
-#endif
+#for name in "qkv" if STORES else "q"
+    const float* __restrict__ ${name},
+#endfor
+#for name in NORMS
+    const float* __restrict__ ${name}_gamma, float ${name}_eps,
+#endfor
+    const uint4* __restrict__ turns,
+#include "include/heads_params.cu"
 #include "include/cache_params.cu"

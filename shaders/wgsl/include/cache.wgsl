@@ -1,28 +1,20 @@
-// The paged KV cache, of type CACHE, in octets of eight values (16 bytes of f16).
-//   keys    [page][kv head][octet][slot]   threads that score adjacent keys read adjacent octets
-//   values  [page][kv head][slot][octet]   threads that sum adjacent octets of one value do
+// The paged KV cache, of type CACHE, in octets of eight values: [kv head][page], and in a page
+//   keys    [octet][slot]   threads that score adjacent keys read adjacent octets
+//   values  [slot][octet]   threads that sum adjacent octets of one value do
+//   steps   [block][slot]   q8_0 only: a word has the f16 steps of 32 values of a key and a value
 // A page has 16 slots. Row `sequence` of `pages` lists a sequence's pages.
-#set stored = "vec4<u32>" if CACHE == "f16" else "Octet"
-var<storage, ${"read_write" if STORES else "read"}> key_cache: array<${stored}>;
-var<storage, ${"read_write" if STORES else "read"}> value_cache: array<${stored}>;
+#set QUANTIZED = CACHE == "q8_0"
+alias Stored = ${dict(f32="mat2x4<f32>", f16="vec4<u32>", q8_0="array<u32, 2>")[CACHE]};
+var<storage, ${"read_write" if STORES else "read"}> cache: array<Stored>;
 var<storage, read> pages: array<i32>;
-#if POSITION_QUADS
-var<uniform> positions: array<vec4<i32>, ${POSITION_QUADS}>;
-#else
 var<storage, read> positions: array<i32>;
-#endif
-
-#if REPORTS
-#include "include/fault.wgsl"
-#else
-fn report(check: u32, value: i32) {}
-#endif
 
 const PAGE = 16u;
+const PAGE_SIZE = ${34 if QUANTIZED else 32}u * OCTETS;
 
 // A row's position, or -1 for padding and for a position that is out of range.
 fn position_of(row: u32) -> i32 {
-    let position = positions${"[row / 4u][row % 4u]" if POSITION_QUADS else "[row]"};
+    let position = positions[row];
     let valid = u32(position) < params.table_pages * PAGE;
     if !valid && position != -1 {
         report(params.position_check, position);
@@ -31,7 +23,7 @@ fn position_of(row: u32) -> i32 {
 }
 
 // Where a token is in the cache. If its page is out of range, it points into page 0 instead.
-struct Slot { key: u32, value: u32, valid: bool }
+struct Slot { page: u32, slot: u32, valid: bool }
 
 fn slot_of(sequence: u32, position: u32, kv_head: u32) -> Slot {
     let page = pages[sequence * params.table_pages + position / PAGE];
@@ -39,36 +31,47 @@ fn slot_of(sequence: u32, position: u32, kv_head: u32) -> Slot {
     if !valid {
         report(params.page_check, page);
     }
-    let base = (select(0u, u32(page), valid) * params.kv_heads + kv_head) * PAGE * OCTETS;
-    return Slot(base + position % PAGE, base + position % PAGE * OCTETS, valid);
+    let first = (kv_head - params.first_kv_head) * params.pool_pages;
+    return Slot((first + select(0u, u32(page), valid)) * PAGE_SIZE, position % PAGE, valid);
 }
 
+fn key_index(at: Slot, octet: u32) -> u32 { return at.page + octet * PAGE + at.slot; }
+fn value_index(at: Slot, octet: u32) -> u32 { return at.page + (PAGE + at.slot) * OCTETS + octet; }
+
+// Only q8_0 has a use for a block's step, or for its largest magnitude, `peak`.
+#if QUANTIZED
+fn steps_index(at: Slot, octet: u32) -> u32 { return at.page + 2u * PAGE * OCTETS + (octet / 4u * PAGE + at.slot) / 2u; }
+fn steps_of(at: Slot, octet: u32) -> vec2<f32> { return unpack2x16float(cache[steps_index(at, octet)][at.slot % 2u]); }
+
+fn from_cache(words: Stored, step: f32) -> Octet {
+    return Octet(unpack4x8snorm(words[0]), unpack4x8snorm(words[1])) * (127.0 * step);
+}
+
+fn to_cache(octet: Octet, peak: f32) -> Stored {
+    let scaled = octet * (1.0 / max(peak, 1e-30));
+    return Stored(pack4x8snorm(scaled[0]), pack4x8snorm(scaled[1]));
+}
+#else
+fn steps_of(at: Slot, octet: u32) -> vec2<f32> { return vec2(1.0); }
+#endif
 #if CACHE == "f16"
-fn from_cache(words: vec4<u32>) -> Octet {
+
+fn from_cache(words: Stored, step: f32) -> Octet {
     return Octet(
         vec4(unpack2x16float(words.x), unpack2x16float(words.y)),
         vec4(unpack2x16float(words.z), unpack2x16float(words.w)),
     );
 }
 
-fn to_cache(octet: Octet) -> vec4<u32> {
+fn to_cache(octet: Octet, peak: f32) -> Stored {
     let a = clamp(octet[0], vec4(-65504.0), vec4(65504.0));
     let b = clamp(octet[1], vec4(-65504.0), vec4(65504.0));
     return vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
 }
-#else
-fn from_cache(octet: Octet) -> Octet { return octet; }
-fn to_cache(octet: Octet) -> Octet { return octet; }
+#elif CACHE == "f32"
+fn from_cache(octet: Stored, step: f32) -> Octet { return octet; }
+fn to_cache(octet: Octet, peak: f32) -> Stored { return octet; }
 #endif
 
-fn cached_key(slot: Slot, octet: u32) -> Octet { return from_cache(key_cache[slot.key + octet * PAGE]); }
-fn cached_value(slot: Slot, octet: u32) -> Octet { return from_cache(value_cache[slot.value + octet]); }
-
-#if STORES
-fn store_token(slot: Slot, octet: u32, key: Octet, value: Octet) {
-    if slot.valid {
-        key_cache[slot.key + octet * PAGE] = to_cache(key);
-        value_cache[slot.value + octet] = to_cache(value);
-    }
-}
-#endif
+fn cached_key(at: Slot, octet: u32) -> Octet { return from_cache(cache[key_index(at, octet)], steps_of(at, octet).x); }
+fn cached_value(at: Slot, octet: u32) -> Octet { return from_cache(cache[value_index(at, octet)], steps_of(at, octet).y); }

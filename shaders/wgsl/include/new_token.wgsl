@@ -1,56 +1,81 @@
-// The q, k and v of tokens that enter the cache, an octet at a time. q and k are normalized by
-// head, if HEAD_NORMS, and rotated. `head` counts the heads of all rows.
+// The q, and if STORES the k and v, of tokens that enter the cache, an octet at a time. Those in
+// NORMS are normalized by head, and q and k are rotated. `head` counts the heads of all rows.
 alias Octet = mat2x4<f32>;
-const OCTETS = ${HEAD_DIM // 8}u;
+const HEAD_DIM = ${HEAD_DIM}u;
+const OCTETS = HEAD_DIM / 8u;
 
-#for name in ("q", "k", "v")
-var<storage, read> ${name}: array<vec4<f32>>;
-#endfor
-// WebGPU promises eight storage buffers, and Metal gives no more, so small tables are uniforms.
-#for name in ["q_gamma", "k_gamma"] * HEAD_NORMS
-var<uniform> ${name}: array<vec4<f32>, 2u * OCTETS>;
-#endfor
-var<uniform> turns: array<vec4<u32>, 2u * OCTETS>;
-
-#include "include/cache.wgsl" STORES = True
+#include "include/cache.wgsl"
 #include "include/rotation.wgsl"
 
-fn new_value(head: u32, octet: u32) -> Octet {
-    let at = 2u * (head * OCTETS + octet);
-    return Octet(v[at], v[at + 1u]);
-}
+// WebGPU promises eight storage buffers, and Metal gives no more, so small tables are uniforms.
+// For each value of a head: its frequency, the value that it pairs with, and its magnitude.
+var<uniform> turns: array<vec4<u32>, HEAD_DIM>;
 
-#for name in ("q", "k")
-fn ${name}_quad(head: u32, quad: u32) -> vec4<f32> {
-    return ${name}[2u * OCTETS * head + quad]${" * %s_gamma[quad]" % name if HEAD_NORMS else ""};
-}
-
-fn ${name}_turned(head: u32, quad: u32, position: u32) -> vec4<f32> {
-    let mine = ${name}_quad(head, quad);
-#if NEOX
-    let partner = ${name}_quad(head, (quad + OCTETS) % (2u * OCTETS)) * select(1.0, -1.0, quad < OCTETS);
-    let low = turns[2u * (quad % OCTETS)];
-    let high = turns[2u * (quad % OCTETS) + 1u];
-    let turn = mat4x2(rotation(position, low.xy), rotation(position, low.zw), rotation(position, high.xy), rotation(position, high.zw));
-#else
-    let partner = vec4(-mine.y, mine.x, -mine.w, mine.z);
-    let low = rotation(position, turns[quad].xy);
-    let high = rotation(position, turns[quad].zw);
-    let turn = mat4x2(low, low, high, high);
+#for name in "qkv" if STORES else "q"
+var<storage, read> ${name}: array<f32>;
+#if name in NORMS
+var<uniform> ${name}_gamma: array<vec4<f32>, 2u * OCTETS>;
 #endif
-    return mine * transpose(turn)[0] + partner * transpose(turn)[1];
-}
 
-fn ${name}_rotated(head: u32, octet: u32, position: u32) -> Octet {
-    var factor = params.magnitude;
-#if HEAD_NORMS
-    var squares = 0.0;
-    for (var quad = 0u; quad < 2u * OCTETS; quad++) {
-        let values = ${name}[2u * OCTETS * head + quad];
-        squares += dot(values, values);
+// What normalizes a head.
+fn ${name}_factor(head: u32) -> f32 {
+#if name in NORMS
+    var squares = vec4(0.0);
+    for (var i = head * HEAD_DIM; i < (head + 1u) * HEAD_DIM; i += 4u) {
+        let quad = vec4(${name}[i], ${name}[i + 1u], ${name}[i + 2u], ${name}[i + 3u]);
+        squares += quad * quad;
     }
-    factor *= inverseSqrt(squares / ${HEAD_DIM}.0 + params.${name}_eps);
+    return inverseSqrt(total(squares) / ${HEAD_DIM}.0 + params.${name}_eps);
+#else
+    return 1.0;
 #endif
-    return Octet(${name}_turned(head, 2u * octet, position), ${name}_turned(head, 2u * octet + 1u, position)) * factor;
+}
+
+fn ${name}_gained(head: u32, i: u32) -> f32 {
+    return ${name}[head * HEAD_DIM + i]${" * %s_gamma[i / 4u][i %% 4u]" % name if name in NORMS else ""};
+}
+
+fn ${name}_turned(head: u32, i: u32, position: u32) -> f32 {
+#if name == "v"
+    return v_gained(head, i);
+#else
+    let entry = turns[i];
+    let turn = rotation(position, entry.xy) * bitcast<f32>(entry.w);
+    return ${name}_gained(head, i) * turn.x + ${name}_gained(head, entry.z) * select(turn.y, -turn.y, entry.z > i);
+#endif
+}
+
+fn ${name}_octet(head: u32, octet: u32, position: u32) -> Octet {
+    return Octet(${", ".join("%s_turned(head, 8u * octet + %du, position)" % (name, i) for i in range(8))});
 }
 #endfor
+
+#if STORES
+// An octet of a key and of a value as the cache holds them, and the steps of their blocks.
+struct Token { key: Stored, value: Stored, steps: u32 }
+
+fn new_token(head: u32, octet: u32, position: u32) -> Token {
+    let factors = vec2(k_factor(head), v_factor(head));
+    var peaks = vec2(0.0);
+#if QUANTIZED
+    for (var i = octet / 4u * 32u; i < octet / 4u * 32u + 32u; i++) {
+        peaks = max(peaks, abs(vec2(k_turned(head, i, position), v_turned(head, i, position)) * factors));
+    }
+#endif
+    return Token(
+        to_cache(k_octet(head, octet, position) * factors.x, peaks.x),
+        to_cache(v_octet(head, octet, position) * factors.y, peaks.y),
+        pack2x16float(min(peaks / 127.0, vec2(65504.0))),
+    );
+}
+
+fn store_token(at: Slot, octet: u32, token: Token) {
+    if at.valid {
+        cache[key_index(at, octet)] = token.key;
+        cache[value_index(at, octet)] = token.value;
+#if QUANTIZED
+        if octet % 4u == 0u { cache[steps_index(at, octet)][at.slot % 2u] = token.steps; }
+#endif
+    }
+}
+#endif

@@ -1,8 +1,5 @@
-    heads: u32,
-    kv_heads: u32,
-    magnitude: f32,
-#if HEAD_NORMS
-    q_eps: f32,
-    k_eps: f32,
-#endif
+#for name in NORMS
+    ${name}_eps: f32,
+#endfor
+#include "include/heads_params.wgsl"
 #include "include/cache_params.wgsl"

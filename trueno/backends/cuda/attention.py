@@ -3,32 +3,62 @@
 from trueno.backends.cuda.devices import gpu_of
 from trueno.core.numbers import ceil_div
 from trueno.graph.cache import PAGE_TOKENS
-from trueno.kernels.lowering.attention import SPLIT_FROM, AttentionLowering, heads_to_share
+from trueno.kernels.lowering.attention import (
+    SHARING_TOKENS,
+    SPLIT_FROM,
+    AttentionLowering,
+    Decoder,
+    Heads,
+    Tile,
+    heads_to_share,
+)
 from trueno.kernels.tiles import tiles_of
 
 _WARP = 32
-# Each of a decoding block's eight warps leaves a result for each head in shared memory.
+# A decoding warp keeps a result for each of its block's heads in registers.
 _DECODE_HEAD_VALUES = 1024
+# Decoding has one kernel for fewer rows than this, and one for the rest.
+_MANY_ROWS = 8
 
 
 class CudaAttention(AttentionLowering):
-    def attention_tile(self, planes: int, queries: int, head_dim: int) -> tuple[int, int]:
-        fills = planes * (queries // 32) >= gpu_of(self.recorder).multiprocessors
-        tile = self.fitting_tile((32, 16, 8) if fills else (16, 8), head_dim)
-        return tile, 128
+    def tile(self, heads: Heads, queries: int) -> Tile:
+        if self._takes_tensor_cores(heads):
+            warps = min(max(4, SHARING_TOKENS * heads.sharing // 16), 8)
+            keys = 32 if heads.head_dim <= 128 else 16
+            return Tile("attention_mma", warps * _WARP, 16 * warps, keys)
+        # Large tiles load the least, but a short input needs a block for each SM.
+        is_large = queries >= 64 * gpu_of(self.recorder).multiprocessors
+        most = SHARING_TOKENS * heads.sharing if heads.cache else 64 if is_large else 16
+        # Shared memory holds a tile of queries, one of keys or values, and their scores.
+        row_bytes = 16 * (2 * ceil_div(heads.head_dim, 8) + 1)
+        size, keys = next(
+            (size, keys)
+            for size, keys in ((64, 32), (64, 16), (32, 32), (16, 32), (16, 16), (8, 8))
+            if size < 2 * most
+            and (size + keys) * row_bytes + 4 * keys * (size + 4)
+            <= self.recorder.limits.shared_bytes
+        )
+        return Tile("attention", max(128, 4 * size), size, keys)
 
-    def decode_shape(
-        self, heads: int, group: int, head_dim: int, capacity: int
-    ) -> tuple[int, int, int]:
-        tiles = tiles_of(self.recorder.device)
+    def decoder(self, heads: Heads, rows: int) -> Decoder:
         # A warp takes a page at a time.
-        warps, splits = tiles.attention_threads // PAGE_TOKENS, 1
-        if capacity > SPLIT_FROM:
-            splits = min(tiles.attention_splits, ceil_div(capacity, warps * PAGE_TOKENS))
-        elif heads < 2 * gpu_of(self.recorder).multiprocessors:
+        keys = tiles_of(self.recorder.device).attention_threads
+        blocks = heads.kv_heads * heads.sharing * self.splits(heads.capacity, keys)
+        blocks *= 1 if rows < _MANY_ROWS else _MANY_ROWS
+        spare = blocks // gpu_of(self.recorder).multiprocessors
+        if heads.capacity <= SPLIT_FROM and spare < 2:
             # Few blocks, each with a whole context: more warps shorten the chain of loads.
-            warps *= 2
+            keys *= 2
         # Heads that share their keys load them once, as far as that leaves a block for each SM.
-        spare = heads * splits // gpu_of(self.recorder).multiprocessors
-        most = min(spare, _DECODE_HEAD_VALUES // head_dim)
-        return warps * _WARP, splits, heads_to_share(group, most)
+        shared = heads_to_share(heads.sharing, min(spare, _DECODE_HEAD_VALUES // heads.head_dim))
+        return Decoder(keys // PAGE_TOKENS * _WARP, shared, keys)
+
+    def _takes_tensor_cores(self, heads: Heads) -> bool:
+        """A warp's registers hold its 16 queries and their results, for heads of up to 256."""
+        return (
+            heads.cache in ("f16", "q8_0")
+            and self.recorder.device.config.activations != "f32"
+            and gpu_of(self.recorder).architecture >= 80
+            and heads.head_dim in range(16, 257, 16)
+        )

@@ -1,12 +1,14 @@
 """Rotary embeddings, and attention with and without a KV cache."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from trueno.graph.cache import PADDING, PAGE_TOKENS, ROPE_POSITIONS, CacheSettings, Rotary
 from trueno.graph.op import Array, Op
+from trueno.graph.ops.sequences import check_sequences, runs_of
 from trueno.graph.rules import (
     broadcast,
     check_range,
@@ -17,11 +19,13 @@ from trueno.graph.rules import (
     require,
 )
 from trueno.graph.value import Result, Spec
-from trueno.quant.host import Shape
 
 #: A head's values and a tile of keys must fit in the shared memory of a workgroup.
 MAX_HEAD_DIM = 512
 _F16_MAX = float(np.finfo(np.float16).max)
+_Q8_0_BLOCK = np.dtype([("step", np.float16), ("levels", np.int8, 32)])
+
+T = TypeVar("T")
 
 
 class Rope(Op):
@@ -43,62 +47,179 @@ class Rope(Op):
 
     def numpy(self, x: Array, positions: Array) -> Any:
         check_range("rope: position", positions, ROPE_POSITIONS)
-        rotary = Rotary.from_theta(x.shape[-1] // self.heads, self.theta, self.style)
-        return _rotate(x, positions, rotary)
+        head_dim = x.shape[-1] // self.heads
+        rotary = Rotary.from_theta(head_dim, self.theta, self.style)
+        return _rotate(x, positions, rotary, head_dim)
 
 
 class Attention(Op):
-    """Takes q, k and v, then nothing, a mask, or a cache's keys, values, positions and pages."""
+    """`named` says which inputs it takes."""
 
     heads: int = 1
     kv_heads: int | None = None
     causal: bool = True
     cache: CacheSettings | None = None
-    arity = (3, 7)
+    window: int | None = None
+    scale: float | None = None
+    soft_cap: float | None = None
+    #: Without k and v, it reads what another op has stored in the cache.
+    has_keys: bool = True
+    has_sinks: bool = False
+    arity = (3, 8)
     method = "attention"
 
     @property
-    def writes(self) -> tuple[int, ...]:
-        return (3, 4) if self.cache else ()
+    def _names(self) -> list[str]:
+        rest = ["cache", "positions", "pages", "starts"] if self.cache else ["mask"]
+        return ["q", *["k", "v"] * self.has_keys, *["sinks"] * self.has_sinks, *rest]
 
-    def rule(self, q: Spec, k: Spec, v: Spec, *extra: Spec) -> Result:
-        floats(q, k, v)
-        heads = self.heads
-        kv_heads = heads if self.kv_heads is None else self.kv_heads
-        head_dim, key_dim = _head_dim("q", q, heads), _head_dim("k", k, kv_heads)
-        require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} kv_heads evenly")
+    def named(self, inputs: Sequence[T]) -> dict[str, T]:
+        """The last input that it may have, `starts` or `mask`, is optional."""
+        names = self._names
         require(
-            head_dim == key_dim, f"a head of q has {head_dim} values but one of k has {key_dim}"
+            len(names) - len(inputs) in (0, 1),
+            f"takes {', '.join(names[:-1])} and perhaps {names[-1]}, not {len(inputs)} inputs",
         )
+        return dict(zip(names, inputs, strict=False))
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (self._names.index("cache"),) if self.cache and self.has_keys else ()
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads if self.kv_heads is None else self.kv_heads
+
+    def scale_for(self, head_dim: int) -> float:
+        return max(head_dim, 1) ** -0.5 if self.scale is None else self.scale
+
+    def rule(self, *inputs: Spec) -> Result:
+        given = self.named(inputs)
+        q, heads, kv_heads = given["q"], self.heads, self.key_heads
+        floats(*(given[name] for name in ("q", "k", "v", "sinks") if name in given))
+        head_dim = _head_dim("q", q, heads)
         require(
             head_dim <= MAX_HEAD_DIM, f"heads have {head_dim} values; the limit is {MAX_HEAD_DIM}"
         )
-        require(k.shape == v.shape, f"k has shape {k.shape} but v has {v.shape}")
-        require(q.shape[:-2] == k.shape[:-2], f"q {q.shape} and k {k.shape} differ in batch axes")
+        self._check_options(given.get("sinks"))
+        if self.has_keys:
+            self._check_keys(q, given["k"], given["v"])
+        require(
+            kv_heads > 0 and heads % kv_heads == 0,
+            f"{heads} heads cannot share {kv_heads} kv_heads evenly",
+        )
         if self.cache:
+            held = self.cache.kv_heads, self.cache.head_dim
             require(self.causal, "a cache is always causal")
             require(
-                len(extra) == 4, "a cache brings keys, values, positions and pages, and no mask"
+                held == (kv_heads, head_dim),
+                f"the cache holds (kv_heads, head_dim) {held} but k has {kv_heads, head_dim}",
             )
-            _cached_rows(q, k, (kv_heads, head_dim), *extra)
-        elif extra:
-            require(len(extra) == 1, f"takes q, k, v and a mask, not {3 + len(extra)} inputs")
-            common_dtype(extra)
-            scores = (*q.shape[:-2], heads, q.shape[-2], k.shape[-2])
+            integers("pages", pages := given["pages"])
+            require(pages.shape and pages.shape[-1], f"pages has shape {pages.shape}: no pages")
+            check_sequences(q, given["positions"], pages.shape[:-1], given.get("starts"), "pages")
+        elif "mask" in given:
+            common_dtype([mask := given["mask"]])
+            scores = (*q.shape[:-2], heads, q.shape[-2], given["k"].shape[-2])
             require(
-                broadcast(extra[0].shape, scores) == scores,
-                f"mask {extra[0].shape} does not broadcast to (..., heads, queries, keys) {scores}",
+                broadcast(mask.shape, scores) == scores,
+                f"mask {mask.shape} does not broadcast to (..., heads, queries, keys) {scores}",
             )
         return Result(q.shape)
 
-    def numpy(self, q: Array, k: Array, v: Array, *extra: Array) -> Any:
+    def _check_options(self, sinks: Spec | None) -> None:
+        if self.window is not None:
+            require(self.window >= 1, f"window must be at least 1, not {self.window}")
+            require(self.causal, "a window looks back, so it needs causal=True")
+        if self.scale is not None:
+            require(math.isfinite(self.scale), f"scale must be finite, not {self.scale}")
+        if (cap := self.soft_cap) is not None:
+            require(0 < cap < math.inf, f"soft_cap must be positive and finite, not {cap}")
+        if sinks is not None:
+            require(sinks.shape == (self.heads,), f"sinks is {sinks.shape}, not ({self.heads},)")
+
+    def _check_keys(self, q: Spec, k: Spec, v: Spec) -> None:
+        head_dim, key_dim = q.shape[-1] // self.heads, _head_dim("k", k, self.key_heads)
+        require(
+            head_dim == key_dim, f"a head of q has {head_dim} values but one of k has {key_dim}"
+        )
+        require(k.shape == v.shape, f"k has shape {k.shape} but v has {v.shape}")
+        require(q.shape[:-2] == k.shape[:-2], f"q {q.shape} and k {k.shape} differ in batch axes")
+        require(
+            not self.cache or q.shape[-2] == k.shape[-2],
+            f"with a cache, q {q.shape} and k {k.shape} need one row for each token",
+        )
+
+    def numpy(self, *inputs: Array) -> Any:
+        given = self.named(inputs)
+        q, sinks = given["q"], given.get("sinks")
+        if not q.size:
+            return q
         if self.cache:
-            return _cached_attention(self.heads, self.cache, q, k, v, *extra)
-        queries, keys = q.shape[-2], k.shape[-2]
-        bias = _hide(np.tri(queries, keys, keys - queries if self.causal else keys, bool), q)
-        for mask in extra:
-            bias = bias + (_hide(mask != 0, q) if mask.dtype.kind != "f" else mask)
-        return _attend(self.heads, q, k, v, bias)
+            return self._cached(self.cache, given)
+        keys = np.arange(given["k"].shape[-2])
+        last_seen = len(keys) - 1 - self.causal * np.arange(q.shape[-2])[::-1]
+        bias = self._hide(keys, last_seen)
+        if (mask := given.get("mask")) is not None:
+            bias = bias + (mask if mask.dtype.kind == "f" else np.where(mask, 0, -np.inf))
+        return self._attend(q, given["k"], given["v"], bias, sinks)
+
+    def _hide(self, keys: Array, last_seen: Array) -> Array:
+        age = last_seen[:, None] - keys
+        return np.where((age >= 0) & (age < (self.window or math.inf)), 0, -np.inf)
+
+    def _attend(self, q: Array, k: Array, v: Array, bias: Array, sinks: Array | None) -> Any:
+        head_dim, sharing = q.shape[-1] // self.heads, self.heads // self.key_heads
+
+        def by_head(x: Array) -> Array:
+            return x.reshape(*x.shape[:-1], x.shape[-1] // head_dim, head_dim).swapaxes(-2, -3)
+
+        k, v = (by_head(x).repeat(sharing, -3) for x in (k, v))
+        scores = by_head(q) @ k.swapaxes(-1, -2) * self.scale_for(head_dim)
+        if self.soft_cap:
+            scores = self.soft_cap * np.tanh(scores / self.soft_cap)
+        scores += bias
+        sink = q.dtype.type(-np.inf) if sinks is None else sinks[:, None, None]
+        peak = np.maximum(scores.max(-1, keepdims=True, initial=np.finfo(q.dtype).min), sink)
+        weights = np.exp(scores - peak)
+        # The largest weight is 1, so only a query that sees no key has a smaller sum: it gives 0.
+        weights /= np.maximum(weights.sum(-1, keepdims=True) + np.exp(sink - peak), 1)
+        return (weights @ v).swapaxes(-2, -3).reshape(q.shape)
+
+    def _cached(self, cache: CacheSettings, given: dict[str, Array]) -> Array:
+        positions, tables = given["positions"], np.atleast_2d(given["pages"])
+        runs = runs_of("attention", len(positions), len(tables), given.get("starts"))
+        runs = [run[positions[run] != PADDING] for run in runs]
+        used = [(run, table) for run, table in zip(runs, tables, strict=True) if run.size]
+        records = (
+            given["cache"].view(np.uint8).reshape(cache.kv_heads, cache.pages * PAGE_TOKENS, -1)
+        )
+
+        def places(table: Array, at: Array) -> Any:
+            check_range("attention: position", at, len(table) * PAGE_TOKENS)
+            check_range("attention: page", pages := table[at // PAGE_TOKENS], cache.pages)
+            return pages * PAGE_TOKENS + at % PAGE_TOKENS
+
+        def rotated(name: str, run: Array) -> Array:
+            return _rotate(given[name][run], positions[run], cache.rotary, cache.head_dim)
+
+        for run, table in used:
+            where = places(table, positions[run])
+            if self.has_keys:
+                new = np.stack([rotated("k", run), given["v"][run]], 1)
+                new = new.reshape(len(run), 2, cache.kv_heads, -1).transpose(2, 0, 1, 3)
+                records[:, where] = _encode(new.reshape(*new.shape[:2], -1), cache.dtype)
+        out = np.zeros_like(given["q"])
+        for run, table in used:
+            at = positions[run]
+            oldest = max(int(at.min()) + 1 - self.window, 0) if self.window else 0
+            past = np.arange(oldest, at.max() + 1)
+            seen = _decode(records[:, places(table, past)], cache.dtype).swapaxes(0, 1)
+            k, v = (half.reshape(len(past), -1) for half in np.split(seen, 2, -1))
+            out[run] = self._attend(
+                rotated("q", run), k, v, self._hide(past, at), given.get("sinks")
+            )
+        return out
 
 
 def _head_dim(name: str, x: Spec, heads: int) -> int:
@@ -110,75 +231,35 @@ def _head_dim(name: str, x: Spec, heads: int) -> int:
     return x.shape[-1] // heads
 
 
-def _cached_rows(q: Spec, k: Spec, heads: Shape, *cache: Spec) -> None:
-    keys, _, positions, pages = cache
-    integers("positions", positions)
-    integers("pages", pages)
-    require(
-        len(q.shape) == 2 and q.shape[:1] == k.shape[:1] == positions.shape,
-        f"with a cache, q {q.shape}, k {k.shape} and positions {positions.shape} "
-        "need one row for each token",
-    )
-    held = keys.shape[1::2]
-    require(held == heads, f"the cache holds (kv_heads, head_dim) {held} but k has {heads}")
-    require(
-        pages.shape and pages.shape[:-1] in ((), positions.shape),
-        f"pages has shape {pages.shape}, not (pages,) or ({q.shape[0]}, pages)",
-    )
-
-
-def _rotate(x: Array, positions: Array, rotary: Rotary) -> Array:
-    pairs = len(rotary.frequencies)
-    heads = x.reshape(*x.shape[:-1], -1, 2 * pairs)
+def _rotate(x: Array, positions: Array, rotary: Rotary, head_dim: int) -> Array:
+    heads = x.reshape(*x.shape[:-1], x.shape[-1] // max(head_dim, 1), head_dim)
     angles = positions[..., None, None] * np.array(rotary.frequencies)
     cos, sin = np.cos(angles) * rotary.magnitude, np.sin(angles) * rotary.magnitude
-    if rotary.style == "neox":
-        first, second = slice(pairs), slice(pairs, None)
-    else:
-        first, second = slice(0, None, 2), slice(1, None, 2)
-    turned = np.empty_like(heads)
+    first, second = rotary.halves
+    turned = heads.copy()
     turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
     turned[..., second] = heads[..., first] * sin + heads[..., second] * cos
     return turned.reshape(x.shape)
 
 
-def _attend(heads: int, q: Array, k: Array, v: Array, bias: Array) -> Any:
-    head_dim = q.shape[-1] // heads
-
-    def by_head(x: Array) -> Array:
-        count = x.shape[-1] // head_dim
-        return x.reshape(*x.shape[:-1], count, head_dim).swapaxes(-2, -3).repeat(heads // count, -3)
-
-    scores = by_head(q) @ by_head(k).swapaxes(-1, -2) / math.sqrt(head_dim) + bias
-    # A query that may see no key gives zeros.
-    peak = scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
-    weights = np.exp(scores - peak)
-    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
-    return (weights @ by_head(v)).swapaxes(-2, -3).reshape(q.shape)
-
-
-def _hide(visible: Array, like: Array) -> Array:
-    return np.where(visible, 0, -np.inf).astype(like.dtype)
+def _encode(values: Array, dtype: str) -> Array:
+    """Rows as the bytes of a cache. What f16 cannot hold becomes its largest value."""
+    if dtype == "q8_0":
+        blocks = values.reshape(*values.shape[:-1], -1, 32)
+        steps = np.abs(blocks).max(-1) / 127
+        stored = np.empty(steps.shape, _Q8_0_BLOCK)
+        stored["step"] = np.minimum(steps, _F16_MAX)
+        stored["levels"] = np.rint(blocks / np.maximum(steps, 1e-32)[..., None])
+    elif dtype == "f16":
+        stored = values.clip(-_F16_MAX, _F16_MAX).astype(np.float16, "C")
+    else:
+        stored = values.astype(np.float32, "C")
+    return stored.view(np.uint8)
 
 
-def _cached_attention(heads: int, settings: CacheSettings, *tensors: Array) -> Array:
-    q, k, v, keys, values, positions, pages = tensors
-    rows = np.flatnonzero(positions != PADDING)
-    check_range("attention: position", positions[rows], pages.shape[-1] * PAGE_TOKENS)
-    q, k = _rotate(q, positions, settings.rotary), _rotate(k, positions, settings.rotary)
-    if settings.dtype == "f16":
-        k, v = (x.clip(-_F16_MAX, _F16_MAX).astype(np.float16) for x in (k, v))
-    out = np.zeros_like(q)
-    for sequence in rows[:, None] if pages.ndim == 2 else [rows] * bool(rows.size):
-        at = positions[sequence]
-        past = np.arange(at.max() + 1)
-        page = (pages[sequence[0]] if pages.ndim == 2 else pages)[past // PAGE_TOKENS]
-        check_range("attention: page", page, len(keys))
-        seen = []
-        for store, new in ((keys, k), (values, v)):
-            store[page[at], :, at % PAGE_TOKENS] = new[sequence].reshape(
-                len(at), store.shape[1], -1
-            )
-            seen.append(store[page, :, past % PAGE_TOKENS].reshape(len(past), -1))
-        out[sequence] = _attend(heads, q[sequence], seen[0], seen[1], _hide(past <= at[:, None], q))
-    return out
+def _decode(raw: Array, dtype: str) -> Any:
+    if dtype != "q8_0":
+        return raw.view(np.float16 if dtype == "f16" else np.float32).astype(np.float32)
+    blocks = raw.view(_Q8_0_BLOCK)
+    values = blocks["levels"] * blocks["step"].astype(np.float32)[..., None]
+    return values.reshape(*raw.shape[:-1], -1)

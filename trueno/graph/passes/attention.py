@@ -9,36 +9,45 @@ from trueno.graph.passes.rewriter import Norm, Rewriter
 
 @dataclass(frozen=True)
 class FusedHeadNorms:
-    """Cached attention that first normalizes each head of q and of k."""
+    """Cached attention that first normalizes each head of q, k or v."""
 
-    q: Norm
-    k: Norm
-    results: tuple[int, ...]
+    q: Norm | None = None
+    k: Norm | None = None
+    v: Norm | None = None
+    results: tuple[int, ...] = ()
     label = "head norms + attention"
 
     @property
+    def norms(self) -> dict[str, Norm]:
+        return {name: norm for name in "qkv" if (norm := getattr(self, name))}
+
+    @property
     def operands(self) -> tuple[int, ...]:
-        return self.q.gamma, self.k.gamma
+        return tuple(norm.gamma for norm in self.norms.values())
 
 
 def _head_norms(graph: Rewriter, node: TensorNode) -> None:
-    """Cached attention whose q and k are each reshape(rms_norm(reshape(...))), head by head."""
-    if node.op is not Op.ATTENTION or not node.has_side_effects or len(set(node.inputs[:3])) < 3:
+    """Cached attention whose q, k or v is reshape(rms_norm(reshape(...))), head by head."""
+    if node.op is not Op.ATTENTION or not node.operation.cache:
         return
-    sources, norms, absorbed = [], [], []
-    for index in node.inputs[:2]:
-        joined = graph.private(index, node, Op.RESHAPE)
+    inputs, norms = list(node.inputs), {}
+    absorbed: dict[int, TensorNode] = {}
+    for place, name in enumerate("qkv" if node.operation.has_keys else "q"):
+        joined = graph.private(inputs[place], node, Op.RESHAPE)
         norm = joined and graph.private(joined.inputs[0], joined, Op.RMS_NORM)
-        heads = norm and graph.private(norm.inputs[0], norm, Op.RESHAPE)
-        if not (joined and norm and heads) or graph.shapes[heads.inputs[0]] != joined.shape:
-            return
-        if heads.shape[-1] * node.params.heads != node.shape[-1] or len(heads.shape) == 1:
-            return
-        sources.append(heads.inputs[0])
-        norms.append(Norm(norm.inputs[1], norm.params.eps))
-        absorbed += [joined, norm, heads]
-    fused = FusedHeadNorms(norms[0], norms[1], (node.index,))
-    graph.merge(node, absorbed, inputs=(*sources, *node.inputs[2:]), fused=fused)
+        heads = norm and graph.fusable(norm.inputs[0])
+        if not (joined and norm and heads) or heads.op is not Op.RESHAPE:
+            continue
+        is_by_head = heads.shape[-1] == node.operation.cache.head_dim
+        if is_by_head and graph.shapes[heads.inputs[0]] == joined.shape:
+            inputs[place], norms[name] = heads.inputs[0], Norm(norm.inputs[1], norm.params.eps)
+            absorbed |= {joined.index: joined, norm.index: norm}
+            # k and v may be two norms of the same heads.
+            if graph.users[heads.index] <= absorbed.keys() and heads.index not in graph.outputs:
+                absorbed[heads.index] = heads
+    if norms:
+        fused = FusedHeadNorms(**norms, results=(node.index,))
+        graph.merge(node, list(absorbed.values()), inputs=tuple(inputs), fused=fused)
 
 
 RULES = (_head_norms,)

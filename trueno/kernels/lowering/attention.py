@@ -1,216 +1,279 @@
-"""Rotary embeddings and attention, with and without a KV cache."""
+"""Attention, with and without a KV cache."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
 from trueno.core.numbers import ceil_div
-from trueno.graph.cache import PAGE_TOKENS, ROPE_POSITIONS, Rotary
+from trueno.graph.cache import PAGE_TOKENS, CacheSettings
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
-from trueno.graph.ops.attention import Attention, Rope
+from trueno.graph.ops.attention import Attention
 from trueno.graph.passes.attention import FusedHeadNorms
 from trueno.kernels.lowering.part import Lower, Part
-from trueno.kernels.lowering.strides import Strided, broadcast_strides
+from trueno.kernels.lowering.rope import head_turns
+from trueno.kernels.lowering.sequences import Sequences
+from trueno.kernels.lowering.strides import broadcast_strides
 from trueno.kernels.templates import Shader
 from trueno.kernels.tiles import tiles_of
-from trueno.runtime.buffer import Buffer
+from trueno.runtime.buffer import Buffer, parts_of
 
 #: A context that may grow past this is split across workgroups, and merged.
 SPLIT_FROM = 1024
-_QUERY_LANES = 8
+#: Up to this many tokens, all the heads that share keys should find room in one workgroup.
+SHARING_TOKENS = 16
+_NO_WINDOW = 2**31
 _MAX_SHARED_HEADS = 8
 _MAX_TEAMS = 16
+_MAX_THREADS = 256
+# The quad after a stretch's result, which has its peak score and its weight.
+_STATS = 4
 
-Operands = dict[str, Buffer | None]
-Params = dict[str, int | float]
+
+@dataclass(frozen=True)
+class Heads:
+    """What a kernel's shape may depend on. A count of rows is not here: one kernel serves all."""
+
+    head_dim: int
+    kv_heads: int
+    #: The heads of q for each kv head.
+    sharing: int
+    #: The cache's dtype.
+    cache: str | None
+    #: The most keys of a sequence.
+    capacity: int
 
 
-def heads_to_share(group: int, most: int) -> int:
-    """The largest divisor of `group` up to `most`, and at least 1."""
-    return max(n for n in range(1, min(max(most, 1), _MAX_SHARED_HEADS) + 1) if group % n == 0)
+class Tile(NamedTuple):
+    """A kernel whose workgroup takes `queries` queries, and `keys` keys at a time."""
+
+    kernel: str
+    threads: int
+    queries: int
+    keys: int
+    lanes: int = 0
+
+
+class Decoder(NamedTuple):
+    """A workgroup for `heads` heads of one row, which takes `keys` keys at a time."""
+
+    threads: int
+    heads: int
+    keys: int
+
+
+@dataclass
+class _Call:
+    """One node's launches, which pick from these by name."""
+
+    operation: Attention
+    heads: Heads
+    out: Buffer
+    buffers: dict[str, Buffer]
+    params: dict[str, int | float]
+    defines: dict[str, Any]
+
+    @property
+    def reach(self) -> int:
+        """The most keys that a query sees."""
+        return min(self.heads.capacity, self.operation.window or _NO_WINDOW)
+
+    def pieces(
+        self, out: Buffer
+    ) -> Iterator[tuple[int, dict[str, Buffer], dict[str, int | float]]]:
+        """For each of the cache's buffers: how many kv heads it has, and a launch's arguments."""
+        cache = self.buffers.get("cache")
+        for first, piece in parts_of(cache) if cache else [(0, None)]:
+            count = piece.shape[0] if piece else self.heads.kv_heads
+            buffers = self.buffers | {"out": out} | ({"cache": piece} if piece else {})
+            yield count, buffers, self.params | {"first_kv_head": first, "launch_kv_heads": count}
+
+
+def heads_to_share(sharing: int, most: int) -> int:
+    """The largest divisor of `sharing` up to `most`, and at least 1."""
+    return max(n for n in range(1, min(max(most, 1), _MAX_SHARED_HEADS) + 1) if sharing % n == 0)
 
 
 class AttentionLowering(Part):
     def lowerings(self) -> Mapping[type[Op], Lower]:
-        return {Rope: self._rope, Attention: self._attention}
+        return {Attention: self._attention}
 
-    def _rope(self, node: TensorNode, out: Buffer, x: Buffer, positions: Buffer) -> None:
-        head_dim = x.shape[-1] // node.operation.heads
-        rotary = Rotary.from_theta(head_dim, node.operation.theta, node.operation.style)
-        self.recorder.launch(
-            Shader.of("rope", 256, NEOX=rotary.style == "neox"),
-            ceil_div(x.size // 2, 256),
-            {
-                "x": x,
-                "positions": positions,
-                "turns": self._turns(rotary),
-                "out": out,
-                "fault": self.recorder.fault,
-            },
-            {
-                "count": x.size // 2,
-                "pairs": head_dim // 2,
-                "heads": node.operation.heads,
-                "position_count": positions.size,
-                "position_limit": ROPE_POSITIONS,
-                "check": self.recorder.check("rope: position", ROPE_POSITIONS),
-            },
-        )
+    def tile(self, heads: Heads, queries: int) -> Tile:
+        """The kernel for runs of tokens. `queries` counts the heads of all rows."""
+        most_values = tiles_of(self.recorder.device).attention_slice
+        lanes = ceil_div(heads.head_dim, most_values)
+        values = 8 * ceil_div(heads.head_dim, 8 * lanes)
+        size = min(max(64, SHARING_TOKENS * heads.sharing), _MAX_THREADS // lanes) // 16 * 16
+        # Shared memory holds a tile of keys, one of values, and each thread's partial scores.
+        key_bytes = 4 * lanes * (2 * values + size)
+        # The loops over a tile are unrolled, so a thread with more values takes fewer keys.
+        most = min(self.recorder.limits.shared_bytes // key_bytes, 256 // values)
+        keys = next((count for count in (16, 8, 4) if count <= most), 2)
+        return Tile("attention", size * lanes, size, keys, lanes)
 
-    def _attention(
-        self, node: TensorNode, out: Buffer, q: Buffer, k: Buffer, v: Buffer, *extra: Buffer
-    ) -> None:
-        heads, cache = node.operation.heads, node.operation.cache
-        head_dim, kv_heads = q.shape[-1] // heads, node.operation.kv_heads or heads
-        buffers: Operands = {"q": q, "k": k, "v": v, "out": out}
-        params: Params = {"heads": heads, "kv_heads": kv_heads, "scale": head_dim**-0.5}
-        params["queries"] = q.shape[-2]
-        if cache is None:
-            params |= {"keys": k.shape[-2], "causal": node.operation.causal}
-            return self._masked(buffers, params, q, head_dim, extra[0] if extra else None)
-
-        keys, values, positions, pages = extra
-        capacity = pages.shape[-1] * PAGE_TOKENS
-        buffers |= {"key_cache": keys, "value_cache": values, "positions": positions}
-        buffers |= {
-            "pages": pages,
-            "turns": self._turns(cache.rotary),
-            "fault": self.recorder.fault,
-        }
-        params |= {
-            "table_pages": pages.shape[-1],
-            "pool_pages": keys.shape[0],
-            "magnitude": cache.rotary.magnitude,
-            "position_check": self.recorder.check("attention: position", capacity),
-            "page_check": self.recorder.check("attention: page", keys.shape[0]),
-        }
-        if norms := node.fused if isinstance(node.fused, FusedHeadNorms) else None:
-            buffers |= {
-                "q_gamma": self.recorder.buffer(norms.q.gamma),
-                "k_gamma": self.recorder.buffer(norms.k.gamma),
-            }
-            params |= {"q_eps": norms.q.eps, "k_eps": norms.k.eps}
-        defines = {"HEAD_DIM": head_dim, "CACHE": cache.dtype}
-        rotation = {"NEOX": cache.rotary.style == "neox", "HEAD_NORMS": norms is not None}
-        if len(pages.shape) == 2 or q.shape[0] == 1:
-            return self._decode(out, buffers, params, capacity, defines | rotation)
-        # Rows of one sequence read each other's keys, so those are stored first.
-        rotated = self.recorder.scratch(q.shape)
-        self.recorder.launch(
-            Shader.of("attention_store", 64, **defines, **rotation),
-            ceil_div((q.size + k.size) // 8, 64),
-            {**buffers, "out": rotated},
-            params,
-            nbytes=2 * (q.nbytes + k.nbytes + v.nbytes),
-        )
-        buffers |= {"q": rotated, "k": None, "v": None}
-        self._tiled(1, capacity, buffers, params, nbytes=2 * q.nbytes, MASK=None, **defines)
-
-    def _masked(
-        self, buffers: Operands, params: Params, q: Buffer, head_dim: int, mask: Buffer | None
-    ) -> None:
-        defines: dict[str, Any] = {
-            "HEAD_DIM": head_dim,
-            "CACHE": None,
-            "MASK": mask and DTYPES[mask.dtype].stored.name,
-        }
-        if mask:
-            planes = (*q.shape[:-2], int(params["heads"]))
-            *strides, query_step, key_step = broadcast_strides(mask.shape, (*planes, 1, 1))
-            walk = Strided(planes, {"mask": strides})
-            params = (
-                params | walk.params | {"mask_query_step": query_step, "mask_key_step": key_step}
-            )
-            defines["RANK"] = walk.rank
-        batches = math.prod(q.shape[:-2])
-        self._tiled(
-            batches, int(params["keys"]), {**buffers, "mask": mask}, params, None, **defines
-        )
-
-    def attention_tile(self, planes: int, queries: int, head_dim: int) -> tuple[int, int]:
-        """The queries and the threads of a workgroup."""
-        tile = self.fitting_tile((16, 8, 4, 2), head_dim)
-        return tile, tile * _QUERY_LANES
-
-    def fitting_tile(self, sizes: tuple[int, ...], head_dim: int) -> int:
-        # Shared memory holds a tile of queries, one of keys or values, and their scores.
-        row_bytes = 16 * (2 * ceil_div(head_dim, 8) + 1)
-        room = self.recorder.limits.shared_bytes
-        return next(size for size in sizes if 2 * size * (row_bytes + 4 * size) <= room)
-
-    def _tiled(
-        self,
-        batches: int,
-        keys: int,
-        buffers: Operands,
-        params: Params,
-        nbytes: int | None,
-        **defines: Any,
-    ) -> None:
-        planes, queries = batches * int(params["heads"]), int(params["queries"])
-        tile, threads = self.attention_tile(planes, queries, defines["HEAD_DIM"])
-        self.recorder.launch(
-            Shader.of("attention", threads, TILE=tile, **defines),
-            planes * ceil_div(queries, tile),
-            buffers,
-            params,
-            iterations=ceil_div(keys, tile) + 1,
-            nbytes=nbytes,
-        )
-
-    def decode_shape(
-        self, heads: int, group: int, head_dim: int, capacity: int
-    ) -> tuple[int, int, int]:
-        """A workgroup's threads, the splits of a context, and the heads that share a workgroup.
-
-        `heads` counts those of all rows, and each `group` of them has the same keys.
-        """
-        tiles, octets = tiles_of(self.recorder.device), head_dim // 8
-        threads = octets * min(max(2, tiles.attention_threads // octets), _MAX_TEAMS)
-        if capacity <= SPLIT_FROM:
-            return threads, 1, 1
-        splits = min(tiles.attention_splits, ceil_div(capacity, threads))
+    def decoder(self, heads: Heads, rows: int) -> Decoder:
+        octets = heads.head_dim // 8
+        wanted = tiles_of(self.recorder.device).attention_threads
+        threads = octets * min(max(2, wanted // octets), _MAX_TEAMS)
+        if heads.capacity <= SPLIT_FROM:
+            return Decoder(threads, 1, threads)
         # With workgroups to spare, heads that share their keys load them once.
-        room = self.recorder.limits.shared_bytes
-        most = (room - 48 * threads) // (4 * (head_dim + threads)) - 1
-        return threads, splits, heads_to_share(group, most)
+        room = self.recorder.limits.shared_bytes - 48 * threads - 8 * heads.head_dim
+        most = room // (4 * (heads.head_dim + threads))
+        return Decoder(threads, heads_to_share(heads.sharing, most), threads)
 
-    def _decode(
-        self, out: Buffer, buffers: Operands, params: Params, capacity: int, defines: dict[str, Any]
-    ) -> None:
-        """Each row continues a sequence of its own: rotate, store and attend in one launch."""
-        rows, heads, head_dim = out.shape[0], int(params["heads"]), defines["HEAD_DIM"]
-        group = heads // int(params["kv_heads"])
-        threads, splits, shared_heads = self.decode_shape(rows * heads, group, head_dim, capacity)
-        rounds = ceil_div(capacity, threads * splits) + shared_heads + 8
-        # A stretch's result is followed by an octet for its peak and its weight.
-        partial = self.recorder.scratch((rows, heads, splits, head_dim + 8)) if splits > 1 else out
-        shape = {"HEADS": shared_heads, "SPLIT": splits > 1, "POSITION_QUADS": ceil_div(rows, 4)}
-        self.recorder.launch(
-            Shader.of("attention_decode", threads, **shape, **defines),
-            rows * heads // shared_heads * splits,
-            {**buffers, "out": partial},
-            {**params, "splits": splits},
-            iterations=rounds * (3 * head_dim // 8 + 4),
-            nbytes=2 * out.nbytes,
+    def splits(self, keys: int, least_each: int) -> int:
+        """How many workgroups share a context of up to `keys`."""
+        most = tiles_of(self.recorder.device).attention_splits
+        return min(most, ceil_div(keys, least_each)) if keys > SPLIT_FROM else 1
+
+    def _attention(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
+        operation: Attention = node.operation
+        given, cache = operation.named(inputs), operation.cache
+        heads = Heads(
+            head_dim=out.shape[-1] // operation.heads,
+            kv_heads=operation.key_heads,
+            sharing=operation.heads // operation.key_heads,
+            cache=cache.dtype if cache else None,
+            capacity=given["pages"].shape[-1] * PAGE_TOKENS if cache else given["k"].shape[-2],
         )
-        if splits > 1:
-            self.recorder.launch(
-                Shader.of("attention_merge", 64),
-                ceil_div(out.size // 4, 64),
-                {"partial": partial, "out": out},
-                {"count": out.size // 4, "quads": head_dim // 4, "splits": splits},
+        params = {
+            "kv_heads": heads.kv_heads,
+            "sharing": heads.sharing,
+            "scale": operation.scale_for(heads.head_dim),
+            "soft_cap": operation.soft_cap or 0,
+            "window": min(operation.window or _NO_WINDOW, _NO_WINDOW),
+        }
+        defines = {"HEAD_DIM": heads.head_dim, "CACHE": heads.cache}
+        call = _Call(operation, heads, out, given, params, defines)
+        if cache:
+            self._cached(
+                call, cache, node.fused if isinstance(node.fused, FusedHeadNorms) else None
+            )
+        else:
+            self._plain(call)
+
+    def _plain(self, call: _Call) -> None:
+        *batch, queries, _ = call.out.shape
+        keys = call.heads.capacity
+        call.params |= {"queries": queries, "keys": keys, "causal": call.operation.causal}
+        if not keys:
+            call.buffers.pop("mask", None)
+        if mask := call.buffers.get("mask"):
+            scores = (*batch, call.operation.heads, queries, keys)
+            *outer, head, query, key = broadcast_strides(mask.shape, scores)
+            starts = sum(map(np.multiply, np.indices(batch, sparse=True), outer), np.zeros(batch))
+            call.buffers["mask_starts"] = self.recorder.table(np.ravel(starts).astype(np.uint32))
+            call.params |= {"mask_head_step": head, "mask_query_step": query, "mask_key_step": key}
+        tile = self.tile(call.heads, call.out.size // call.heads.head_dim)
+        tiles = math.prod(batch) * ceil_div(queries * call.heads.sharing, tile.queries)
+        self._tiled(call, tile, tiles, tiles)
+
+    def _cached(self, call: _Call, cache: CacheSettings, fused: FusedHeadNorms | None) -> None:
+        recorder, pages = self.recorder, call.buffers["pages"]
+        call.buffers["turns"] = recorder.table(head_turns(cache.rotary, cache.head_dim))
+        call.buffers["fault"] = recorder.fault
+        call.params |= {
+            "table_pages": pages.shape[-1],
+            "pool_pages": cache.pages,
+            "position_check": recorder.check("attention: position", call.heads.capacity),
+            "page_check": recorder.check("attention: page", cache.pages),
+        }
+        norms = fused.norms if fused else {}
+        for name, norm in norms.items():
+            call.buffers[f"{name}_gamma"] = recorder.buffer(norm.gamma)
+            call.params[f"{name}_eps"] = norm.eps
+        new_token = call.defines | {"STORES": call.operation.has_keys, "NORMS": tuple(norms)}
+        count = math.prod(pages.shape[:-1])
+        sequences = Sequences(call.out.shape[0], count, call.buffers.get("starts"))
+        if sequences.starts is None and sequences.count == sequences.rows:
+            self._decode(call, new_token)
+        else:
+            self._store(call, sequences, new_token)
+            tile = self.tile(call.heads, call.out.size // cache.head_dim)
+            tiles = sequences.tiles(call.heads.sharing, tile.queries)
+            self._tiled(
+                call, tile, tiles, ceil_div(sequences.rows * call.heads.sharing, tile.queries)
             )
 
-    def _turns(self, rotary: Rotary) -> Buffer:
-        """Each frequency in 2^-32 turns: a whole number, then the rest as a float.
+    def _store(self, call: _Call, sequences: Sequences, defines: dict[str, Any]) -> None:
+        """Rows of a run read each other's keys, so those are stored first, and q is rotated."""
+        call.buffers |= sequences.buffers(self.recorder)
+        call.params |= sequences.params(self.recorder, "attention")
+        rotated = self.recorder.scratch(call.out.shape)
+        each = (
+            sequences.tiles(1, 1) * (call.heads.sharing + defines["STORES"]) * call.heads.head_dim
+        )
+        for count, buffers, params in call.pieces(rotated):
+            self.recorder.launch(
+                Shader.of("attention_store", 64, **defines),
+                ceil_div(count * each // 8, 64),
+                buffers,
+                params,
+                nbytes=8 * count * each,
+            )
+        call.buffers = {n: x for n, x in call.buffers.items() if n not in ("k", "v")} | {
+            "q": rotated
+        }
 
-        Integer overflow then reduces an angle to one turn exactly, at any position.
-        """
-        rest, whole = np.modf(np.array(rotary.frequencies) / (2 * math.pi) % 1 * 2**32)
-        words = [whole.astype(np.uint32), rest.astype(np.float32).view(np.uint32)]
-        return self.recorder.table(np.stack(words, axis=1))
+    def _tiled(self, call: _Call, tile: Tile, tiles: int, busy_tiles: int) -> None:
+        wanted = 8 * tiles_of(self.recorder.device).attention_splits
+        splits = min(
+            self.splits(call.reach, 256), ceil_div(wanted, busy_tiles * call.heads.kv_heads)
+        )
+        mask = call.buffers.get("mask")
+        shader = Shader.of(
+            tile.kernel,
+            tile.threads,
+            QUERIES=tile.queries,
+            KEYS=tile.keys,
+            LANES=tile.lanes,
+            MASK=mask and ("f32" if mask.dtype == "f32" else "i32"),
+            CAPPED=bool(call.operation.soft_cap),
+            **call.defines,
+        )
+        call.params["tiles"] = tiles
+        rounds = ceil_div(call.reach + tile.queries, splits * tile.keys)
+        self._attend(call, shader, tiles, splits, rounds + 2 * tile.queries)
+
+    def _decode(self, call: _Call, defines: dict[str, Any]) -> None:
+        """Each row continues a sequence of its own: rotate, store and attend in one launch."""
+        heads, rows = call.heads, call.out.shape[0]
+        decoder = self.decoder(heads, rows)
+        splits = self.splits(call.reach, decoder.keys)
+        capped = bool(call.operation.soft_cap)
+        shader = Shader.of(
+            "attention_decode", decoder.threads, HEADS=decoder.heads, CAPPED=capped, **defines
+        )
+        rounds = ceil_div(call.reach, decoder.keys * splits) + decoder.heads + 8
+        groups = rows * heads.sharing // decoder.heads
+        self._attend(call, shader, groups, splits, rounds * (3 * heads.head_dim // 8 + 4))
+
+    def _attend(self, call: _Call, shader: Shader, groups: int, splits: int, loops: int) -> None:
+        """`groups` workgroups for each kv head and stretch of the context, and then their merge."""
+        out, head_dim, sinks = call.out, call.heads.head_dim, call.buffers.get("sinks")
+        results, size = out, head_dim
+        if splits > 1 or sinks:
+            size += _STATS
+            results = self.recorder.scratch((out.size // head_dim, splits, size))
+        call.params |= {"splits": splits, "result_size": size}
+        for count, buffers, params in call.pieces(results):
+            nbytes = 2 * out.nbytes if call.heads.cache else None
+            grid = groups * count * splits
+            self.recorder.launch(shader, grid, buffers, params, iterations=loops, nbytes=nbytes)
+        if results is not out:
+            count = out.size // head_dim * ceil_div(head_dim, 4)
+            self.recorder.launch(
+                Shader.of("attention_merge", 64, SINKS=bool(sinks), ALIGNED=head_dim % 4 == 0),
+                ceil_div(count, 64),
+                {"partial": results, "sinks": sinks, "out": out},
+                {
+                    "count": count,
+                    "heads": call.operation.heads,
+                    "head_dim": head_dim,
+                    "splits": splits,
+                },
+            )

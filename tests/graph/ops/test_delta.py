@@ -1,0 +1,147 @@
+"""Gated delta layers, against the recurrence over whole sequences in float64."""
+
+import numpy as np
+import pytest
+
+import trueno
+from tests.support import targets
+from tests.support.guards import assert_close, compute
+
+
+class Layer:
+    """A state, its layer's weights, and three sequences of random inputs."""
+
+    def __init__(self, device, rng, key_heads=2, memory=(4, 16, 12), taps=4, tokens=60):
+        self.device, self.key_heads, self.memory = device, key_heads, memory
+        heads, key_dim, value_dim = memory
+        channels = 2 * key_heads * key_dim + heads * value_dim
+        self.state = trueno.RecurrentState(device, 4, conv=(taps - 1, channels), memory=memory)
+        self.slots = [2, 0, 3]
+        self.weights = [
+            rng.standard_normal((channels, taps), np.float32),
+            rng.standard_normal(heads, np.float32) - 2,
+            -np.geomspace(0.02, 20, heads, dtype=np.float32),
+        ]
+        self.inputs = [
+            [rng.standard_normal((tokens, n), np.float32) * 2 for n in (channels, heads, heads)]
+            for _ in self.slots
+        ]
+
+    def expected(self, sequence):
+        (x, a, b), (conv, a_bias, a_scale) = self.inputs[sequence], self.weights
+        (heads, key_dim, value_dim), x = self.memory, x.astype(float)
+        mixed = np.transpose(
+            [np.convolve(*both)[: len(x)] for both in zip(x.T, conv[:, ::-1], strict=True)]
+        )
+        mixed *= (1 + np.tanh(mixed / 2)) / 2
+        q, k, v = np.split(mixed, np.array([1, 2]) * self.key_heads * key_dim, 1)
+        q, k = (y.reshape(len(x), -1, key_dim) for y in (q, k))
+        q, k = (y / np.sqrt((y * y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
+        decay = (1 + np.exp(a.astype(float) + a_bias)) ** a_scale
+        gate, out = 1 / (1 + np.exp(-b.astype(float))), np.zeros((len(x), heads, value_dim))
+        for head in range(heads):
+            state = np.zeros((key_dim, value_dim))
+            for t, value in enumerate(v.reshape(out.shape)[:, head]):
+                key, beta = k[t, head % self.key_heads], gate[t, head]
+                forget = decay[t, head] * (np.eye(key_dim) - beta * np.outer(key, key))
+                state = forget @ state + beta * np.outer(key, value)
+                out[t, head] = q[t, head % self.key_heads] @ state / np.sqrt(key_dim)
+        return out.reshape(len(x), -1)
+
+    def run(self, rows, *places):
+        def build(b):
+            view = self.state.at(*(b.upload(x, "i32") for x in places))
+            tensors = map(b.upload, (*rows, *self.weights))
+            return b.gated_delta(*tensors, key_heads=self.key_heads, state=view)
+
+        return compute(self.device, build, fused=True)
+
+    def check(self, *runs, padding=0, form="starts"):
+        """One step of runs (sequence, start, stop). Padding names a slot that is in use."""
+        pad = [(0, padding), (0, 0)]
+        rows = [
+            np.pad(np.concatenate([self.inputs[s][i][a:b] for s, a, b in runs]), pad, "edge")
+            for i in range(3)
+        ]
+        positions = [*(p for _, a, b in runs for p in range(a, b)), *[-1] * padding]
+        slots = [self.slots[sequence] for sequence, _, _ in runs]
+        places = {
+            "starts": (slots, np.cumsum([0, *(b - a for _, a, b in runs)])),
+            "one": (slots,),
+            "rows": ([*slots, *[0] * padding],),
+            "default": (),
+        }[form]
+        expected = np.concatenate([self.expected(s)[a:b] for s, a, b in runs])
+        assert_close(self.run(rows, positions, *places), np.pad(expected, pad))
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "memory", "taps"),
+    [
+        (2, (4, 16, 12), 4),
+        (1, (3, 128, 40), 2),
+        pytest.param(1, (2, 256, 128), 8, marks=pytest.mark.slow),
+        pytest.param(3, (3, 44, 4), 3, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_chunks_and_single_tokens_continue_each_sequence(device, rng, key_heads, memory, taps):
+    layer = Layer(device, rng, key_heads, memory, taps)
+    layer.check((0, 0, 1), form="one")
+    layer.check((1, 0, 19), form="default", padding=13)
+    layer.check((2, 0, 35), (1, 19, 19), (0, 1, 3), padding=2)
+    layer.check((0, 3, 4), (2, 35, 36), (1, 19, 20), form="rows", padding=1)
+    layer.check((1, 20, 21), (0, 4, 60), (2, 36, 44))
+    layer.check((2, 44, 45), (1, 21, 22), form="rows")
+
+
+def test_position_0_forgets_whatever_the_slot_held(device, rng):
+    layer = Layer(device, rng)
+    with np.errstate(invalid="ignore"):
+        layer.run([x[:2] * np.nan for x in layer.inputs[0]], [0, 0], [0, 2])
+    layer.check((0, 0, 1), form="one")
+    layer.check((1, 0, 2), (0, 1, 9))
+    layer.check((1, 2, 3), form="one")
+
+
+def test_extreme_gates_and_empty_keys_stay_finite(device, rng):
+    layer = Layer(device, rng)
+    x, a, b = layer.inputs[0]
+    x[:6], a[10:14, 0], b[20:24, 1], x[30] = 0, [-100, 100, 45, -45], [-100, 100, 45, -45], -20
+    layer.check((0, 0, 60), form="one")
+
+
+def test_a_step_is_two_launches(gpu, rng):
+    layer, before = Layer(gpu, rng), gpu.stats.launches
+    layer.check((0, 0, 50), (1, 0, 1))
+    layer.check((0, 50, 51), (1, 1, 2), form="rows")
+    assert gpu.stats.launches - before == 4
+
+
+@pytest.mark.parametrize(
+    ("places", "message"),
+    [
+        ([[0, 1], [4]], "slot 4 is out of range"),
+        ([[0, 0], [1, -1]], "slot -1 is out of range"),
+        ([[0, 2]], "must be consecutive, then -1, but one is 2"),
+        ([[-1, 5]], "must be consecutive, then -1, but one is"),
+        ([[0, -3], [0, 1]], "but one is -3"),
+        ([[0, 0], [0, 1], [0, 1, 3]], "starts must rise .* one is 3"),
+    ],
+)
+def test_a_wrong_place_is_an_error(device, rng, places, message):
+    layer = Layer(device, rng)
+    with pytest.raises(trueno.TruenoError, match=f"gated_delta: .*{message}"):
+        layer.run([x[:2] for x in layer.inputs[0]], *places)
+
+
+def test_shapes_that_disagree_are_refused(rng):
+    cpu = targets.shared_device("cpu")
+    layer = Layer(cpu, rng)
+    x, a, b = (x[:2] for x in layer.inputs[0])
+    with pytest.raises(ValueError, match=r"a has shape \(2, 3\), not \(2, 4\)"):
+        layer.run([x, a[:, :3], b], [0, 1])
+    with pytest.raises(ValueError, match="slots must be for one sequence, or for each of the 2"):
+        layer.run([x, a, b], [0, 1], [0, 1, 2])
+    with pytest.raises(ValueError, match="multiples of 4"):
+        trueno.RecurrentState(cpu, 1, conv=(3, 18), memory=(1, 6, 6))
