@@ -5,6 +5,7 @@ import pytest
 import trueno
 from tests.backends.cuda.binaries import compiled
 from tests.backends.cuda.plans import layer, planned, product
+from tests.backends.cuda.test_attention import gated_delta
 from tests.support import targets
 from trueno.backends.cuda.fp8 import FP8_MATMUL
 from trueno.kernels.templates import Shader, shader_folder
@@ -30,6 +31,7 @@ def every_op(device):
             *(g.gelu(g.add(x, gamma)), g.transpose(x), g.argmax(x), g.softmax(x), g.rope(x, ids)),
             *(g.layer_norm(x, gamma, gamma), g.matmul(x, tensor((256, 64)))),
             *(g.attention(q, q, q, cache=view) for q, view in steps),
+            *(g.attention(x, x, x, 4), gated_delta(device, 40)(g, tensor)),
             *(g.mul_mat(x, tensor((64, 256), dtype)) for dtype in ("q4_k", "q2_k")),
             g.get_rows(tensor((64, 256), "q6_k"), ids),
         ]
@@ -50,6 +52,7 @@ def test_every_kernel_and_format_compiles(cuda, monkeypatch, architecture):
         (gemv,) = kernels(cuda, product(formats[0], 1, 64, 256), architecture)
         found.add(with_every_format(gemv, formats))
     expected = {path.stem for path in shader_folder("cuda").glob("*.cu")}
+    expected -= {"attention_mma"} if architecture < 80 else set()
     if architecture >= 89:
         monkeypatch.setattr("trueno.backends.cuda.fp8._probe", lambda device: None)
         with targets.open_target("cuda", fp8=True) as device:

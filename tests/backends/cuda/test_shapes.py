@@ -2,9 +2,7 @@
 
 import pytest
 
-import trueno
 from tests.backends.cuda.plans import MULTIPROCESSORS, as_card, planned, product
-from tests.graph.ops.test_attention import Sequence
 from tests.graph.ops.test_products import assert_product
 from tests.support import oracles, targets
 from tests.support.guards import apply, assert_close
@@ -71,16 +69,3 @@ def test_the_large_float_tiles(cuda, rng, normal):
     with as_card(cuda, multiprocessors=1):
         assert_close(apply(cuda, "matmul", x, b), oracles.wide(x) @ b)
         assert_product(cuda, apply(cuda, "mul_mat", x, w), x, w)
-
-
-@pytest.mark.parametrize(
-    ("heads", "head_dim", "capacity"), [(8, 128, 2048), (6, 64, 256), (2, 512, 256)]
-)
-def test_large_attention_tiles_and_heads_that_share_their_keys(
-    cuda, normal, heads, head_dim, capacity
-):
-    sequence = Sequence(normal, 150, heads, 1, head_dim)
-    cache = trueno.KvCache(cuda, capacity, **sequence.settings)
-    with as_card(cuda, multiprocessors=1):
-        for start, stop in ((0, 1), (1, 149), (149, 150)):
-            assert_close(sequence.feed(cuda, cache, start, stop), sequence.expected(start, stop))
