@@ -3,12 +3,11 @@ import re
 import runpy
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from examples import embeddings
+from tests.support import CACHE
 
-EXAMPLES = Path(embeddings.__file__).parent
+EXAMPLES = Path(__file__).parent.parent / "examples"
 everywhere = pytest.mark.parametrize("backend", ["cpu", "wgpu", "cuda"])
 
 
@@ -52,25 +51,6 @@ def test_replace_mul_mat(run, backend):
     assert "naive_mul_mat" in printed
 
 
-def test_embeddings_find_the_closest_document(run):
+def test_embeddings_find_the_closest_document(run, monkeypatch):
+    monkeypatch.setenv("TRUENO_CACHE", str(CACHE / "trueno"))
     assert "Llamas" in run("embeddings", "cpu", "South American wildlife").splitlines()[0]
-
-
-def test_minilm_matches_transformers_on_padded_batches(gpu):
-    import transformers
-
-    texts = ["Yes.", *embeddings.DOCUMENTS[2:], "Naïve café owners roast 2,000 beans 🦙"]
-    inputs = transformers.AutoTokenizer.from_pretrained(embeddings.REPO)(
-        texts, padding=True, return_tensors="pt"
-    )
-    hidden = transformers.AutoModel.from_pretrained(embeddings.REPO)(**inputs).last_hidden_state
-    pooled = (hidden * inputs["attention_mask"][..., None]).sum(1).detach().numpy()
-    expected = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-
-    model = embeddings.MiniLM(gpu)
-    before = gpu.stats.submits
-    index = model.index(texts, batch_size=2)
-    assert gpu.stats.submits - before == 2
-    cosines = (np.concatenate(index) * expected).sum(1)
-    assert cosines == pytest.approx(1, abs=1e-4)
-    assert [number for number, _ in model.search(index, "How is bread made?", k=1)] == [1]

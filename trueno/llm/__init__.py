@@ -1,7 +1,8 @@
 """Language models from GGUF files and safetensors checkpoints. It needs the `llm` extra."""
 
+from trueno.llm.encoder import Encoder
 from trueno.llm.loading import load
 from trueno.llm.model import Model
 from trueno.llm.text.results import Completion, Piece, TokenLogprob, ToolCall
 
-__all__ = ["Completion", "Model", "Piece", "TokenLogprob", "ToolCall", "load"]
+__all__ = ["Completion", "Encoder", "Model", "Piece", "TokenLogprob", "ToolCall", "load"]

@@ -1,11 +1,13 @@
 """`load`: from a file to a `Model` on a device."""
 
 import os
+from typing import Any
 
 from trueno.backends.selection import given_or_default
 from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import PAGE_TOKENS, ROPE_POSITIONS
 from trueno.graph.node import whole_number
+from trueno.llm.encoder import Encoder
 from trueno.llm.engine.engine import Engine
 from trueno.llm.engine.pages import PagePool
 from trueno.llm.engine.scheduler import Bounds, Scheduler
@@ -32,8 +34,10 @@ def load(
     max_queue: int = 1024,
     progress: bool = False,
     warm: bool = False,
-) -> Model:
+) -> Model | Any:
     """Load a GGUF file, or a safetensors folder or hub model, which is converted once.
+
+    The result is a `Model`, or for BERT and XLM-RoBERTa an `Encoder`.
 
     `context` limits each sequence: 4,096 tokens by default, or the model's own limit if lower.
     `cache_tokens` sizes the KV pool that all sequences share. Up to `max_sequences` run at once,
@@ -51,6 +55,8 @@ def load(
         raise InvalidValueError(f"kv_dtype is {kv_dtype!r}; use 'f16' or 'f32'")
     file = GgufFile.open(resolve_model(source, quantize, progress))
     network = read_network(file, context)
+    if network.architecture.encodes:
+        return Encoder(file, network, device, context)
     with blaming(file.path):
         tokenizer = Tokenizer.from_metadata(file.metadata)
         if tokenizer.vocab_size != network.vocab_size:

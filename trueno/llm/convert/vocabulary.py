@@ -22,7 +22,7 @@ _PREFIX = "tokenizer.ggml."
 _SPARE_END_ROLES = ("eot", "eom")
 # GGUF's name of each role, misspelling included, and the name in transformers.
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
-_BERT_ROLES = {"bos": "cls", "seperator": "sep", "unknown": "unk", "padding": "pad"}
+_BERT_ROLES = {"bos": "cls", "seperator": "sep", "unknown": "unk", "padding": "pad", "mask": "mask"}
 # Early tokenizer_config.json files leave these to the tokenizer's class.
 _USUAL_TOKENS = {("bert", name): f"[{name.upper()}]" for name in _BERT_ROLES.values()}
 _USUAL_TOKENS |= {("t5", "bos"): "<s>", ("t5", "eos"): "</s>"}

@@ -14,6 +14,7 @@ from gguf.gguf_writer import GGUFValue
 from trueno.core.errors import FileAccessError, InvalidValueError, UnsupportedError
 from trueno.core.progress import progress as show_progress
 from trueno.llm.convert.decoders import decoder_recipe
+from trueno.llm.convert.encoders import encoder_recipe, is_encoder
 from trueno.llm.convert.gguf_writer import write_model
 from trueno.llm.convert.mixes import KEPT, choose_formats, file_type
 from trueno.llm.convert.recipe import Recipe
@@ -75,7 +76,8 @@ def model_name(source: Source) -> str:
 
 
 def read_recipe(folder: Path) -> Recipe:
-    return decoder_recipe(folder, read_json(folder / "config.json", required=True))
+    values = read_json(folder / "config.json", required=True)
+    return (encoder_recipe if is_encoder(values) else decoder_recipe)(folder, values)
 
 
 def convert_folder(folder: Path, out: Path, kind: str, name: str, progress: bool) -> None:

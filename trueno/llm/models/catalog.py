@@ -3,10 +3,10 @@
 from trueno.core.errors import UnsupportedError
 from trueno.llm.files.reading import quoted
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.families import llama, qwen2, qwen3
+from trueno.llm.models.families import bert, llama, qwen2, qwen3
 
 ARCHITECTURES: dict[str, Architecture] = {
-    module.ARCHITECTURE.name: module.ARCHITECTURE for module in (llama, qwen2, qwen3)
+    module.ARCHITECTURE.name: module.ARCHITECTURE for module in (llama, qwen2, qwen3, bert)
 }
 
 

@@ -55,6 +55,9 @@ class Tokenizer:
 
         self.bos_id = vocabulary.role_id("bos", codec.default_ids)
         self.eos_id = vocabulary.role_id("eos", codec.default_ids)
+        is_bert = kind == "bert"
+        self.separator_id = vocabulary.role_id("seperator", codec.default_ids) if is_bert else None
+        """What ends a text in BERT's vocabularies, which have no EOS. The key is spelled so."""
         self.end_ids = vocabulary.end_ids(codec.default_ids)
         """The tokens that end a text or a turn."""
         self._prompt_start: list[int] = []

@@ -18,7 +18,8 @@ class WordPieces:
     adds_bos = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.default_ids: Mapping[str, int] = {"unknown": 100, "bos": 101, "seperator": 102}
+        start = vocabulary.value("cls_token_id", int, 101)  # Older files name [CLS] only so.
+        self.default_ids: Mapping[str, int] = {"unknown": 100, "bos": start, "seperator": 102}
         self._tokens = vocabulary.tokens
         if (unknown := vocabulary.role_id("unknown", self.default_ids)) is None:
             raise damaged("unknown_token_id", "is missing")

@@ -1,0 +1,78 @@
+import io
+import json
+
+import numpy as np
+import pytest
+
+import trueno
+from tests.cli.support import ON_NUMPY
+from tests.llm.encoders import RERANKER, save
+from tests.support import targets
+from trueno.llm.convert.weights import convert
+
+QUERY = "How is bread made?"
+TEXTS = ["the llama 🦙", "[a] storm", "why is bread made"]
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoders")
+    for kind in ("AutoModel", RERANKER):
+        save(folder / kind, kind=kind)
+    return [convert(folder / kind, folder / f"{kind}.gguf") for kind in ("AutoModel", RERANKER)]
+
+
+@pytest.fixture
+def vectors(paths):
+    return trueno.llm.load(paths[0], targets.shared_device("cpu")).embed_sync(TEXTS)
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_arguments_and_standard_input_give_exact_lines(cli, paths, vectors, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\n".join(TEXTS).encode())))
+    for texts in (TEXTS, []):
+        found = records(cli("embed", paths[0], *ON_NUMPY, *texts).out)
+        assert [record["text"] for record in found] == TEXTS
+        assert np.array_equal(np.float32([record["embedding"] for record in found]), vectors)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_becomes_an_array(cli, paths, vectors, tmp_path, encoding):
+    (source := tmp_path / "in.txt").write_bytes("\r\n\r\n".join([*TEXTS, ""]).encode(encoding))
+    done = cli("embed", paths[0], "--input", source, "--output", tmp_path / "out.npy", *ON_NUMPY)
+    assert (done.status, done.out) == (0, "")
+    assert np.array_equal(np.load(tmp_path / "out.npy"), vectors)
+
+
+def test_a_reranker_scores_json_lines_and_keeps_their_keys(cli, paths, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text('"a\\nstorm"\n\n{"id": 7, "text": "bread"}\n')
+    done = cli("embed", paths[1], "--input", source, "--query", QUERY, *ON_NUMPY)
+    reranker = trueno.llm.load(paths[1], targets.shared_device("cpu"))
+    first, second = map(pytest.approx, reranker.rerank_sync(QUERY, ["a\nstorm", "bread"]))
+    assert records(done.out) == [
+        {"line": 1, "text": "a\nstorm", "score": first},
+        {"line": 3, "id": 7, "text": "bread", "score": second},
+    ]
+
+
+def test_a_slip_is_one_line_and_writes_nothing(cli, paths, tiny, tmp_path):
+    (long := tmp_path / "long.txt").write_text("a\n" + "a " * 99)
+    (bad := tmp_path / "bad.jsonl").write_text('"a"\n{"prompt": "a"}')
+    out = ("--output", tmp_path / "out.npy")
+    for arguments, cause in (
+        (("embed", paths[0], "--input", long, *out), "line 2: 101 tokens do not fit"),
+        (("embed", paths[0], "--input", bad, *out), "line 2 is not a JSON string"),
+        (("embed", paths[0], "--input", long, "--output", long), "is the input"),
+        (("embed", paths[0], "a", "--query", "b"), "takes no --query"),
+        (("embed", paths[1], "a"), "needs --query"),
+        (("embed", tiny, "a"), "trueno run"),
+        (("run", paths[0], "-p", "a"), "trueno embed"),
+    ):
+        done = cli(*arguments, *ON_NUMPY)
+        assert (done.status, done.out) == (1, "")
+        assert cause in done.err.splitlines()[-1]
+    assert not out[1].exists()
+    assert cli("embed", paths[0], "--input", long, "--truncate", *out, *ON_NUMPY).status == 0
