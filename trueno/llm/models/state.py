@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from trueno.graph.cache import Rotary
+from trueno.graph.cache import Rotary, token_bytes
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Kv:
     window: int | None = None
 
     def bytes_per_token(self, dtype: str) -> int:
-        return 2 * self.kv_heads * self.head_dim * (2 if dtype == "f16" else 4)
+        return token_bytes(self.kv_heads, self.head_dim, dtype)
 
 
 @dataclass(frozen=True)
