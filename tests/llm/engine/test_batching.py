@@ -3,51 +3,18 @@
 import asyncio
 import gc
 import random
-import threading
 import tracemalloc
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import trueno
+from tests.llm.engine.support import device_held, idle, load
 from tests.support import targets
 from trueno.core.errors import QueueFullError
 from trueno.llm.engine.draws import Draws
-from trueno.llm.synthetic import write_random_model
-from trueno.runtime.executor import executor_of
 
 PREFIX = list(range(100, 150))
-
-
-@pytest.fixture(scope="module")
-def path(tmp_path_factory):
-    return write_random_model(
-        tmp_path_factory.mktemp("model") / "tiny.gguf", biases=True, rope_freqs=True
-    )
-
-
-def load(path, target="cpu", **options):
-    device = targets.shared_device(target, activations="f32")
-    return trueno.llm.load(path, device, **{"kv_dtype": "f32", "context": 128, **options})
-
-
-async def idle(model):
-    async with asyncio.timeout(120):
-        while model.stats.running or model.stats.waiting:
-            await asyncio.sleep(0.01)
-    assert model.stats.free_pages == model.stats.pages
-
-
-@contextmanager
-def device_held(model):
-    """No step runs meanwhile, so what is submitted arrives together."""
-    released = threading.Event()
-    executor_of(model.device).worker.submit(released.wait, 60)
-    try:
-        yield
-    finally:
-        released.set()
 
 
 def eight_requests(prefix=()):

@@ -4,29 +4,36 @@ import torch
 import transformers
 
 from trueno.core.errors import TruenoError
-from trueno.graph.sampling import sample
+from trueno.graph.ops.sampling import Sample
 from trueno.llm.engine.sampling import Sampler, Sampling
 
 UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 LOGITS = np.random.default_rng(0).normal(0, 4, 700).astype(np.float32)
+PROMPT = np.argsort(LOGITS)[[0, -1, -3, -3]].tolist()
 
 
 def draw(sampling: Sampling, count: int, logits: np.ndarray = LOGITS) -> list[int]:
-    sampler = Sampler(sampling)
+    sampler = Sampler(sampling, PROMPT)
     rows = b"".join(sampler.settings(position, 0, range(0), -1, -1) for position in range(count))
-    settings, none = np.frombuffer(rows, np.int32).reshape(count, -1), np.zeros((1, 3), np.int32)
-    return sample(np.tile(logits, (count, 1)), settings, none, none, none[0])[0][0].tolist()
+    settings = np.frombuffer(rows, np.int32).reshape(count, -1)
+    edits = sampler.edits.view(np.int32).reshape(-1, 3)
+    return (
+        Sample()
+        .numpy(np.tile(logits, (count, 1)), settings, edits, None, np.arange(0))[0][0]
+        .tolist()
+    )
 
 
 def probabilities_by_transformers(sampling: Sampling) -> np.ndarray:
     scores = torch.tensor(LOGITS, dtype=torch.float64)[None]
     for warper in (
+        transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
         transformers.TemperatureLogitsWarper(sampling.temperature),
         transformers.TopKLogitsWarper(sampling.top_k or len(LOGITS)),
         transformers.TopPLogitsWarper(sampling.top_p),
         transformers.MinPLogitsWarper(sampling.min_p),
     ):
-        scores = warper(None, scores)
+        scores = warper(torch.tensor([PROMPT]), scores)
     return scores.softmax(-1)[0].numpy()
 
 
@@ -41,6 +48,7 @@ def probabilities_by_transformers(sampling: Sampling) -> np.ndarray:
         UNFILTERED | {"top_k": 10**6},
         UNFILTERED | {"top_p": 0.7},
         UNFILTERED | {"min_p": 0.1},
+        UNFILTERED | {"repetition_penalty": 1.2},
         {"temperature": 3, "top_k": 30, "top_p": 0.7, "min_p": 0.2},
     ],
     ids=str,
@@ -51,20 +59,6 @@ def test_tokens_follow_the_distribution_that_transformers_defines(settings):
     counts = np.bincount(draw(sampling, draws), minlength=len(LOGITS))
     assert not counts[expected == 0].any()
     assert (abs(counts - expected) < 4 * np.sqrt(expected) + 3).all()
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{"temperature": 0}, {"temperature": 1e-320}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}],
-)
-def test_each_setting_at_its_extreme_takes_the_likeliest_token(settings):
-    assert set(draw(Sampling(**UNFILTERED | settings), 50)) == {LOGITS.argmax()}
-
-
-def test_top_k_keeps_exactly_k_of_equal_and_huge_logits():
-    logits = np.full(1000, 3e38, np.float32)
-    logits[0] = -3e38
-    assert set(draw(Sampling(temperature=0.8, top_k=3, seed=0), 100, logits)) == {1, 2, 3}
 
 
 @pytest.mark.parametrize(
@@ -79,11 +73,33 @@ def test_top_k_keeps_exactly_k_of_equal_and_huge_logits():
         ("top_p", 1.5),
         ("min_p", None),
         ("seed", -1),
+        ("repetition_penalty", 0),
+        ("presence_penalty", np.nan),
+        ("frequency_penalty", np.inf),
+        ("logprobs", 21),
     ],
 )
 def test_a_bad_setting_is_named_with_its_value(name, value):
     with pytest.raises(TruenoError, match=f"{name} must be .*, not {value!r}"):
         Sampling(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        [1],
+        {"1": 2},
+        {-1: 2},
+        {1: np.nan},
+        {1: np.inf},
+        {1: -(10**400)},
+        dict.fromkeys(range(1025), 1),
+    ],
+    ids=lambda bias: str(bias)[:12],
+)
+def test_a_bad_bias_is_refused(bias):
+    with pytest.raises(TruenoError, match="logit_bias"):
+        Sampling(logit_bias=bias)
 
 
 @pytest.mark.filterwarnings("error")

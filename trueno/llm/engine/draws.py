@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidValueError
-from trueno.graph.sampling import DRAWN, EDIT, NOT_FINITE, NOTHING_ALLOWED, SETTINGS
+from trueno.graph.ops.sampling import DRAWN, EDIT, NOT_FINITE, NOTHING_ALLOWED, SETTINGS
 from trueno.llm.engine.requests import Pick, Run
 from trueno.llm.engine.scheduler import Step
 

@@ -5,6 +5,7 @@ import numbers
 import reprlib
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
-from trueno.graph.sampling import COLDEST, EDIT, LARGEST, MOST_LOGPROBS, SETTINGS, UNSEEN
+from trueno.graph.ops.sampling import COLDEST, EDIT, LARGEST, MOST_LOGPROBS, SETTINGS, UNSEEN
 
 MOST_BIASES = 1024
 _LARGEST_PENALTY = 10**6
@@ -78,7 +79,8 @@ def _number(name: str, value: Any, kind: type, lowest: float, highest: float) ->
     accepted: Any = numbers.Integral if kind is int else numbers.Real
     is_number = isinstance(value, accepted) and not isinstance(value, bool)
     if is_number and lowest <= value <= highest and value != math.inf:
-        return kind(value)
+        with suppress(OverflowError):  # An integer that no float holds.
+            return kind(value)
     noun = "an integer" if kind is int else "a number"
     limits = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
     error = InvalidValueError if is_number else InvalidTypeError
@@ -96,6 +98,10 @@ def _checked_bias(bias: object) -> dict[int, float]:
         )
         for token, value in bias.items()
     }
+
+
+def most_edits(vocab_size: int, context: int) -> int:
+    return min(vocab_size, context + MOST_BIASES)
 
 
 class Sampler:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import PADDING, PAGE_TOKENS
-from trueno.graph.sampling import sample
+from trueno.graph.ops.sampling import Sample
 from trueno.llm.engine.draws import Draws, sampling_feeds
 from trueno.llm.engine.scheduler import Step, bucket
 from trueno.llm.models.network import Network
@@ -82,7 +82,9 @@ class Steps:
         last = [r.row + len(r.tokens) + i for r in runs for i in range(-max(r.picks, 1), 0)]
         feeds = {"edits": np.zeros((1, 3), np.int32), "masks": np.zeros((1, 1), np.int32)}
         feeds |= sampling_feeds(step, len(last))
-        self._picks, ranked, logprobs = sample(every[last], fed=np.array(tokens, np.int32), **feeds)
+        self._picks, ranked, logprobs = Sample().numpy(
+            every[last], fed=np.array(tokens, np.int32), **feeds
+        )
         outputs = {"picks": self._picks, "ranked": ranked, "logprobs": logprobs, "logits": every}
         return lambda: Draws(outputs)
 

@@ -10,6 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trueno.core.numbers import ceil_div
+from trueno.graph.op import Array, Op
+from trueno.graph.rules import common_dtype, floats, require
+from trueno.graph.value import Result, Spec
+
 #: A row of the operand `settings`, which holds it as 32-bit words.
 SETTINGS = np.dtype(
     [
@@ -45,40 +50,61 @@ MOST_LOGPROBS = 20
 LARGEST, COLDEST = 1e30, 1e-7
 #: Noise spans less than this, so a token that is further below the best one is never drawn.
 NOISE_SPAN = 27.0
+#: The kernels pad each row of scores to a multiple of this.
+TILE = 2048
 
 Words = NDArray[np.int32]
 
 
-def sample(
-    logits: NDArray[np.float32], settings: Words, edits: Words, masks: Words, fed: Words
-) -> tuple[Words, Words, NDArray[np.float32]]:
-    """(2, rows) of tokens and statuses; then the token and the likeliest, and their logprobs."""
-    picks = np.zeros((2, len(logits)), np.int32)
-    ranked = np.zeros((len(logits), 1 + MOST_LOGPROBS), np.int32)
-    logprobs = np.zeros(ranked.shape, np.float32)
-    for number, row in enumerate(settings.view(SETTINGS)[:, 0]):
-        if not row["used"]:
-            continue
-        if not np.isfinite(logits[number]).all():
-            picks[1, number] = NOT_FINITE
-            continue
-        raw = logits[number].clip(-LARGEST, LARGEST)
-        scores = _scores(raw, row, edits.view(EDIT)[:, 0], masks, fed)
-        if row["forced"] < 0 and scores.max() <= -LARGEST:
-            picks[1, number] = NOTHING_ALLOWED
-            continue
-        picks[0, number] = token = row["forced"] if row["forced"] >= 0 else _draw(scores, row)
-        if row["logprobs"] >= 0:
-            ids = np.append(token, _in_order(raw, row["logprobs"]))
-            shifted = raw.astype(np.float64) - raw.max()
-            ranked[number, : len(ids)] = ids
-            logprobs[number, : len(ids)] = shifted[ids] - np.log(np.exp(shifted).sum())
-    return picks, ranked, logprobs
+class Sample(Op):
+    """Its results are (2, rows) of tokens and statuses; then for each row its token followed by
+    the likeliest, and the logprobs of those.
+
+    Only the engine writes its operands, so no kernel checks the places that `settings` names.
+    """
+
+    arity = (5, 5)
+
+    def rule(self, logits: Spec, settings: Spec, edits: Spec, masks: Spec, fed: Spec) -> Any:
+        floats(logits)
+        common_dtype((settings, edits, masks, fed), ("i32",))
+        require(len(logits.shape) == 2 and logits.size, f"logits has shape {logits.shape}")
+        rows, columns = logits.shape
+        found = [settings.shape, edits.shape[1:], masks.shape[1:], fed.shape[1:]]
+        wanted = [(rows, words_in(SETTINGS)), (words_in(EDIT),), (ceil_div(columns, 32),), ()]
+        require(found == wanted, f"the operands' shapes end in {found}, not {wanted}")
+        ranked = (rows, 1 + MOST_LOGPROBS)
+        return [Result((2, rows), "i32"), Result(ranked, "i32"), Result(ranked)]
+
+    def numpy(self, logits: Array, settings: Words, edits: Words, masks: Words, fed: Words) -> Any:
+        picks = np.zeros((2, len(logits)), np.int32)
+        ranked = np.zeros((len(logits), 1 + MOST_LOGPROBS), np.int32)
+        logprobs = np.zeros(ranked.shape, logits.dtype)
+        for number, row in enumerate(settings.view(SETTINGS)[:, 0]):
+            if not row["used"]:
+                continue
+            if not np.isfinite(logits[number]).all():
+                picks[1, number] = NOT_FINITE
+                continue
+            raw = logits[number].clip(-LARGEST, LARGEST)
+            scores = _scores(raw, row, edits.view(EDIT)[:, 0], masks, fed)
+            if row["forced"] < 0 and scores.max() <= -LARGEST:
+                picks[1, number] = NOTHING_ALLOWED
+                continue
+            picks[0, number] = token = row["forced"] if row["forced"] >= 0 else _draw(scores, row)
+            if row["logprobs"] >= 0:
+                ids = np.append(token, _in_order(raw, row["logprobs"]))
+                shifted = raw.astype(np.float64) - raw.max()
+                ranked[number, : len(ids)] = ids
+                logprobs[number, : len(ids)] = shifted[ids] - np.log(np.exp(shifted).sum())
+        return picks, ranked, logprobs
 
 
-def _scores(
-    logits: NDArray[np.float32], row: Any, edits: NDArray[Any], masks: Words, fed: Words
-) -> NDArray[np.float32]:
+def words_in(row: np.dtype[Any]) -> int:
+    return row.itemsize // 4
+
+
+def _scores(logits: Array, row: Any, edits: Array, masks: Words, fed: Words) -> Array:
     scores = logits.copy()
     edits, fed = edits[row["first_edit"] : row["end_edit"]], fed[row["first_fed"] : row["end_fed"]]
     if len(edits) or len(fed):
@@ -96,12 +122,12 @@ def _scores(
     return scores
 
 
-def _in_order(scores: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+def _in_order(scores: Array, count: int) -> NDArray[np.intp]:
     """The ids of the `count` largest. The lower id wins a tie."""
-    return np.argsort(-scores, kind="stable")[:count]
+    return np.argsort(-scores, kind="stable")[:count] if count else np.arange(0)
 
 
-def _draw(scores: NDArray[np.float32], row: Any) -> int:
+def _draw(scores: Array, row: Any) -> int:
     if not row["temperature"]:
         return int(scores.argmax())
     scaled = (scores.astype(np.float64) - scores.max()) / row["temperature"]
@@ -123,8 +149,8 @@ def _noise(tokens: NDArray[np.uint32], row: Any) -> NDArray[np.float64]:
     return noise
 
 
-def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _mix(x: Array) -> Array:
     """MurmurHash3's finalizer: each bit of the input flips about half of the output's."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    return x ^ (x >> np.uint32(16))
