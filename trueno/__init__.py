@@ -3,7 +3,7 @@
 Importing this package loads no GPU package and opens no device.
 """
 
-from trueno import llm
+from trueno import llm, serve
 from trueno._version import __version__
 from trueno.backends.selection import adopt_device, list_devices, open_device
 from trueno.batch import BufferId, GpuCommandBatch
@@ -51,4 +51,5 @@ __all__ = [
     "llm",
     "open_device",
     "quantize",
+    "serve",
 ]

@@ -19,6 +19,8 @@ ACTIVATIONS = ("int8", "f32")
 _TRUE_WORDS = ("true", "yes", "on", "1")
 _FALSE_WORDS = ("false", "no", "off", "0")
 # tomllib takes quadratic time and memory on a long dotted key, so both are bounded.
+#: Variables that are no settings of a device.
+_OTHER_VARIABLES = ("config", "cache", "api_key")
 _MAX_FILE_BYTES = 16 * 1024
 _MAX_LINE_DOTS = 256
 
@@ -109,8 +111,8 @@ def _from_environment() -> dict[str, Any]:
             continue
         if key in _PARSERS:
             settings[key] = _PARSERS[key](variable, value)
-        elif key not in ("config", "cache"):
-            valid = ", ".join(f"TRUENO_{name.upper()}" for name in (*_PARSERS, "config", "cache"))
+        elif key not in _OTHER_VARIABLES:
+            valid = ", ".join(f"TRUENO_{name.upper()}" for name in (*_PARSERS, *_OTHER_VARIABLES))
             raise InvalidValueError(f"unknown variable {variable!r}; the valid ones are {valid}")
     return settings
 

@@ -1,0 +1,102 @@
+"""One POST: a body read within limits, an answer sent whole or as events, and a client that may
+leave or stall at any time."""
+
+import asyncio
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from trueno.serve.errors import Refusal, refusal_for
+from trueno.serve.fields import MAX_BODY_BYTES
+
+#: For a whole body to arrive, and for a client to take in one more event.
+MAX_WAIT_SECONDS = 60.0
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Tells nginx to pass each event on at once.
+]
+
+
+def encoded(value: object) -> bytes:
+    """As ASCII: some clients take U+2028 in an event for the end of a line."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def json_response(value: object, status: int = 200, **more: Any) -> Response:
+    return Response(encoded(value), status, media_type="application/json", **more)
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._request, self._send = Request(scope, receive), send
+        self._is_streaming = False
+
+    async def body(self) -> bytes:
+        headers = self._request.headers
+        # A page can send a form or plain text anywhere, but JSON only where it is allowed.
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal(415, "send the header Content-Type: application/json")
+        too_large = Refusal(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+        if (declared := headers.get("content-length", "")).isdecimal() and (
+            float(declared) > MAX_BODY_BYTES
+        ):
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(MAX_WAIT_SECONDS):
+                async for chunk in self._request.stream():
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        raise too_large
+        except TimeoutError:
+            raise Refusal(408, f"the body took over {MAX_WAIT_SECONDS:g} s to arrive") from None
+        return bytes(body)
+
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """Cancels `work` if the client leaves. A failure in mid-stream is the last event."""
+        working = asyncio.create_task(work)
+        leaving = asyncio.ensure_future(self._request.receive())
+        try:
+            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            working.cancel()
+            await asyncio.wait([working])
+        if working.cancelled():
+            raise ClientDisconnect
+        try:
+            working.result()
+        except Exception as error:
+            if not self._is_streaming or isinstance(error, ClientDisconnect):
+                raise
+            await self.event(refusal_for(error).body)
+            await self.end_events()
+
+    async def reply(self, make: Callable[[], object]) -> None:
+        """The body is made in a thread, since logprobs or vectors can make it large."""
+        response = await asyncio.to_thread(lambda: json_response(make()))
+        await response(self._request.scope, self._request.receive, self._send)
+
+    async def start_events(self) -> None:
+        self._is_streaming = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+
+    async def event(self, value: object) -> None:
+        await self._write(encoded(value), has_more=True)
+
+    async def end_events(self) -> None:
+        await self._write(b"[DONE]", has_more=False)
+
+    async def _write(self, data: bytes, has_more: bool) -> None:
+        message = {"type": "http.response.body", "body": b"data: %s\n\n" % data}
+        try:
+            async with asyncio.timeout(MAX_WAIT_SECONDS):
+                await self._send(message | {"more_body": has_more})
+        except OSError:  # A timeout, or how some servers say that the client has gone.
+            raise ClientDisconnect from None

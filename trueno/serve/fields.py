@@ -1,0 +1,109 @@
+"""A request's JSON: its limits, and its fields, each of which is either used or refused."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NoReturn, Self, TypeVar, overload
+
+from trueno.serve.errors import Refusal
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_NESTING = 64
+
+#: Fields that change nothing in a result.
+_LABELS = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "prediction"),
+}
+#: What isn't supported, with the value that asks for nothing.
+_NEUTRAL = {
+    "best_of": 1,
+    "suffix": "",
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "min_tokens": 0,
+    "skip_special_tokens": True,
+    "echo": False,
+}
+_NOUNS = {str: "a string", int: "an integer", bool: "true or false", list: "a list"}
+
+
+class Fields:
+    """A null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._values = {name: value for name, value in values.items() if value is not None}
+        self._prefix = prefix
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        too_deep = Refusal(400, f"the body is nested more than {MAX_NESTING} levels deep")
+        try:
+            value = json.loads(body, parse_constant=_refuse_constant)
+        except ValueError as error:
+            raise Refusal(400, f"the body is not JSON: {error}") from None
+        except RecursionError:
+            raise too_deep from None
+        if not isinstance(value, dict):
+            raise Refusal(400, "the body must be a JSON object")
+        level: list[Any] = [value]
+        for _ in range(MAX_NESTING):
+            items = (i for one in level for i in (one.values() if type(one) is dict else one))
+            if not (level := [item for item in items if type(item) in (dict, list)]):
+                return cls(value)
+        raise too_deep
+
+    @overload
+    def take(self, name: str, kind: type[T]) -> T | None: ...
+    @overload
+    def take(self, name: str, kind: type[T], default: T) -> T: ...
+    def take(self, name: str, kind: type[T], default: T | None = None) -> T | None:
+        if name not in self._values:
+            return default
+        value: T = self._values.pop(name)
+        if kind is not object and type(value) is not kind:
+            noun = _NOUNS.get(kind, "an object")
+            self.refuse(name, f"must be {noun}, not {reprlib.repr(value)}")
+        return value
+
+    def need(self, name: str, kind: type[T]) -> T:
+        if (value := self.take(name, kind)) is None:
+            self.refuse(name, "is missing")
+        return value
+
+    def count(self, name: str, lowest: int, highest: int) -> int | None:
+        value = self.take(name, int)
+        if value is not None and not lowest <= value <= highest:
+            self.refuse(name, f"must be from {lowest} to {highest:,}, not {reprlib.repr(value)}")
+        return value
+
+    def inner(self, name: str) -> "Fields":
+        return Fields(self.take(name, dict, {}), f"{self._prefix}{name}.")
+
+    def prompts(self, name: str, most: int) -> list[Any]:
+        """A text or a list of token ids, or several of either."""
+        given: Any = self.need(name, object)
+        is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
+        prompts = given if is_several else [given]
+        if len(prompts) > most:
+            self.refuse(name, f"has {len(prompts):,} items, and the limit is {most:,}")
+        for prompt in prompts:
+            is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+            if not (prompt and (is_ids or isinstance(prompt, str))):
+                self.refuse(name, "must be text or token ids, or a list of those, and none empty")
+        return prompts
+
+    def finish(self) -> None:
+        """Refuse whatever was not taken."""
+        for name, value in self._values.items():
+            if name not in _LABELS and value != _NEUTRAL.get(name):
+                self.refuse(name[:80], "is not supported")
+
+    def refuse(self, name: str, problem: str) -> NoReturn:
+        raise Refusal(400, f"{self._prefix}{name} {problem}", self._prefix + name)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is no number")

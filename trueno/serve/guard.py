@@ -1,0 +1,56 @@
+"""Who may ask: no web page unless it is named, and with a key nobody who lacks it."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from trueno.serve.errors import Refusal
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, key: str | None, origins: Collection[str], hosts: Collection[str]
+    ) -> None:
+        self._app, self._origins, self._hosts = app, origins, hosts
+        self._key = key and _digest(key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            headers = Headers(scope=scope)
+            self._check_source(headers)
+            if self._key and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
+                scheme, _, given = headers.get("authorization", "").partition(" ")
+                is_right = hmac.compare_digest(_digest(given.strip().encode("latin-1")), self._key)
+                if not is_right or scheme.lower() != "bearer":
+                    message = "send the server's key, as Authorization: Bearer KEY"
+                    raise Refusal(401, message, code="invalid_api_key")
+        await self._app(scope, receive, send)
+
+    def _check_source(self, headers: Headers) -> None:
+        # A page can point its own domain at this machine, but must then send that as the Host.
+        host = re.sub(r":\d*$", "", headers.get("host", "")).strip("[]").lower()
+        if not (_is_local_name(host) or {host, "*"} & set(self._hosts)):
+            raise Refusal(403, f"the Host {host[:80]!r} is not allowed; add it with --allow-host")
+        origin = headers.get("origin")
+        if origin is not None and not {origin.lower(), "*"} & set(self._origins):
+            message = f"the Origin {origin[:80]!r} is not allowed; add it with --allow-origin"
+            raise Refusal(403, message)
+
+
+def _is_local_name(host: str) -> bool:
+    """An address, or a name with no dot, which nobody on the internet can own."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return "." not in host
+    return True
+
+
+def _digest(key: bytes) -> bytes:
+    """Of one length, so that comparing tells nothing of the key's."""
+    return hashlib.sha256(key).digest()
