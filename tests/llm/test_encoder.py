@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import gguf
 import numpy as np
@@ -202,18 +203,41 @@ def test_a_reranker_that_lost_its_pooler_is_refused(tmp_path):
         loaded(tmp_path)
 
 
+def from_llama_cpp(path, text, pattern, *flags):
+    """llama-embedding prints from a thread that it doesn't wait for, so it may stop short."""
+    arguments = ["-m", path, "-p", text, "-dev", "none", "-t", 1, *flags]
+    for _ in range(20):
+        if found := re.search(pattern, printed := llama_cpp.run("llama-embedding", *arguments)):
+            return found[1]
+    pytest.fail(f"llama-embedding printed {printed!r}")
+
+
 @each_type
 def test_llama_cpp_reads_the_file_and_trueno_reads_what_it_quantizes(tmp_path, model_type):
     original = save(tmp_path, model_type)
     add_modules(tmp_path, {"pooling_mode": "mean"}, "Normalize")
     path, text = convert(tmp_path, tmp_path / "out.gguf", "f32"), "why is the llama made of bread?"
     (expected,) = unit(expected_vectors(*original, [text]))
-    flags = ["-dev", "none", "-t", "1", "--embd-output-format", "array"]
-    (theirs,) = json.loads(llama_cpp.run("llama-embedding", "-m", path, "-p", text, *flags))
+    theirs = json.loads(
+        from_llama_cpp(path, text, r"\[(\[.*\])\]", "--embd-output-format", "array")
+    )
     assert expected @ theirs > 0.9999
     llama_cpp.run("llama-quantize", path, tmp_path / "q8.gguf", "Q8_0", 1)
     encoder = trueno.llm.load(tmp_path / "q8.gguf", targets.shared_device("cpu"))
     assert expected @ encoder.embed_sync(text) > 0.999
+
+
+def test_llama_cpp_and_trueno_agree_on_a_rerankers_file(tmp_path):
+    original, document = save(tmp_path, "xlm-roberta", RERANKER), "the llama"
+    (expected,) = expected_scores(*original, QUERY, [document])
+    path = convert(tmp_path, tmp_path / "out.gguf", "f32")
+    theirs = from_llama_cpp(
+        path, f"{QUERY}\t{document}", r"score 0: +(\S+)", "--embd-normalize", -1
+    )
+    assert float(theirs) == pytest.approx(expected, abs=3e-3)
+    llama_cpp.run("llama-quantize", path, tmp_path / "f16.gguf", "F16", 1)
+    reranker = trueno.llm.load(tmp_path / "f16.gguf", targets.shared_device("cpu"))
+    assert reranker.rerank_sync(QUERY, [document]) == pytest.approx([expected], abs=3e-3)
 
 
 PROSE = [

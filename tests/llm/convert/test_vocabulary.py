@@ -285,6 +285,8 @@ def test_tokenizer_model_keeps_its_pieces_and_scores(folder):
         assert (found[key][: len(value)] if isinstance(value, list) else found[key]) == value
     assert found["tokenizer.ggml.tokens"][-1] == "<extra>"
     assert found["tokenizer.ggml.add_bos_token"]
+    edit_json(folder / "tokenizer.json", model={"type": "WordLevel"})
+    assert translated(folder)["tokenizer.ggml.tokens"] == found["tokenizer.ggml.tokens"]
 
     for bad, cause in (
         (content[:-1], "past the end"),

@@ -1,5 +1,6 @@
 """Translates a transformers tokenizer into GGUF's `tokenizer.*` keys."""
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from gguf.constants import TokenType
@@ -42,6 +43,8 @@ def translate_vocabulary(folder: Path, config: Json, size: int) -> Json:
         keys["trueno.token_strips"] = [_strip(added[i]) if i in added else 0 for i in range(size)]
         keys = _roles(keys, settings, config) | keys
         keys["add_bos_token"] = "bos_token_id" in keys and _adds_bos(tokenizer, settings)
+        if keys["model"] == "t5":  # How llama.cpp learns of the two </s> inside a pair.
+            keys |= {"seperator_token_id": keys.get("eos_token_id"), "add_sep_token": True}
 
         metadata = {_PREFIX + key: value for key, value in keys.items() if value is not None}
         metadata |= _further_ends(metadata, read_json(folder / "generation_config.json"), config)
@@ -49,10 +52,12 @@ def translate_vocabulary(folder: Path, config: Json, size: int) -> Json:
 
 
 def _own_pieces(folder: Path, tokenizer: Json, settings: Json) -> tuple[Pieces, Json]:
-    """From the file that transformers would prefer."""
+    """From the file that transformers would prefer, or else from the one that it was made of."""
+    has_original = (folder / "tokenizer.model").exists()
     if tokenizer:
-        return translate_tokenizer(tokenizer, settings)
-    if (folder / "tokenizer.model").exists():
+        with suppress(UnsupportedError) if has_original else nullcontext():
+            return translate_tokenizer(tokenizer, settings)
+    if has_original:
         listed, adds_space = parse_sentencepiece(read_bytes(folder / "tokenizer.model"))
         prefix = "first" if settings.get("legacy") is False else "each"
         adds_space = adds_space and settings.get("add_prefix_space") is not False

@@ -60,7 +60,11 @@ class _TokenSet:
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         """Captures the longest token. Gemma has thousands, so it is compiled only if it is used."""
-        choices = "|".join(map(re.escape, sorted(self._sorted, key=len, reverse=True)))
+        # `re` tries choices one by one, and groups by first character spare it most of them.
+        choices = "|".join(
+            f"(?:{'|'.join(map(re.escape, sorted(group, key=len, reverse=True)))})"
+            for _, group in itertools.groupby(self._sorted, key=lambda token: token[0])
+        )
         return re.compile(f"({choices or '(?!)'})(?!{_BREAK})")
 
     def starts(self, text: str) -> Iterator[int]:
