@@ -9,11 +9,14 @@ from pathlib import Path
 from types import ModuleType
 
 import trueno
-from trueno.bench.models import decode_step
+from benchmarks import engine_counts
+from trueno.bench.models import decode_step, lone_step
 from trueno.bench.overheads import feed_forward
 from trueno.bench.report import Engine, Figure
 from trueno.check.random_batch import RandomBatch
 from trueno.cli.options import configuration
+from trueno.llm.engine.steps import Shape
+from trueno.llm.model import engine_of
 from trueno.llm.synthetic import write_random_model
 
 _PROMPT_TOKENS, _CONTEXT = 16, 128
@@ -38,6 +41,8 @@ def measure(devices: Sequence[trueno.Device]) -> Iterator[Figure]:
         path = write_random_model(Path(folder, "tiny.gguf"))
         for device in devices:
             yield from _on(device, path)
+            yield from engine_counts.on_device(device, path, _engine(device))
+        yield from engine_counts.scheduling(path)
 
 
 def _on(device: trueno.Device, path: Path) -> Iterator[Figure]:
@@ -45,15 +50,14 @@ def _on(device: trueno.Device, path: Path) -> Iterator[Figure]:
     result = feed_forward(batch)
     yield from _count(device, "FFN batch, replayed", lambda: batch.execute_sync([result]))
     with trueno.llm.load(path, device, context=_CONTEXT) as model:
-        engine, prompt = model._engine.steps, range(_PROMPT_TOKENS)
         yield from _count(
             device,
             f"tiny model, prompt of {_PROMPT_TOKENS}",
-            lambda: engine.extend("prompt", prompt, 0, [0], ["next"])(),
+            lambda: lone_step(model, 0, _PROMPT_TOKENS)(),
         )
         subject = "tiny model, decode step"
         yield from _count(device, subject, lambda: decode_step(model, _CONTEXT)())
-        operands = sum(launch.nbytes for launch in engine.program("decode", 1)._launches)
+        operands = sum(launch.nbytes for launch in engine_of(model).steps.plan(Shape(1)).launches)
         yield _engine(device).figure(
             "counts", subject, "operands of its kernels", operands, "bytes"
         )
@@ -66,7 +70,7 @@ def _count(device: trueno.Device, subject: str, work: Callable[[], object]) -> I
         traffic = _is_simulated(device) and stack.enter_context(simulator().count(memory=True))
         work()
     engine = _engine(device)
-    for name in ("submits", "launches", "compilations", "bytes_uploaded"):
+    for name in ("submits", "launches", "compilations", "bytes_uploaded", "bytes_read"):
         value = getattr(device.stats, name) - getattr(before, name)
         unit, _, label = name.rpartition("_")
         yield engine.figure("counts", subject, label, value, unit or "count")

@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -13,11 +13,16 @@ from trueno.backends.selection import open_device
 from trueno.bench.plan import ModelFile, Plan, Scale
 from trueno.bench.report import Engine, Figure, Skipped, or_skipped
 from trueno.bench.timing import seconds_of, steady_seconds, timed_waits, warm_median
-from trueno.llm.engine.steps import Pending
+from trueno.llm.engine.pages import PagePool, PageTable
+from trueno.llm.engine.requests import Request, Run
+from trueno.llm.engine.sampling import Sampler, Sampling
+from trueno.llm.engine.scheduler import Step
+from trueno.llm.engine.steps import Shape
 from trueno.llm.loading import load
-from trueno.llm.model import Model
+from trueno.llm.model import Model, engine_of
 from trueno.runtime.device import Device
 from trueno.runtime.profile import Profile
+from trueno.runtime.program import Program
 
 _AS_LOADED = ("decode", "prompt", "sequences", "host")
 #: The section, the field of `Config` that it switches, and what the table calls that.
@@ -53,13 +58,23 @@ def measure(device: Device, plan: Plan) -> Iterator[Figure | Skipped]:
 def profile_step(device: Device, file: ModelFile, context: int = 128) -> Profile:
     with load(file.path, device) as model:
         decode_step(model, min(context, model.context))()
-        return model._engine.steps.program("decode", 1).profile()
+        return Program(engine_of(model).steps.plan(Shape(1))).profile()
 
 
-def decode_step(model: Model, context: int) -> Pending:
+def decode_step(model: Model, context: int) -> Callable[[], object]:
     """Start the last step of a context. Its cost does not depend on what the cache holds."""
-    engine = model._engine.steps
-    return engine.decode([0], [context - 1], [range(engine.table_pages)], ["next"])
+    return lone_step(model, context - 1, 1)
+
+
+def lone_step(model: Model, position: int, tokens: int) -> Callable[[], object]:
+    """Start a step of one run, behind the back of the scheduler, which must be idle."""
+    steps, end = engine_of(model).steps, position + tokens
+    request = Request([0] * end, end, end - 1)
+    request.sampler = Sampler(Sampling(seed=0))
+    for window in steps.room.windows:
+        request.tables.append(table := PageTable(PagePool(0), end))
+        table.pages[:] = np.arange(len(table.pages)) % steps.room.pages(window)
+    return steps.start(Step([Run(request, position, 0, [0] * tokens, 1, 0)], tokens, 1))
 
 
 class _Runner:

@@ -253,6 +253,10 @@ class Job(NamedTuple):
         return Completion.of(pieces, len(self.prompt), self.has_logprobs)
 
 
+def engine_of(model: Model) -> Engine:
+    return model._engine
+
+
 def prepare(model: Model, prompt: Prompt, options: Mapping[str, Any]) -> Job:
     """The slow part of starting a generation, which any thread may do."""
     _check_names(options, Options)

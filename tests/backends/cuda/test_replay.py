@@ -6,6 +6,7 @@ import pytest
 import trueno
 import trueno.llm
 from tests.support import targets
+from trueno.bench.models import lone_step
 from trueno.llm.synthetic import ModelShape, write_random_model
 from trueno.runtime.buffer import memory_of
 from trueno.runtime.executor import executor_of
@@ -120,14 +121,13 @@ def model_file(tmp_path_factory):
 def test_a_decode_step_is_one_graph_launch_however_long_the_context(simulator, cuda, model_file):
     with trueno.llm.load(model_file, cuda, context=2048) as model:
         model.generate_sync([1], max_tokens=3, ignore_eos=True)
-        engine, table = model._engine.steps, range(128)
         gc.collect()
         for position in (3, 16, 129, 1025, 2047):
             with simulator.count() as counted:
-                engine.decode([5], [position], [table], ["next"])()
+                lone_step(model, position, 1)()
             assert (counted.calls["cudaGraphLaunch"], counted.calls["cuLaunchKernel"]) == (1, 0)
             assert creations(counted) == []
-            assert len(counted.launches) == 2 * 6 + 3
+            assert len(counted.launches) == 2 * 6 + 4
 
         # Through the scheduler, each step is queued before the one before it is read.
         with simulator.count() as counted:
@@ -141,7 +141,7 @@ def test_a_decode_step_requests_its_weights_once(simulator, cuda, model_file, re
     with trueno.llm.load(model_file, cuda, context=2048) as model:
         engine = model._engine.steps
         with simulator.count(memory=True) as counted:
-            engine.decode([5], [0], [[0]], ["next"])()
+            lone_step(model, 0, 1)()
         # Every block reads a norm's gains with its activations, and they stay in L2 like those.
         used = [w for name, w in engine.weights.items() if len(w.shape) == 2 and "embd" not in name]
         requested = sum(counted.bytes_read(memory_of(w).handle.address) for w in used)

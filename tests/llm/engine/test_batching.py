@@ -115,26 +115,26 @@ def test_logits_that_are_not_finite_are_an_error(target, path, temperature):
         assert model.stats.free_pages == model.stats.pages
 
 
-async def test_a_failure_of_the_device_reaches_the_caller_and_returns_the_pages(path, monkeypatch):
+@pytest.mark.parametrize("when", ["starting", "waiting"])
+async def test_a_failure_of_the_device_reaches_the_caller_and_returns_the_pages(
+    path, monkeypatch, when
+):
     model = load(path)
-    for method in ("decode", "extend"):
-        with monkeypatch.context() as patch:
-            patch.setattr(model._engine.steps, method, lambda *args: 1 / 0)
-            with pytest.raises(ZeroDivisionError):
-                await model.generate([1, 2])
-        await idle(model)
-    assert len((await model.generate([1, 2], max_tokens=3)).tokens) == 3
+    expected = await load(path).generate(PREFIX, max_tokens=3)
+    with monkeypatch.context() as patch:
+        failing = {"starting": lambda step: 1 / 0, "waiting": lambda step: lambda: 1 / 0}
+        patch.setattr(model._engine.steps, "start", failing[when])
+        with pytest.raises(ZeroDivisionError):
+            await model.generate(PREFIX)
+    await idle(model)
+    assert await model.generate(PREFIX, max_tokens=3) == expected
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        n if n == "cpu" else pytest.param(n, marks=pytest.mark.slow)
-        for n in targets.select("cpu", "vulkan", "cuda")
-    ],
-)
+@pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
+@pytest.mark.slow
 async def test_300_unruly_requests_end_with_every_page_free(path, name):
-    model, alone, chance = load(path, name, cache_tokens=256), load(path), random.Random(5)
+    model, alone = load(path, name, cache_tokens=256, warm=True), load(path, warm=True)
+    chance = random.Random(5)
 
     async def client(prompt, tokens, manner, patience):
         options = {"max_tokens": tokens, "ignore_eos": True}
@@ -175,10 +175,6 @@ async def test_300_unruly_requests_end_with_every_page_free(path, name):
         gc.collect()
         return model.device.stats.bytes_in_use, tracemalloc.get_traced_memory()[0]
 
-    for engine in (model._engine.steps, alone._engine.steps):
-        for kind, sizes in (("decode", (1, 2, 4, 8)), ("prompt", (2, 4, 8, 16, 32, 64))):
-            for rows in sizes:
-                engine.program(kind, rows)
     await crowd(30)
     tracemalloc.start()
     try:

@@ -77,7 +77,7 @@ def test_a_decode_step_is_one_submit_of_a_few_launches(gpu, files, name, context
     model.generate_sync([2], max_tokens=20, ignore_eos=True)
     after = gpu.stats
     assert after.submits - before.submits == 20
-    assert after.launches - before.launches == 20 * (2 * per_layer + 3)
+    assert after.launches - before.launches == 20 * (2 * per_layer + 4)
     assert after.compilations == before.compilations
 
 

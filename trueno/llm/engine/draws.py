@@ -7,8 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidValueError
-from trueno.graph.ops.sampling import DRAWN, EDIT, NOT_FINITE, NOTHING_ALLOWED, SETTINGS
+from trueno.core.numbers import ceil_div
+from trueno.graph.builder import ComputeGraph
+from trueno.graph.handle import NodeId
+from trueno.graph.ops.sampling import (
+    DRAWN,
+    EDIT,
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    SETTINGS,
+    Sample,
+    words_in,
+)
 from trueno.llm.engine.requests import Pick, Run
+from trueno.llm.engine.sampling import most_edits
 from trueno.llm.engine.scheduler import Step
 
 _PROBLEMS = {
@@ -18,7 +30,18 @@ _PROBLEMS = {
 _IDLE = bytes(SETTINGS.itemsize)
 
 
-def sampling_feeds(step: Step, width: int) -> dict[str, NDArray[np.int32]]:
+def add_draws(g: ComputeGraph, logits: NodeId, tokens: NodeId, context: int) -> None:
+    """Give a graph the inputs and outputs that the rest of this module is about."""
+    rows, columns = logits.shape
+    settings = g.input("settings", (rows, words_in(SETTINGS)), "i32")
+    edits = g.input("edits", (rows * most_edits(columns, context), words_in(EDIT)), "i32")
+    masks = g.input("masks", (rows, ceil_div(columns, 32)), "i32")
+    results = Sample()(logits, settings, edits, masks, tokens)
+    for name, result in zip(("picks", "ranked", "logprobs"), results, strict=True):
+        g.output(name, result)
+
+
+def sampling_feeds(step: Step, width: int, vocab_size: int) -> dict[str, NDArray[np.int32]]:
     """`edits` and `masks` hold only the rows that are used, and are left out if there are none."""
     settings: list[bytes] = []
     edits: list[bytes] = []
@@ -32,7 +55,7 @@ def sampling_feeds(step: Step, width: int) -> dict[str, NDArray[np.int32]]:
         mask = -1
         if request.mask is not None:
             mask = len(masks)
-            masks.append(request.mask)
+            masks.append(request.mask[: ceil_div(vocab_size, 32)])
         to_row = run.row - run.position
         for position in range(run.end - run.picks, run.end):
             uncounted = range(len(request.tokens) + to_row, position + 1 + to_row)
@@ -51,7 +74,7 @@ def sampling_feeds(step: Step, width: int) -> dict[str, NDArray[np.int32]]:
 
 
 def _words(rows: list[bytes], row: np.dtype[Any]) -> NDArray[np.int32]:
-    return np.frombuffer(bytearray().join(rows), np.int32).reshape(-1, row.itemsize // 4)
+    return np.frombuffer(bytearray().join(rows), np.int32).reshape(-1, words_in(row))
 
 
 def wanted_outputs(step: Step) -> list[str]:

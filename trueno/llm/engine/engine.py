@@ -63,7 +63,7 @@ class Engine:
         drafts = [_draft(ask) for ask in asks]
         for draft in drafts:
             try:
-                if draft.capacity >= self.steps.context:
+                if draft.capacity >= self.steps.room.context:
                     raise OutOfRangeError("the sequence has outgrown the draft model")
                 self.submit(draft, lambda event: None)
             except TruenoError:  # Guesses are optional.
@@ -83,7 +83,7 @@ class Engine:
             self.steps.close()
 
     def _check(self, request: Request) -> None:
-        vocab_size, draft = self.steps.vocab_size, request.guesser
+        vocab_size, draft = self.steps.network.vocab_size, request.guesser
         biased = max(request.sampler.sampling.logit_bias, default=0) if request.sampler else 0
         if biased >= vocab_size:
             raise OutOfRangeError(f"logit_bias has id {biased}, but ids end at {vocab_size - 1}")
@@ -93,8 +93,8 @@ class Engine:
             (draft is self, "is the model itself"),
             (draft._closed, "is closed"),
             (draft.device is not self.device, "is on another device; load both with one device="),
-            (draft.steps.vocab_size > vocab_size, f"has more than the model's {vocab_size} tokens"),
-            (draft._scheduler.bounds.is_recurrent, "has recurrent layers, which cannot go back"),
+            (draft.steps.network.vocab_size > vocab_size, f"has over {vocab_size} tokens"),
+            (draft.steps.room.is_recurrent, "has recurrent layers, which cannot go back"),
         ):
             if is_unfit:
                 raise InvalidValueError(f"speculate: the draft {problem}")

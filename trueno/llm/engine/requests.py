@@ -29,7 +29,7 @@ class Reader(Protocol):
         """Whether `mask` is to be asked."""
 
     def mask(self) -> NDArray[np.uint32] | None:
-        """A bit for each token of the vocabulary, set if it may come next."""
+        """A bit for each token of the vocabulary, set if it may come next. More may follow."""
 
     def push(self, pick: Pick, is_last: bool) -> Any:
         """The event for the caller. A `finish_reason` other than None ends the request."""

@@ -1,16 +1,26 @@
 """How much a loaded model keeps for its sequences, and how large its steps may be."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.cache import PAGE_TOKENS
+from trueno.graph.ops.sampling import EDIT, TILE, words_in
 from trueno.llm.engine.pages import pages_for
+from trueno.llm.engine.sampling import most_edits
+from trueno.llm.engine.scheduler import Bounds, bucket
+from trueno.llm.models.network import Network
 from trueno.llm.models.state import Kv, LayerState, Recurrent
+from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
+from trueno.runtime.kv_cache import KvCache
 
 MOST_ROWS = 512
 DEFAULT_SEQUENCES = 64
 _FEWEST_PICKS = 64
-_MOST_HEADS_PER_KV = 8
+#: Enough for an estimate of attention's work: few models have more.
+_HEADS_PER_KV = 8
 #: The part of a GPU's memory, after the weights, that sequences get. Others use the card too.
 _SHARE = 1 / 4
 #: What they get where the size of that memory is unknown, and where it is the host's.
@@ -68,6 +78,59 @@ def state_bytes(
 ) -> int:
     """The least that `load` needs for its sequences. It takes more if the device has it."""
     return Room(states, kv_dtype, context, max_sequences or 1, cache_tokens or context).nbytes
+
+
+def bounds_for(network: Network, device: Device, sequences: int | None, queue: int) -> Bounds:
+    """Steps as large as the device's buffers allow. Call it once the weights are there."""
+    binding = executor_of(device).limits.binding_bytes
+
+    def rows_of(words: int) -> int:
+        return min(bucket(max(binding // (4 * words), 1) + 1) // 2, MOST_ROWS)
+
+    rows = rows_of(network.widest)
+    logit_rows = min(rows, rows_of(round_up(network.vocab_size, TILE)))
+    edits = most_edits(network.vocab_size, network.context) * words_in(EDIT)
+    most = min(logit_rows, rows_of(edits))
+    if recurrent := _recurrent_sizes(network.states):
+        affordable = _spare_bytes(device) // 2 // sum(recurrent)
+        sequences = sequences or min(max(affordable, 1), DEFAULT_SEQUENCES)
+        sequences = min(sequences, max(binding // max(recurrent), 1))
+    sequences = min(sequences or DEFAULT_SEQUENCES, most)
+    picks = min(max(bucket(sequences), _FEWEST_PICKS), most)
+    cheap = _CHEAP_SOFTWARE_ROWS if device.info.is_software else _CHEAP_ROWS
+    return Bounds(sequences, queue, rows, logit_rows, picks, cheap, bool(recurrent))
+
+
+def largest_room(device: Device, least: Room) -> Room:
+    """As many tokens as the device can spare, from one context up to one for each sequence."""
+    one = pages_for(least.context) * PAGE_TOKENS
+    caches = (kv for kv in least.states if isinstance(kv, Kv))
+    limits = [KvCache.most_tokens(device, kv.head_dim, least.kv_dtype) for kv in caches]
+    choices = range(one, max(min([least.sequences * one, *limits]), one) + 1, PAGE_TOKENS)
+    spare = _spare_bytes(device)
+    fitting = bisect_right(choices, spare, key=lambda tokens: replace(least, tokens=tokens).nbytes)
+    return replace(least, tokens=choices[max(fitting - 1, 0)])
+
+
+def submits_for(rows: int, network: Network, products_per_submit: int) -> int:
+    """Into how many submits to cut a step, so that none trips a watchdog at the longest context."""
+    attention = sum(
+        min(kv.window or network.context, network.context) * kv.kv_heads * kv.head_dim
+        for kv in network.states
+        if isinstance(kv, Kv)
+    )
+    products = network.products + 2 * _HEADS_PER_KV * attention
+    return ceil_div(rows * products, products_per_submit)
+
+
+def _spare_bytes(device: Device) -> int:
+    if device.info.is_software:
+        return _SOFTWARE_BYTES
+    executor = executor_of(device)
+    free = executor.worker.call(executor.driver.free_bytes)
+    if free is None and executor.limits.device_bytes is not None:
+        free = executor.limits.device_bytes - device.stats.bytes_in_use
+    return _UNKNOWN_BYTES if free is None else int(free * _SHARE)
 
 
 def _recurrent_sizes(states: Sequence[LayerState]) -> list[int]:

@@ -1,167 +1,152 @@
-"""A model's weights and KV pool on a device, and a program for each bucket of token counts."""
+"""A model on a device: a plan for each shape of step, and the inputs that make it that step."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trueno.core.progress import progress
 from trueno.graph.builder import ComputeGraph
-from trueno.graph.cache import PADDING, PAGE_TOKENS
-from trueno.graph.ops.sampling import Sample
-from trueno.llm.engine.draws import Draws, sampling_feeds
-from trueno.llm.engine.scheduler import Step, bucket
+from trueno.graph.cache import PADDING
+from trueno.graph.methods.base import graph_of
+from trueno.llm.engine.draws import Draws, add_draws, sampling_feeds, wanted_outputs
+from trueno.llm.engine.scheduler import Bounds, Step, bucket
+from trueno.llm.engine.sizes import submits_for
+from trueno.llm.engine.states import States
 from trueno.llm.models.network import Network
-from trueno.llm.models.state import Kv
-from trueno.runtime.device import Device
+from trueno.runtime.buffer import Buffer, memory_of
+from trueno.runtime.driver import Copy
 from trueno.runtime.executor import executor_of
-from trueno.runtime.kv_cache import KvCache
-from trueno.runtime.memory import ceil_div
-from trueno.runtime.program import Program, plan_of
+from trueno.runtime.memory import ScratchPool
+from trueno.runtime.plan import Plan
 
-#: "decode" has a row for each of several sequences. The others have a run of one sequence, and
-#: give logits for its last token ("prompt") or for all ("score").
-Kind = Literal["decode", "prompt", "score"]
-#: "next" is each row's likeliest token.
-Output = Literal["next", "logits"]
-#: Waits for a step, and returns its outputs. Call it once.
-Pending = Callable[[], dict[str, NDArray[Any]]]
+#: Draws cost a pass of the output matrix each, so few are not padded to many.
+_WIDTHS = (1, 8, 64)
+_TOKEN_BYTES = 4
 
-_FEWEST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 8, 512
+
+class Shape(NamedTuple):
+    """All that a plan fixes. The counts are powers of two."""
+
+    rows: int
+    #: Of a ragged step: the most runs, and rows that end in a draw. None if every run is one row.
+    width: int | None = None
+    keeps_logits: bool = False
 
 
 class Steps:
     def __init__(
-        self,
-        device: Device,
-        model: Network,
-        *,
-        context: int,
-        pool_pages: int,
-        kv_dtype: str,
+        self, network: Network, weights: dict[str, Buffer], states: States, bounds: Bounds
     ) -> None:
-        self.device, self.model = device, model
-        self.context, self.vocab_size = context, model.vocab_size
-        self.table_pages = ceil_div(context, PAGE_TOKENS)
-        self._caches = [
-            KvCache(
-                device,
-                pool_pages * PAGE_TOKENS,
-                kv_heads=kv.kv_heads,
-                head_dim=kv.head_dim,
-                dtype=kv_dtype,
-                style=kv.rotary.style,
-                frequencies=kv.rotary.frequencies,
-                magnitude=kv.rotary.magnitude,
-            )
-            for kv in model.states
-            if isinstance(kv, Kv)
-        ]
-        self.weights = model.upload(device)
-        self._programs: dict[tuple[Kind, int], Program] = {}
-        self._picks = np.zeros((2, 0), np.int32)
-
-    def close(self) -> None:
-        self._caches, self.weights, self._programs = [], {}, {}
+        self.device, self.room, self.network = states.device, states.room, network
+        self.weights, self._states, self._bounds = weights, states, bounds
+        self._executor, self._scratch = executor_of(self.device), ScratchPool()
+        self._plans: dict[Shape, Plan] = {}
+        #: Those of the step that was started last.
+        self._picks: Buffer | None = None
 
     def start(self, step: Step) -> Callable[[], Draws]:
-        runs = step.runs
-        fed = [r.tokens if r.follows is None else [int(self._picks[0, r.follows])] for r in runs]
-        tables = [run.request.tables[0].pages.tolist() for run in runs]
-        tokens = [token for part in fed for token in part]
-        every = np.empty((step.rows, self.vocab_size), np.float32)
-        if step.rows == len(runs):
-            wait = self.decode(tokens, [run.position for run in runs], tables, ["logits"])
-            every[:] = wait()["logits"][: step.rows]
-        for run, part, table in zip(runs, fed, tables, strict=True):
-            if step.rows > len(runs):
-                count = len(part) if run.picks > 1 or not run.request.sampler else 1
-                kind: Kind = "score" if count > 1 else "prompt"
-                logits = self.extend(kind, part, run.position, table, ["logits"])()["logits"]
-                every[run.row + len(part) - count : run.row + len(part)] = logits[:count]
-        last = [r.row + len(r.tokens) + i for r in runs for i in range(-max(r.picks, 1), 0)]
-        feeds = {"edits": np.zeros((1, 3), np.int32), "masks": np.zeros((1, 1), np.int32)}
-        feeds |= sampling_feeds(step, len(last))
-        self._picks, ranked, logprobs = Sample().numpy(
-            every[last], fed=np.array(tokens, np.int32), **feeds
-        )
-        outputs = {"picks": self._picks, "ranked": ranked, "logprobs": logprobs, "logits": every}
-        return lambda: Draws(outputs)
+        """Queue a step. The result waits for it; call that once."""
+        return self._start(self.shape_of(step), step)
 
-    def most_tokens(self, kind: Kind) -> int:
-        """The largest chunk of one sequence that is a short enough submit, and fits a buffer."""
-        limits, model = executor_of(self.device).limits, self.model
-        by_work = limits.products_per_submit // model.products
-        widest = max(model.widest, model.vocab_size if kind == "score" else 1)
-        most = min(max(by_work, _FEWEST_CHUNK_TOKENS), limits.binding_bytes // (4 * widest))
-        return min(bucket(max(most, 1) + 1) // 2, _MOST_CHUNK_TOKENS)
+    def shape_of(self, step: Step) -> Shape:
+        rows = bucket(step.rows)
+        width = None if step.rows == len(step.runs) else self._width(rows, step.pick_rows)
+        return Shape(rows, width, any(run.request.sampler is None for run in step.runs))
 
-    def program(self, kind: Kind, rows: int) -> Program:
-        if (kind, rows) not in self._programs:
-            g = ComputeGraph()
-            tokens, positions = g.input("tokens", rows, "i32"), g.input("positions", rows, "i32")
-            tables = (rows, self.table_pages) if kind == "decode" else (self.table_pages,)
-            pages = g.input("pages", tables, "i32")
-            caches = [cache.at(positions, pages) for cache in self._caches]
-            last = g.input("last", 1, "i32") if kind == "prompt" else None
-            logits = self.model.forward(g, self.weights, tokens, positions, caches, last)
+    def warm(self, shown: bool) -> None:
+        """Build every plan that generating can need, and have each kernel run once."""
+        shapes, seen = sorted(self._shapes(), key=lambda shape: shape.rows), set[object]()
+        with progress("Compiling", 2 * len(shapes), "steps", shown) as advance:
+            # The others then fit in the temporaries of the largest.
+            for shape in reversed(shapes):
+                self.plan(shape)
+                advance(1)
+            # Some drivers compile a kernel when it first runs. A step of padding changes nothing.
+            for shape in shapes:
+                kernels = {launch.kernel for launch in self.plan(shape).launches}
+                if kernels - seen:
+                    self._start(shape, Step())()
+                seen |= kernels
+                advance(1)
+
+    def close(self) -> None:
+        self._states.close()
+        self.weights, self._plans, self._picks = {}, {}, None
+
+    def plan(self, shape: Shape) -> Plan:
+        if shape not in self._plans:
+            g, limit = self._graph(shape), self._executor.limits.products_per_submit
+            built, submits = graph_of(g), submits_for(shape.rows, self.network, limit)
+            parts = self.device.dispatcher_type(self.device), g.nodes, built.inputs, built.outputs
+            make = partial(Plan, *parts, submits=submits, pool=self._scratch)
+            self._plans[shape] = self._executor.worker.call(make)
+        return self._plans[shape]
+
+    def _width(self, rows: int, pick_rows: int) -> int:
+        widths = (width for width in _WIDTHS if width >= pick_rows)
+        return min(next(widths, rows), rows, self._bounds.picks)
+
+    def _shapes(self) -> Iterator[Shape]:
+        for rows in (1 << power for power in range(self._bounds.rows.bit_length())):
+            if rows <= bucket(self._bounds.sequences):
+                yield Shape(rows)
+            if rows > 1:
+                counts = (*_WIDTHS, self._bounds.picks)
+                yield from {Shape(rows, self._width(rows, count)) for count in counts}
+
+    def _graph(self, shape: Shape) -> ComputeGraph:
+        g, width = ComputeGraph(), shape.width or shape.rows
+        tokens, positions = (g.input(name, shape.rows, "i32") for name in ("tokens", "positions"))
+        starts = last = None
+        if shape.width:
+            starts, last = g.input("starts", width + 1, "i32"), g.input("last", width, "i32")
+        views = self._states.views(g, positions, width, starts)
+        wanted = None if shape.keeps_logits else last
+        logits = self.network.forward(g, self.weights, tokens, positions, views, wanted)
+        if shape.keeps_logits:
             g.output("logits", logits)
-            g.output("next", g.argmax(logits, -1))
-            self._programs[kind, rows] = self.device.compile(g)
-        return self._programs[kind, rows]
+            logits = logits if last is None else g.get_rows(logits, last)
+        add_draws(g, logits, tokens, self.room.context)
+        return g
 
-    def decode(
-        self,
-        tokens: Sequence[int] | None,
-        positions: Sequence[int],
-        tables: Sequence[Sequence[int]],
-        outputs: Sequence[Output],
-    ) -> Pending:
-        """Start one token of several sequences.
-
-        Without `tokens`, it continues the sequences of the step that was started last. That left
-        its "next" and their tables on the device, so it need not have been read yet.
-        """
-        rows = bucket(len(positions))
-        program = self.program("decode", rows)
-        feeds: dict[str, Any] = {"positions": _padded(positions, rows, PADDING)}
-        if tokens is None:
-            feeds["tokens"] = plan_of(program).outputs["next"]
-        else:
-            feeds["tokens"] = _padded(tokens, rows)
-            feeds["pages"] = np.zeros((rows, self.table_pages), np.int32)
-            for row, table in zip(feeds["pages"], tables, strict=False):
-                row[: len(table)] = table
-        return self._start(program, feeds, outputs)
-
-    def extend(
-        self,
-        kind: Kind,
-        tokens: Sequence[int],
-        first: int,
-        table: Sequence[int],
-        outputs: Sequence[Output],
-    ) -> Pending:
-        """Start a run of one sequence, from the position `first`."""
-        if len(tokens) == 1:
-            return self.decode(tokens, [first], [table], outputs)
-        rows = bucket(len(tokens))
-        feeds = {
-            "tokens": _padded(tokens, rows),
-            "positions": _padded(range(first, first + len(tokens)), rows, PADDING),
-            "pages": _padded(table, self.table_pages),
+    def _start(self, shape: Shape, step: Step) -> Callable[[], Draws]:
+        worker, plan, runs = self._executor.worker, self.plan(shape), step.runs
+        positions = [position for run in runs for position in range(run.position, run.end)]
+        feeds: dict[str, Any] = {
+            "tokens": _padded([token for run in runs for token in run.tokens], shape.rows, 0),
+            "positions": _padded(positions, shape.rows, PADDING),
+            **sampling_feeds(step, shape.width or shape.rows, self.network.vocab_size),
+            **self._states.feeds(step),
         }
-        if kind == "prompt":
-            feeds["last"] = _padded([len(tokens) - 1], 1)
-        return self._start(self.program(kind, rows), feeds, outputs)
+        if shape.width:
+            last = [r.row + len(r.tokens) + i for r in runs for i in range(-max(r.picks, 1), 0)]
+            feeds["starts"] = _padded([run.row for run in runs], shape.width + 1, step.rows)
+            feeds["last"] = _padded(last, shape.width, 0)
+        copies = self._unread_tokens(step, plan.inputs["tokens"])
+        wait = worker.call(plan.start, feeds, wanted_outputs(step), False, copies)
+        self._picks = plan.outputs["picks"]
+        return lambda: Draws(worker.call(wait).outputs)
 
-    def _start(self, program: Program, feeds: dict[str, Any], outputs: Sequence[Output]) -> Pending:
-        worker = executor_of(self.device).worker
-        wait = worker.call(plan_of(program).start, feeds, outputs)
-        return lambda: worker.call(wait).outputs
+    def _unread_tokens(self, step: Step, tokens: Buffer) -> list[Copy]:
+        """They go from the last step's picks to this step's rows without leaving the device."""
+        copies: list[Copy] = []
+        ends = None
+        for run in step.runs:
+            if run.follows is None or self._picks is None:
+                continue
+            if ends == (run.follows, run.row):
+                copies[-1] = replace(copies[-1], nbytes=copies[-1].nbytes + _TOKEN_BYTES)
+            else:
+                source, target = memory_of(self._picks).handle, memory_of(tokens).handle
+                offsets = run.follows * _TOKEN_BYTES, run.row * _TOKEN_BYTES
+                copies.append(Copy(source, target, _TOKEN_BYTES, *offsets))
+            ends = run.follows + 1, run.row + 1
+        return copies
 
 
-def _padded(values: Sequence[int], length: int, filler: int = 0) -> NDArray[np.int32]:
-    array = np.full(length, filler, np.int32)
-    array[: len(values)] = values
-    return array
+def _padded(values: list[int], length: int, filler: int) -> NDArray[np.int32]:
+    return np.array(values + [filler] * (length - len(values)), np.int32)
