@@ -22,6 +22,7 @@ from trueno.runtime.pipelines import PipelineCache
 from trueno.runtime.plan import GraphExecResult
 from trueno.runtime.program import Program
 from trueno.runtime.recurrent_state import RecurrentState
+from trueno.tracing.jit import jit
 
 __all__ = [
     "Buffer",
@@ -47,6 +48,7 @@ __all__ = [
     "__version__",
     "adopt_device",
     "execute_graph",
+    "jit",
     "list_devices",
     "llm",
     "open_device",

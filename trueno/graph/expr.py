@@ -145,7 +145,7 @@ def is_finite(x: Expr) -> Expr:
     return (bits(x) & 0x7FFFFFFF) < 0x7F800000 if x.dtype == "f32" else literal(True, "bool")
 
 
-def checked(x: Expr, valid: Expr, what: str, limit: int) -> Expr:
+def checked(x: Expr, valid: Expr, what: str, limit: int | None) -> Expr:
     """`x` where `valid`. Otherwise 0, and the run raises an error that gives `x` and `limit`."""
     return where(Expr("check", "bool", (valid, x), (what, limit)), x, 0)
 

@@ -51,7 +51,7 @@ class NodeId(Value, ArrayMethods):
     __hash__ = Value.__hash__
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise InvalidTypeError(f"{self!r} never changes; np.where makes a new tensor from it")
+        raise InvalidTypeError(f"{self!r} never changes; x.scatter(key, value) makes a new one")
 
     def _refuse(self, *args: object, **options: object) -> NoReturn:
         raise InvalidTypeError(

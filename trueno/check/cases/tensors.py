@@ -75,6 +75,11 @@ def _other_ops() -> Iterator[Case]:
         "other ops": {
             "where": lambda b: np.where(b.normal(3, 257) > 0, b.normal(257), b.normal(3, 1)),
             "gather": lambda b: b.normal(5, 7, 9)[b.integers([4, -1]), b.integers([0, 6])],
+            "top_k": lambda b: list(b.topk(b.normal(3, 4099), 70)),
+            "searchsorted": lambda b: np.searchsorted(np.arange(-9, 9) / 4, b.normal(257)),
+            "set_slice": lambda b: b.normal(5, 65).scatter(np.s_[1:4, ::3], b.normal(22)),
+            "convolve": lambda b: np.convolve(b.positive(257), b.positive(5)),
+            "bincount": lambda b: np.bincount(b.integers(b.rng.integers(9, size=99)), minlength=9),
             "pad": lambda b: np.pad(b.normal(3, 65), 2, "reflect"),
             "triangle": lambda b: np.tril(np.broadcast_to(b.normal(65), (3, 65))),
             "cumsum": lambda b: ChunkScan(Cumsum(1))(b.positive(3, 40), b.positive(3, 2)),

@@ -9,6 +9,8 @@ from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.core.numbers import real_number, whole_number
 from trueno.graph.custom import CustomOp
 from trueno.graph.methods.base import Builder, Id, graph_of, queue
+from trueno.graph.numpy.indexing import updated
+from trueno.graph.numpy.ordering import top_k
 from trueno.graph.numpy.reductions import Axes, reduce
 from trueno.graph.ops import activations, elementwise, functions, layout, reductions, rows
 from trueno.graph.ops.custom import Custom
@@ -113,6 +115,17 @@ class TensorMethods(Builder[Id]):
     def argmax(self, x: Id, axis: int | None = None, keepdims: bool = False) -> Id:
         """The index of the first largest value, as i32."""
         return _reduced(self, reductions.Argmax, x, axis, keepdims)
+
+    def topk(self, x: Id, k: int, axis: int = -1, largest: bool = True) -> tuple[Id, Id]:
+        """The `k` largest or smallest values in order, and their indices. Ties go to the first."""
+        graph_of(self).node(x)
+        return top_k(x, whole_number("k", k), whole_number("axis", axis), largest)
+
+    def scatter(self, x: Id, key: object, value: object, combine: str = "set") -> Id:
+        """What `x[key] = value` would leave in `x`. With `combine`, one of "add", "multiply",
+        "maximum" and "minimum", what `np.add.at(x, key, value)` and its like would."""
+        graph_of(self).node(x)
+        return cast(Id, updated(x, key, value, combine))
 
     def softmax(self, x: Id) -> Id:
         """exp(x) over its sum along the last axis."""

@@ -65,7 +65,8 @@ class ArrayMethods:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self: Any, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 and axes[0] != 0 else axes or None)
+        is_one_list = len(axes) == 1 and not isinstance(axes[0], int)
+        return np.transpose(self, axes[0] if is_one_list else axes or None)
 
     @property
     def T(self) -> Any:

@@ -14,7 +14,7 @@ from trueno.graph.op import Tensor
 from trueno.graph.ops.layout import Transpose
 from trueno.graph.ops.reductions import AlongAxis, Argmax, Argmin, Max, Mean, Min, Prod, Sum
 from trueno.graph.ops.scans import Cummax, Cummin, Cumprod, Cumsum
-from trueno.graph.rules import axis_index
+from trueno.graph.rules import axis_index, common_dtype
 from trueno.quant.host import Shape
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -188,6 +188,14 @@ def _logsumexp(x: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
     return total + reshaped(peak, total.shape)
 
 
+def _of_booleans(reduction: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def checked(x: Tensor, *args: Any, **options: Any) -> Tensor:
+        common_dtype([x], ["bool"])
+        return reduction(x, *args, **options)
+
+    return checked
+
+
 _BY_UFUNC: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
     (np.add, "reduce"): np.sum,
     (np.multiply, "reduce"): np.prod,
@@ -195,6 +203,8 @@ _BY_UFUNC: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
     (np.minimum, "reduce"): np.min,
     (np.logical_or, "reduce"): np.any,
     (np.logical_and, "reduce"): np.all,
+    (np.bitwise_or, "reduce"): _of_booleans(np.any),
+    (np.bitwise_and, "reduce"): _of_booleans(np.all),
     (np.logaddexp, "reduce"): _logsumexp,
     (np.add, "accumulate"): np.cumsum,
     (np.multiply, "accumulate"): np.cumprod,

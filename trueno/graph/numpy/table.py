@@ -43,6 +43,13 @@ def call(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     return implementation(*args, **options)
 
 
+def argument(function: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """What a call gives for one parameter, or None."""
+    return options.get(
+        name, dict(zip(FUNCTIONS[function][1].parameters, args, strict=False)).get(name)
+    )
+
+
 def _plain(signature: inspect.Signature) -> str:
     return f"({', '.join(signature.parameters)})"
 

@@ -18,7 +18,15 @@ from trueno.graph.expr import (
 )
 from trueno.graph.op import Array, Indexed, Operand
 from trueno.graph.ops.layout import View, replaced
-from trueno.graph.rules import axis_index, broadcast, check_range, common_dtype, integers, require
+from trueno.graph.rules import (
+    axis_index,
+    broadcast,
+    check_range,
+    common_dtype,
+    integers,
+    out_of_range,
+    require,
+)
 from trueno.graph.value import Result, Spec
 from trueno.quant.host import Shape
 
@@ -135,3 +143,44 @@ class Pad(Indexed):
                 own = position(where(ahead, phase.value, mirror - phase.value), size)
             place.append(own)
         return where(inside, x[tuple(place)], filling[()])
+
+
+class Windows(View):
+    """Every run of `size` values along an axis, as a new last axis."""
+
+    size: int = 1
+    axis: int = 0
+    method = "op"
+
+    def rule(self, x: Spec) -> Result:
+        axis = axis_index(self.axis, x.shape)
+        require(0 < self.size <= x.shape[axis], f"a window of {self.size} does not fit {x.shape}")
+        shape = replaced(x.shape, axis, x.shape[axis] - self.size + 1)
+        return Result((*shape, self.size), common_dtype([x]))
+
+    def numpy(self, x: Array) -> Any:
+        return np.lib.stride_tricks.sliding_window_view(x, self.size, self.axis)
+
+    def element(self, at: Place, x: Operand) -> Expr:
+        axis = axis_index(self.axis, x.shape)
+        return x[replaced(at[:-1], axis, at[axis] + at[-1])]
+
+
+class Require(Indexed):
+    """The first input, an i32. Where the second is false, the run fails with `problem`."""
+
+    problem: str = "out of range:"
+    arity, keeps_places, checks = (2, 2), True, True
+
+    def rule(self, x: Spec, holds: Spec) -> Result:
+        integers("x", x)
+        require((holds.shape, holds.dtype) == (x.shape, "bool"), "needs a bool for each value")
+        return Result(x.shape, "i32")
+
+    def numpy(self, x: Array, holds: Array) -> Array:
+        if not holds.all():
+            raise out_of_range(self.problem, int(x[~holds][0]), None)
+        return x
+
+    def element(self, at: Place, x: Operand, holds: Operand) -> Expr:
+        return checked(x[at], holds[at], self.problem, None)

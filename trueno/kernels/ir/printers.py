@@ -57,7 +57,7 @@ class Printer(ABC):
     barrier: ClassVar[str]
     builtins: ClassVar[Mapping[str, str]]
 
-    def __init__(self, check: Callable[[str, int], int] | None = None) -> None:
+    def __init__(self, check: Callable[[str, int | None], int] | None = None) -> None:
         """`check` numbers a kind of fault. Without it there is no launch, and so no parameters."""
         self._check = check
         self._names: ChainMap[object, str] = ChainMap()

@@ -3,7 +3,16 @@ import numpy as np
 import trueno
 from tests.graph.ops.samples import sample
 from trueno.graph.op import Map
-from trueno.graph.ops import activations, indexing, layout, reductions, rows, scans
+from trueno.graph.ops import (
+    activations,
+    indexing,
+    layout,
+    reductions,
+    rows,
+    scans,
+    scatter,
+    sorting,
+)
 from trueno.graph.ops.custom import Custom
 from trueno.graph.ops.elementwise import Cast, Where
 
@@ -120,6 +129,50 @@ def pad(draw):
     widths = tuple((draw.of(0, 1, 9), draw.of(0, 2)) for _ in x.shape)
     mode = ("constant", "edge", "reflect", "symmetric", "wrap")[draw.seed % 5]
     return indexing.Pad(widths, mode), [x, draw.array((), dtype)]
+
+
+@sample(indexing.Windows)
+def windows(draw):
+    x = draw.array(draw.shape(1, 2), draw.dtype())
+    axis = draw.axis(x.shape)
+    return indexing.Windows(min(draw.of(1, 3, 4), x.shape[axis]), axis), [x]
+
+
+@sample(indexing.Require)
+def require(draw):
+    return indexing.Require(), [x := draw.array(draw.shape(), "i32"), np.ones(x.shape, bool)]
+
+
+@sample(sorting.TopK)
+def top_k(draw):
+    x = draw.array((*draw.shape(0, 1), draw.of(1, 3, 33, 257, 700)), draw.dtype())
+    k = min(draw.of(1, 5, 40, x.shape[-1]), x.shape[-1])
+    return sorting.TopK(k, draw.of(True, False)), [x]
+
+
+@sample(sorting.Searchsorted)
+def searchsorted(draw):
+    a, values = (draw.array(shape, draw.dtype()) for shape in (draw.shape(1, 1), draw.shape()))
+    return sorting.Searchsorted(draw.of("left", "right")), [np.sort(a), values]
+
+
+@sample(scatter.SetSlice)
+def set_slice(draw):
+    x = draw.array(draw.shape(1), draw.dtype())
+    ranges = tuple(range(n)[draw.of(0, 1) : draw.of(None, -1) : draw.of(1, 1, 3)] for n in x.shape)
+    return scatter.SetSlice(ranges), [x, draw.array(list(map(len, ranges)), draw.dtype())]
+
+
+@sample(scatter.Scatter)
+def scatter_rows(draw):
+    combine = ("add", "set", "maximum", "minimum", "multiply")[draw.seed % 5]
+    x = draw.array(draw.shape(1, 2), draw.dtype(("f32", "i32")))
+    indices = draw.indices(draw.of(1, 3, 17), len(x))
+    return scatter.Scatter(combine), [
+        x,
+        indices,
+        draw.array((len(indices), *x.shape[1:]), draw.dtype(("f32", "i32"))),
+    ]
 
 
 DOUBLE = trueno.CustomOp(

@@ -1,0 +1,223 @@
+import asyncio
+import math
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from numpy import zeros
+
+import trueno
+from tests.support import targets
+from tests.tracing.support import assert_as_numpy
+from trueno.tracing.jit import KEPT_TRACES
+
+TABLE = np.linspace(0, 1, 11) ** 2
+Pair = namedtuple("Pair", "low high")
+
+
+@pytest.fixture
+def cpu():
+    return targets.shared_device("cpu")
+
+
+def heat(u, steps):
+    u = np.array(u, dtype=np.float32)
+    for _ in range(steps):
+        around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+        u[1:-1, 1:-1] += 0.2 * (around - 4 * u[1:-1, 1:-1])
+    return u
+
+
+def k_means_step(points, centres):
+    labels = ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
+    sums = np.zeros(centres.shape)
+    np.add.at(sums, labels, points)
+    by_counts = sums / np.bincount(labels, minlength=len(centres))[:, None]
+    by_masks = np.array([points[labels == k].mean(axis=0) for k in range(len(centres))])
+    return labels, by_counts, by_masks
+
+
+def nearest(queries, points, k):
+    d = (queries**2).sum(1)[:, None] - 2 * queries @ points.T + (points**2).sum(1)
+    return np.argsort(d, axis=1)[:, :k]
+
+
+@pytest.mark.parametrize("name", ["heat", "k_means_step", "nearest"])
+def test_everyday_code_runs_unchanged_and_replays_as_one_submit(device, rng, name):
+    def arguments():
+        points = rng.standard_normal((300, 3))
+        rest = {"heat": [3], "k_means_step": [points[:3].copy()], "nearest": [points[:70] / 2, 5]}
+        return points, *rest[name]
+
+    assert_as_numpy(device, globals()[name], *arguments())
+    function = trueno.jit(globals()[name], device=device)
+    function(*arguments())
+    before, fresh = device.stats, arguments()
+    np.testing.assert_allclose(function(*fresh)[-1], globals()[name](*fresh)[-1], 1e-4, 1e-5)
+    assert device.stats.compilations == before.compilations
+    assert device.stats.submits - before.submits == 1
+
+
+def test_a_step_of_a_stencil_is_one_launch(gpu, normal):
+    function, before = trueno.jit(heat, device=gpu), gpu.stats.launches
+    function(normal(40, 40), 5)
+    assert gpu.stats.launches - before <= 5
+
+
+def assigns_through_views(x, i):
+    row, turned, flat = x[1], x.T, x.reshape(-1)
+    row += 1
+    turned[::-2, 0] = row[:3]
+    flat[-1] = x.sum()
+    x.T.reshape(-1)[0] = 99  # That reshape copies.
+    np.split(x, 2, axis=1)[1][2] *= 2
+    return row, flat
+
+
+def assigns_by_indices_and_masks(x, i):
+    y = x.copy()
+    y[i] = np.arange(6)
+    y[i[:2], [0, 5]] += 10
+    y[:, i[1]] = -1
+    y[y < 0] = -y[y < 0] * 2
+    x[x[:, 0] > 0] = 0
+    x[x > 1] /= 4
+    np.maximum.at(y, (i, i), 7.5)
+    return y, x[x < 0].sum(), x[x[:, 1] < 9].max(axis=0), x[x < 0].std()
+
+
+def fills_arrays_of_its_own(x, i):
+    out, counts = zeros((2, 6)), np.zeros(6, np.uint8)
+    first = out[0]
+    out[1] = 5
+    first[:] = x[0]
+    out += x[:2]
+    counts[i] += 200
+    counts += 100
+    total = 0
+    for row in x:
+        total += row.sum()
+    np.multiply(out, 2, out=out, where=out > 0)
+    return {"first": first, "rest": [counts, Pair(total, np.ones(2))], "text": "kept"}
+
+
+def lookup(i):
+    return TABLE[i]
+
+
+def reads_constants(x, i, offsets=TABLE[:6]):
+    assert isinstance(x, np.ndarray) and x.dtype == np.float64 and int(np.arange(4).sum()) == 6
+    scalar = alias = x.sum()
+    scalar += 1
+    return lookup(i), np.eye(6)[i] + offsets, np.asarray(x, np.float32), alias, scalar
+
+
+@pytest.mark.parametrize(
+    "function",
+    [assigns_through_views, assigns_by_indices_and_masks, fills_arrays_of_its_own, reads_constants],
+)
+@pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
+def test_assignments_and_constants_act_as_in_numpy(name, rng, function):
+    x, i = rng.standard_normal((5, 6)), np.array([3, -1, 0, 3])
+    assert_as_numpy(targets.shared_device(name), function, x, i)
+
+
+async def test_a_buffer_is_not_uploaded_again(device, normal):
+    queries, points = normal(4, 8), normal(500, 8)
+    function, kept = trueno.jit(nearest), device.upload(points)
+    await function.run(queries, kept, 5)
+    before = device.stats.bytes_uploaded
+    results = await asyncio.gather(*(function.run(q, kept, k=5) for q in (queries, -queries)))
+    assert device.stats.bytes_uploaded - before < points.nbytes / 10
+    assert np.array_equal(results, [nearest(q, points, 5) for q in (queries, -queries)])
+
+
+def test_it_traces_once_for_each_signature_and_keeps_a_bounded_number(cpu):
+    traces = 0
+
+    @trueno.jit(device=cpu)
+    def times(x, factor):
+        nonlocal traces
+        traces += 1
+        return x * factor
+
+    x = np.arange(3)
+    dtypes = [times(x, factor).dtype for factor in (1, 1.0, 1, 1.0)]
+    assert (dtypes, traces) == ([np.int64, np.float64] * 2, 2)
+    in_use = []
+    for factor in range(2, 3 * KEPT_TRACES):
+        times(x, factor)
+        in_use.append(cpu.stats.bytes_in_use)
+    assert in_use[-1] <= in_use[KEPT_TRACES]
+    assert traces == 3 * KEPT_TRACES
+
+
+def test_a_constant_that_has_changed_is_traced_again(cpu):
+    offset, table = 1, np.zeros(3)
+    function = trueno.jit(lambda i: table[i] + offset, device=cpu)
+    assert function(np.array([2])) == 1
+    offset = 5
+    assert function(np.array([2])) == 5
+    table[2] = 10
+    assert function(np.array([2])) == 15
+
+
+def test_methods_and_functions_that_are_jitted_already(cpu):
+    inner = trueno.jit(lambda i: TABLE[i])
+
+    class Model:
+        @trueno.jit(device=cpu)
+        def forward(self, i):
+            return inner(i) + 1
+
+    np.testing.assert_allclose(Model().forward(np.array([5, 10])), [1.25, 2])
+
+
+def writes_a_global(x):
+    TABLE[:3] = x
+
+
+REFUSED = {
+    "branches on a value": lambda x: x if x.sum() > 0 else -x,
+    "np.unique has no op": lambda x: np.unique(x),
+    "np.linalg.inv has no op|np.inv has no op": lambda x: np.linalg.inv(x[None] * x[:, None]),
+    "np.nextafter has no op": lambda x: np.nextafter(x, 1),
+    "math module": lambda x: math.sqrt(x[0]),
+    r"\.item has no op": lambda x: x.max().item(),
+    "a size, a slice": lambda x: x[: x.argmax()],
+    "np.sum on a device takes": lambda x: np.sum(x, where=x > 0),
+    "length that is not known": lambda x: np.sort(x[x > 0]),
+    "every replay the same numbers": lambda x: x + np.random.rand(3),
+    "the global TABLE": writes_a_global,
+    "cannot put float64 into an array of int64": lambda x: np.arange(3).__iadd__(x),
+    "expected real numbers": lambda x: x * 1j,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_run_is_refused_at_the_users_line(cpu, message):
+    code = REFUSED[message].__code__
+    line = code.co_firstlineno + (code.co_name != "<lambda>")
+    with pytest.raises(trueno.TruenoError, match=rf"test_jit.py:{line}, in .*({message})"):
+        trueno.jit(REFUSED[message], device=cpu)(np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "message"),
+    [
+        (lambda n: n, [2**31], "out of range for i32"),
+        (lambda n: n * n // 2, [70_000], "does not fit"),
+        (lambda n: n.sum(), [2**30] * 4, "does not fit"),
+        (lambda n: (n * 1e6).astype(int), [70_000], "does not fit"),
+        (lambda n: n.astype(np.uint32) - 1, [0], "does not fit"),
+        (lambda n: TABLE[n], [11], "index 11 is out of range"),
+        (lambda n: 2**n, [-1], "exponent -1 is out of range"),
+        (lambda n: n[n > 5].max(), [1], "needs a value"),
+    ],
+)
+@pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
+def test_values_that_a_device_would_get_wrong_fail_the_run(name, function, values, message):
+    function = trueno.jit(function, device=targets.shared_device(name))
+    with pytest.raises(trueno.TruenoError, match=message):
+        function(np.array(values))
+    assert np.isfinite(function(np.full(len(values), 9))).all()
