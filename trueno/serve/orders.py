@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trueno.graph.sampling import MOST_LOGPROBS
 from trueno.llm.model import Job, Model, prepare
 from trueno.llm.text.dialects import reads
 from trueno.llm.text.stopping import checked_stops
@@ -45,7 +44,7 @@ def chat_order(model: Model, fields: Fields, defaults: Mapping[str, Any]) -> Ord
     options = {"max_tokens": None, "split_reasoning": True, **defaults, **_shared_options(fields)}
     if (most := fields.take("max_completion_tokens", int)) is not None:
         options["max_tokens"] = most
-    top = fields.count("top_logprobs", 0, MOST_LOGPROBS)
+    top = fields.take("top_logprobs", int)
     if fields.take("logprobs", bool):
         options["logprobs"] = top or 0
     elif top:
@@ -66,7 +65,7 @@ def chat_order(model: Model, fields: Fields, defaults: Mapping[str, Any]) -> Ord
 def text_order(model: Model, fields: Fields, defaults: Mapping[str, Any]) -> Order:
     prompts = fields.prompts("prompt", MAX_CHOICES)
     options = {"max_tokens": 16, **defaults, **_shared_options(fields), "template": None}
-    options["logprobs"] = fields.count("logprobs", 0, MOST_LOGPROBS)
+    options["logprobs"] = fields.take("logprobs", int)
     for prompt in prompts:
         _check_length(model, fields, "prompt", prompt)
     echoes = [""] * len(prompts)
