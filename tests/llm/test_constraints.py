@@ -78,9 +78,20 @@ def test_text_matches_in_any_vocabulary(tmp_path, vocabulary, options):
             assert done.finish_reason == "stop"
 
 
-async def test_a_mask_holds_one_request_and_leaves_its_neighbour_alone(tmp_path, gpu_target):
-    device = targets.shared_device(gpu_target, activations="f32")
-    with trueno.llm.load(small(tmp_path), device, kv_dtype="f32", context=64) as model:
+async def test_a_mask_holds_one_request_and_leaves_its_neighbour_alone(tmp_path):
+    await assert_masks_are_separate(tmp_path, "cpu")
+
+
+@pytest.mark.slow
+async def test_masks_are_separate_on_every_gpu_backend(tmp_path, gpu_target):
+    await assert_masks_are_separate(tmp_path, gpu_target)
+
+
+async def assert_masks_are_separate(tmp_path, target):
+    device = targets.shared_device(target, activations="f32")
+    with trueno.llm.load(
+        small(tmp_path), device, kv_dtype="f32", cache_tokens=256, context=64
+    ) as model:
         free = {"max_tokens": 12, "temperature": 1, "seed": 1, "ignore_eos": True}
         alone, before = await model.generate("a", **free), model.stats.steps
         digits = model.stream("b", regex="[0-9]{12}", temperature=1)

@@ -68,7 +68,7 @@ async def test_a_bad_field_is_a_400_that_names_it(model, changes, cause):
 
 
 async def test_no_value_in_any_field_is_a_500(model):
-    client, values = client_of(model), [0, -1, 1e308, 10**30, True, "", "x", [], [[]], [{}], {}]
+    client, values = client_of(model), [0, -1, 1e308, 10**400, True, "", "x", [], [[]], [{}], {}]
     values += [{"type": []}, {"a": {}}, [{"role": []}], [{"role": "assistant", "tool_calls": [1]}]]
     names = {*trueno.llm.model.Options.__annotations__, "model", "n", "stream", "stream_options"}
     for route, own in ((CHAT, "messages"), ("/v1/completions", "prompt")):

@@ -160,7 +160,7 @@ def test_however_a_reply_is_cut_up_it_is_sorted_alike_and_no_word_is_lost(text, 
         return (
             "".join(p.text for p in parts),
             "".join(p.reasoning for p in parts),
-            parser.call_count,
+            len(parser.calls),
         )
 
     answer, reasoning, count = parsed([text])
@@ -222,6 +222,15 @@ def test_a_strict_tool_may_be_left_uncalled_but_not_called_wrongly(family):
     assert calls(said(family, "So:\n" + call, **options)) == [("weather", ARGUMENTS)]
     with pytest.raises(TruenoError, match="grammar"):
         said(family, call.replace('"days": 2', '"days": "2"'), **options)
+
+
+def test_required_calls_end_where_they_start_to_repeat():
+    call = FAMILIES["qwen3"][2]
+    text = "\n".join([call, call.replace("8001", "8002"), call, call])
+    done = said("qwen3", text, tools=[tool()], tool_choice="required")
+    assert [call.arguments["zip"] for call in done.tool_calls] == ["8001", "8002"]
+    assert (done.text, done.finish_reason) == ("", "tool_calls")
+    assert said("qwen3", call[:-3], tools=[tool()]).text == ""
 
 
 def test_with_a_schema_too_the_reply_is_a_call_or_an_answer():

@@ -63,7 +63,7 @@ class Reader:
         parts = parser.push(spelled, has_stopped or is_last)
         reason: FinishReason | None = "length" if is_last else None
         if has_stopped or parser.is_complete:
-            reason = "tool_calls" if parser.call_count else "stop"
+            reason = "tool_calls" if parser.calls else "stop"
         has_logprob = pick.logprob is not None and not is_end
         return Piece(
             parts.text if self._split else _CODE.sub("", text),

@@ -32,12 +32,9 @@ class ReplyParser:
         self._calling = ""
         self._follows_marker = is_thinking
         self._has_answered = False
-        self.call_count = 0
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether the reply has made the one call that it may make."""
-        return bool(self._tools and not self._tools.parallel and self.call_count)
+        self.calls: list[ToolCall] = []
+        #: Whether the reply has made all the calls that it may.
+        self.is_complete = False
 
     @property
     def all_markers(self) -> list[str]:
@@ -57,7 +54,8 @@ class ReplyParser:
         ):
             pass
         if is_last and not self.is_complete:
-            self._add(parts, self._unread)
+            if not (self._follows_marker and self.calls):  # That is a marker, cut short.
+                self._add(parts, self._unread)
             if not (self._is_thinking or self._follows_marker):
                 parts.text += self._space
         return parts
@@ -66,7 +64,7 @@ class ReplyParser:
         thinking, tools = self._thinking, self._tools
         if thinking and self._is_thinking:
             return [thinking.closer]
-        markers = [*self._openers, *(tools.form.framing if tools and self.call_count else ())]
+        markers = [*self._openers, *(tools.form.framing if tools and self.calls else ())]
         if thinking:
             markers += [*thinking.answers, *([] if self._has_answered else [thinking.opener])]
         return markers
@@ -95,14 +93,25 @@ class ReplyParser:
             found, rest = [], ""
         calls = [call for pair in found if (call := self._call(*pair))]
         if calls and len(calls) == len(found):
-            parts.calls += calls if self._tools.parallel else calls[:1]
-            self.call_count += len(calls)
+            for call in calls:
+                self._accept(parts, call)
             self._unread, self._follows_marker, self._space = rest, True, ""
         else:
             self._add(parts, self._calling)
             self._unread = self._unread.removeprefix(self._calling)
         self._calling = ""
         return True
+
+    def _accept(self, parts: Parts, call: ToolCall) -> None:
+        assert self._tools is not None
+        # A small model that must call something repeats its call for ever.
+        is_repeat = any((c.name, c.arguments) == (call.name, call.arguments) for c in self.calls)
+        if self.is_complete or (is_repeat and self._tools.required):
+            self.is_complete = True
+            return
+        self.calls.append(call)
+        parts.calls.append(call)
+        self.is_complete = not self._tools.parallel
 
     def _call(self, name: object, arguments: object) -> ToolCall | None:
         assert self._tools is not None
