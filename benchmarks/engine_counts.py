@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import trueno
+from trueno.bench.models import SAMPLED
 from trueno.bench.report import Engine, Figure
 from trueno.llm.engine.sizes import bounds_for, submits_for
 from trueno.llm.models.network import Blueprint
@@ -12,7 +13,6 @@ from trueno.llm.synthetic import ModelShape
 from trueno.runtime.executor import executor_of
 
 SHAPE_8B = ModelShape("llama", 32, 4096, 14_336, 32, 8, 128, 128_256, 8192)
-SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "frequency_penalty": 0.1, "seed": 0}
 _TOKENS = 40
 
 

@@ -19,7 +19,7 @@ from trueno.llm.engine.sampling import Sampler, Sampling
 from trueno.llm.engine.scheduler import Step
 from trueno.llm.engine.steps import Shape
 from trueno.llm.loading import load
-from trueno.llm.model import Model, engine_of
+from trueno.llm.model import Model, Options, engine_of
 from trueno.runtime.device import Device
 from trueno.runtime.profile import Profile
 from trueno.runtime.program import Program
@@ -29,6 +29,8 @@ _AS_LOADED = ("decode", "prompt", "sequences", "host")
 _SWITCHES = (("fusion", "fuse", "fusion"), ("replay", "graph_replay", "graph replay"))
 SECTIONS = (*_AS_LOADED, "context", *(section for section, _, _ in _SWITCHES))
 RATE = "tokens/s"
+_GREEDY: Options = {}
+SAMPLED: Options = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "seed": 0}
 
 
 def prompt_name(tokens: int) -> str:
@@ -91,23 +93,27 @@ class _Runner:
 
     def decode_rate(self, sequences: int = 1) -> float:
         async def rate() -> float:
-            streams = (self._arrivals() for _ in range(sequences))
+            streams = (self._arrivals(_GREEDY) for _ in range(sequences))
             return joint_rate(await asyncio.gather(*streams))
 
         return warm_median(lambda: asyncio.run(rate()), self._scale.samples)
 
-    def host_seconds(self) -> float:
+    def host_seconds(self, sequences: int, options: Options) -> float:
+        async def decode() -> None:
+            await asyncio.gather(*(self._arrivals(options) for _ in range(sequences)))
+
         def seconds() -> float:
             with timed_waits(self._model.device) as waits:
-                asyncio.run(self._arrivals())
+                asyncio.run(decode())
             # A software adapter sometimes takes the host's core, which a mean would count.
             return statistics.median(began - ended for (_, ended), (began, _) in pairwise(waits))
 
         return warm_median(seconds, self._scale.samples)
 
-    async def _arrivals(self) -> list[float]:
+    async def _arrivals(self, options: Options) -> list[float]:
         count = self._scale.decode_tokens + 1
-        pieces = self._model.stream(self._new_prompt(1), max_tokens=count, ignore_eos=True)
+        options = {**options, "max_tokens": count, "ignore_eos": True}
+        pieces = self._model.stream(self._new_prompt(1), **options)
         return [time.perf_counter() async for _ in pieces]
 
     def _new_prompt(self, tokens: int) -> list[int]:
@@ -139,7 +145,14 @@ def _as_loaded(device: Device, file: ModelFile, plan: Plan) -> Iterator[Figure]:
             yield found.against(alone.value, "one") if alone else found
             alone = alone or found
         if plan.wants("host"):
-            yield figure("host", "host time per token", runner.host_seconds() * 1e3, "ms")
+            most = max(plan.scale.sequences)
+            for count, unit in ((1, "token"), (most, f"step of {sequences_name(most)}")):
+                greedy, sampled = (
+                    runner.host_seconds(count, way) * 1e3 for way in (_GREEDY, SAMPLED)
+                )
+                yield figure("host", f"host time per {unit}", greedy, "ms")
+                found = figure("host", f"host time per {unit}, sampled", sampled, "ms")
+                yield found.against(greedy, "greedy")
 
 
 def _contexts(device: Device, file: ModelFile, scale: Scale) -> Iterator[Figure]:

@@ -130,6 +130,15 @@ async def test_a_failure_of_the_device_reaches_the_caller_and_returns_the_pages(
     assert await model.generate(PREFIX, max_tokens=3) == expected
 
 
+def test_a_fault_in_the_engine_itself_leaves_nobody_waiting(path, monkeypatch):
+    with load(path) as model:
+        monkeypatch.setattr(model._engine._scheduler, "plan", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.generate_sync([1])
+        with pytest.raises(trueno.TruenoError, match="closed"):
+            model.generate_sync([1])
+
+
 @pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
 @pytest.mark.slow
 async def test_300_unruly_requests_end_with_every_page_free(path, name):

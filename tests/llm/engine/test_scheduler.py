@@ -52,7 +52,7 @@ class World:
 
     def round(self, fails=False):
         for request in self.scheduler.running:
-            if ask := request.ask():
+            if ask := request.ask(7):
                 (request.guesses,) = request.guesser.guess([ask])
         step = self.scheduler.plan()
         last, self.unread = self.unread, None

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 import trueno
-from benchmarks.engine_counts import SAMPLED, SHAPE_8B
+from benchmarks.engine_counts import SHAPE_8B
 from tests.llm.engine.support import device_held, load
 from tests.support import targets
 from tests.support.reference import mean_kl
+from trueno.bench.models import SAMPLED
 from trueno.llm.engine import sizes
 from trueno.llm.engine.states import States
 from trueno.llm.models.network import Blueprint

@@ -48,27 +48,22 @@ class Engine:
     def submit(self, request: Request, deliver: Callable[[Event], object]) -> None:
         """`deliver` gets each event on another thread, and must not block."""
         self._check(request)
-        request.deliver = lambda event: self._mail.append((deliver, event))
         request.name_pages()
         with self._lock:
-            if self._closed:
-                raise StateError("the model is closed")
-            self._scheduler.add(request)
+            self._enqueue(request, deliver)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="trueno-llm", daemon=True)
                 self._thread.start()
 
     def guess(self, asks: Sequence[Ask]) -> list[list[int]]:
         """Be another model's draft. That calls it on their device's worker, between its steps."""
-        drafts = [_draft(ask) for ask in asks]
+        drafts, queued = [_draft(ask) for ask in asks], []
         for draft in drafts:
-            try:
-                if draft.capacity >= self.steps.room.context:
-                    raise OutOfRangeError("the sequence has outgrown the draft model")
-                self.submit(draft, lambda event: None)
-            except TruenoError:  # Guesses are optional.
-                draft.cancelled = True
-        while not all(draft.is_over for draft in drafts):
+            with self._lock, suppress(TruenoError):  # Guesses are optional.
+                if draft.capacity < self.steps.room.context:
+                    self._enqueue(draft, lambda event: None)
+                    queued.append(draft)
+        while not all(draft.is_over for draft in queued):
             self._round()
         return [draft.tokens[draft.prompt_length :] for draft in drafts]
 
@@ -99,14 +94,25 @@ class Engine:
             if is_unfit:
                 raise InvalidValueError(f"speculate: the draft {problem}")
 
+    def _enqueue(self, request: Request, deliver: Callable[[Event], object]) -> None:
+        if self._closed:
+            raise StateError("the model is closed")
+        request.deliver = lambda event: self._mail.append((deliver, event))
+        self._scheduler.add(request)
+
     def _serve(self) -> None:
         """Rounds run on the device's worker, so that no token waits for a thread to wake."""
-        has_work = True
-        while has_work:
-            try:
-                has_work = self._worker.call(self._rounds)
-            except StateError:  # The device is closed, so here each request fails with that.
-                has_work = self._rounds()
+        try:
+            with suppress(StateError):
+                while self._worker.call(self._rounds):
+                    pass
+                return
+            while self._rounds():  # The device is closed, so here each request fails with that.
+                pass
+        except Exception as error:  # No caller may wait for ever, whatever went wrong.
+            self._closed = True
+            self._fail_all(error)
+            self._send_mail()
 
     def _rounds(self) -> bool:
         """Run until others want the worker. False once there are no more requests."""
@@ -122,10 +128,9 @@ class Engine:
     def _round(self) -> None:
         """Start the next step, and only then read the last, so that the device never waits."""
         self._gather_guesses()
+        if self._closed:
+            self._fail_all(StateError("the model was closed during this request"))
         with self._lock:
-            if self._closed:
-                for request in (*self._scheduler.running, *self._scheduler.waiting):
-                    request.fail(StateError("the model was closed during this request"))
             step = self._scheduler.plan()
         last, self._started = self._started, None
         if step:
@@ -135,7 +140,15 @@ class Engine:
                 self._abandon(step, error)
         if last:
             self._finish(last)
-        # The pages of what has ended are free by the time that its caller hears of it.
+        self._send_mail()
+
+    def _fail_all(self, error: Exception) -> None:
+        with self._lock:
+            for request in (*self._scheduler.running, *self._scheduler.waiting):
+                request.fail(error)
+
+    def _send_mail(self) -> None:
+        """Last in a round, so that a request's pages are free when its caller hears of its end."""
         mail, self._mail = self._mail, []
         for deliver, event in mail:
             deliver(event)
@@ -167,10 +180,12 @@ class Engine:
     def _gather_guesses(self) -> None:
         with self._lock:
             running = self._scheduler.running.copy()
+        guessing = [(request, request.guesser) for request in running if request.guesser]
+        share = (self._scheduler.bounds.picks - len(running)) // max(len(guessing), 1)
         asking: defaultdict[Guesser, dict[Request, Ask]] = defaultdict(dict)
-        for request in running:
-            if request.guesser and (ask := request.ask()):
-                asking[request.guesser][request] = ask
+        for request, guesser in guessing:
+            if ask := request.ask(share):
+                asking[guesser][request] = ask
         for guesser, asks in asking.items():
             for request, guesses in zip(asks, guesser.guess([*asks.values()]), strict=True):
                 request.guesses = guesses

@@ -129,7 +129,7 @@ class Request:
         """The token that must follow `position`, or -1."""
         return -1
 
-    def ask(self) -> Ask | None:
+    def ask(self, most: int) -> Ask | None:
         """What it wants of its `guesser` now."""
         return None
 
@@ -180,8 +180,8 @@ class Generation(Request):
         will_guess = self.guesser is not None and self._pace.guesses > 0
         return self._reader.constrained or will_guess or self.unread.guesses > 0
 
-    def ask(self) -> Ask | None:
-        count = min(self._pace.guesses, self.capacity - len(self.tokens))
+    def ask(self, most: int) -> Ask | None:
+        count = min(most, self._pace.guesses, self.capacity - len(self.tokens))
         if not self.guesser or count < 1 or self.unread or self.guesses or not self.is_decoding:
             return None
         return Ask(self.tokens, self.name_pages(), self.sampler, count)
