@@ -15,6 +15,8 @@ from pathlib import Path
 
 import wgpu
 
+from trueno.backends.wgpu.pipeline import builtin_module
+
 
 class Hlsl(logging.Handler):
     """Keeps the HLSL that wgpu last logged."""
@@ -33,7 +35,7 @@ class Hlsl(logging.Handler):
 
 def errors(device, source):
     try:
-        module = device.create_shader_module(code=source)
+        module = builtin_module(device, "shader", source)
         device.create_compute_pipeline(layout="auto", compute={"module": module})
     except wgpu.GPUError as error:
         return " ".join(str(error).split())

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import wgpu
 
+from trueno.backends.wgpu.pipeline import builtin_module
+
 if __name__ == "__main__":
     dumps = Path(os.environ["MESA_SPIRV_DUMP_PATH"])
     adapters = wgpu.gpu.enumerate_adapters_sync()
@@ -19,7 +21,7 @@ if __name__ == "__main__":
     for own in dumps.iterdir():
         own.unlink()
     for path in map(Path, sys.argv[1:]):
-        module = device.create_shader_module(code=path.read_text("utf-8"))
+        module = builtin_module(device, path.stem, path.read_text("utf-8"))
         device.create_compute_pipeline(layout="auto", compute={"module": module})
         (dump,) = dumps.iterdir()
         dump.rename(path.with_suffix(".spv"))

@@ -30,8 +30,8 @@ def run_python(*arguments, **variables):
             WINEDEBUG="-all",
             VKD3D_DEBUG="none",
             VKD3D_SHADER_DEBUG="none",
-            # Microsoft's libraries in place of Wine's.
-            WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe=;d3dcompiler_47,ucrtbase=n,b",
+            # No dialogs, which would wait for ever, and Microsoft's libraries in place of Wine's.
+            WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;d3dcompiler_47,ucrtbase=n,b",
             PYTHONPATH=f"Z:{_WINDOWS / 'packages'};Z:{ROOT}",
             **variables,
         )

@@ -1,7 +1,8 @@
 """The devices that the same tests run on.
 
 CUDA is the simulator unless an NVIDIA GPU answers. With TRUENO_TEST_HARDWARE=1, the targets are
-the real GPUs that are present, and nothing else.
+the real GPUs that are present, and nothing else. With TRUENO_TEST_PROFILE=apple, or another of
+`profiles.py`, the one target is a Vulkan device opened under that profile.
 """
 
 import ctypes
@@ -10,9 +11,12 @@ from contextlib import contextmanager
 from functools import cache
 
 import trueno
+from tests.support.profiles import PROFILES
 from trueno.kernels import tiles
+from trueno.runtime.executor import executor_of
 
 HARDWARE_ONLY = os.environ.get("TRUENO_TEST_HARDWARE") == "1"
+PROFILE = os.environ.get("TRUENO_TEST_PROFILE")
 
 TARGETS = {
     "cpu": {"backend": "cpu"},
@@ -22,16 +26,9 @@ TARGETS = {
     "vulkan-gpu-tiles": {"backend": "wgpu", "adapter": "Vulkan"},
     "opengl": {"backend": "wgpu", "adapter": "OpenGL"},
     "cuda": {"backend": "cuda"},
-    "cuda-direct": {"backend": "cuda", "graph_replay": False},
 }
-LOWEST_LIMITS = {
-    "max-storage-buffers-per-shader-stage": 8,
-    "max-uniform-buffers-per-shader-stage": 12,
-    "max-uniform-buffer-binding-size": 65536,
-    "max-compute-workgroup-storage-size": 16384,
-    "max-compute-invocations-per-workgroup": 256,
-    "min-uniform-buffer-offset-alignment": 256,
-}
+#: For the tests that name it. Its kernels are those of "cuda", so the op cases skip it.
+_DIRECT = {"cuda-direct": {"backend": "cuda", "graph_replay": False}}
 
 
 @cache
@@ -56,28 +53,37 @@ def prepare():
 
 def select(*names):
     """Those of `names` that this run covers. On hardware, the best wgpu adapter is "vulkan"."""
+    if PROFILE:
+        return [name for name in names if name == "vulkan"]
     if not HARDWARE_ONLY:
         return list(names)
     present = {info.backend for info in trueno.list_devices() if not info.is_software}
     real = ("vulkan", "cuda", "cuda-direct")
-    return [name for name in names if name in real and TARGETS[name]["backend"] in present]
+    return [
+        name for name in names if name in real and (TARGETS | _DIRECT)[name]["backend"] in present
+    ]
 
 
 def open_target(name, **settings):
-    target = {**TARGETS[name], **settings}
+    if name == "vulkan-gpu-tiles" or (PROFILE and name == "vulkan"):
+        return open_profile(PROFILE or "webgpu", **settings)
+    target = (TARGETS | _DIRECT)[name] | settings
     if HARDWARE_ONLY:
         target |= {"adapter": None, "require_gpu": True}
     device = trueno.open_device(**target)
-    if name.endswith("tiles"):
-        from trueno.backends.wgpu.adapters import _adapters
+    tiles.use_tiles(device, tiles.default_tiles(device))
+    return device
 
-        lowest = _adapters()[device.info.index].request_device_sync(
-            required_features=["timestamp-query"], required_limits=LOWEST_LIMITS
-        )
-        device = trueno.adopt_device(lowest, device.config)
-    tiles.use_tiles(
-        device, tiles.Tiles() if name.endswith("tiles") else tiles.default_tiles(device)
-    )
+
+def open_profile(name, **settings):
+    """A device with a platform's limits and features, and the tiles of a real GPU."""
+    from trueno.backends.wgpu.adapters import usable_adapters
+
+    adapters = usable_adapters()
+    adapter = next((x for x in adapters if x.info["backend_type"] == "Vulkan"), adapters[0])
+    device = trueno.adopt_device(PROFILES[name].request_device(adapter), **settings)
+    executor_of(device).driver.features -= PROFILES[name].wrong
+    tiles.use_tiles(device, tiles.Tiles())
     return device
 
 

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from trueno.core.config import Config, resolve_config
-from trueno.core.errors import DeviceError, InvalidTypeError, TruenoError
+from trueno.core.errors import DeviceError, InvalidTypeError, OutOfMemoryError, TruenoError
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
 from trueno.runtime.executor import executor_of
@@ -54,16 +54,16 @@ def open_device(config: Config | str | None = None, **settings: Any) -> Device:
     for info in _candidates(chosen, found):
         try:
             device: Device = _module(info.backend).open_device(info, chosen)
-        except DeviceError as error:
+        except (DeviceError, OutOfMemoryError) as error:
             failures.append(f"{info.name} failed to open: {error}")
             continue
         if chosen.backend == "auto" and info.is_software:
             reasons = [f"{name}: {why}" for name, why in found.unavailable.items()]
-            warnings.warn(
-                "; ".join([f"no GPU is in use: running on {info.name}", *failures, *reasons]),
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            notes = [f"no GPU is in use: running on {info.name}", *failures, *reasons]
+            warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=2)
+        elif failures:
+            notes = [f"running on {info.name}", *failures]
+            warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=2)
         return device
     raise DeviceError(_no_device(chosen, found, failures))
 

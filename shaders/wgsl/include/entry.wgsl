@@ -1,4 +1,7 @@
-// The entry point. It calls the kernel's `run(group, thread)`.
+// The entry point. It calls the kernel's `run(group, thread)`, or, for a kernel that has set
+// SUBGROUPS, `run(group, thread, subgroup_size)`.
+#set SUBGROUPS = globals().get("SUBGROUPS")
+#include "include/floats.wgsl"
 var<uniform> params: Params;
 
 @compute @workgroup_size(${THREADS})
@@ -6,10 +9,14 @@ fn main(
     @builtin(workgroup_id) id: vec3<u32>,
     @builtin(num_workgroups) count: vec3<u32>,
     @builtin(local_invocation_index) thread: u32,
+#if SUBGROUPS
+    @builtin(subgroup_size) subgroup_size: u32,
+#endif
 ) {
+    unknown_zero = count.z - 1u;
     let group = workgroup_index(id, count);
     if group < params.groups {
-        run(group, thread);
+        run(group, thread${", subgroup_size" if SUBGROUPS else ""});
     }
 }
 
@@ -20,17 +27,24 @@ fn ceil_div(value: u32, divisor: u32) -> u32 {
     return (value + divisor - 1u) / divisor;
 }
 
-// WGSL refuses an infinity in a constant expression.
 fn negative_infinity() -> f32 {
-    var bits = 0xff800000u;
-    return bitcast<f32>(bits);
+    return from_bits(0xff800000u);
 }
 
-// By its bits, since compilers may assume that x == x.
 fn is_nan(x: f32) -> bool {
-    return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+    return (bits_of(x) & 0x7fffffffu) > 0x7f800000u;
 }
 
 fn total(x: vec4<f32>) -> f32 {
     return (x.x + x.y) + (x.z + x.w);
 }
+
+#if "int8_dot" not in FEATURES
+// This hides the built-in, on a driver that gets it wrong.
+fn dot4I8Packed(a: u32, b: u32) -> i32 {
+    let shifts = vec4(24u, 16u, 8u, 0u);
+    let products = (bitcast<vec4<i32>>(vec4(a) << shifts) >> vec4(24u))
+        * (bitcast<vec4<i32>>(vec4(b) << shifts) >> vec4(24u));
+    return (products.x + products.y) + (products.z + products.w);
+}
+#endif

@@ -57,12 +57,22 @@ def test_a_machine_without_a_usable_gpu(simulator, settings, message):
         (90, "cuda.driver.get_build_version", lambda: 13000, "driver 580 .* cuda13 with cuda"),
         (70, "cuda.nvrtc.getVersion", lambda: (13, 0), "is sm_70, and NVRTC 13 starts at sm_75"),
         (120, "cuda.nvrtc.getVersion", lambda: (12, 4), "is sm_120, which needs NVRTC 12.8"),
+        (90, "cuda.nvrtc.getVersion", lambda: (13, 1), "cannot load what NVRTC 13.1 makes; update"),
     ],
 )
 def test_versions_that_do_not_fit(simulator, monkeypatch, architecture, name, value, message):
     with simulator.configured(compute_capability=architecture):
         monkeypatch.setattr(f"cupy.{name}", value)
         assert_refused(message)
+
+
+@pytest.mark.simulator
+def test_a_driver_a_little_older_than_nvrtc_takes_machine_code_but_not_ptx(cupy, monkeypatch):
+    monkeypatch.setattr("cupy.cuda.runtime.driverGetVersion", lambda: 12000)
+    monkeypatch.setenv("CUPY_COMPILE_WITH_PTX", "0")
+    assert trueno.list_devices()[0].driver.startswith("sm_90, CUDA 12.0, NVRTC 12.")
+    monkeypatch.setenv("CUPY_COMPILE_WITH_PTX", "1")
+    assert_refused("supports CUDA 12.0, and cannot load .* unset CUPY_COMPILE_WITH_PTX")
 
 
 @pytest.mark.simulator
@@ -155,7 +165,7 @@ def test_a_kernel_that_faults_is_a_device_error(simulator):
     source = 'extern "C" __global__ void f(float* out) { out[threadIdx.x] = 0; }'
     with (
         targets.open_target("cuda") as device,
-        pytest.raises(DeviceError, match="while running: cudaErrorIllegalAddress"),
+        pytest.raises(DeviceError, match=r"while running: cudaErrorIllegalAddress.*not work again"),
     ):
         run(device, source)
     assert "out-of-bounds" in simulator.reset()

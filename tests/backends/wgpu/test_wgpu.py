@@ -95,7 +95,7 @@ def test_a_loop_that_the_driver_would_cut_short_is_refused(device):
 
 
 def test_a_users_own_device_and_buffers_are_adopted(device):
-    theirs = adapters._adapters()[device.info.index].request_device_sync()
+    theirs = adapters.usable_adapters()[device.info.index].request_device_sync()
     usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
     raw = theirs.create_buffer_with_data(data=np.float32([1, -2, 3]), usage=usage)
     with trueno.adopt_device(theirs) as ours:

@@ -1,6 +1,7 @@
 """The NVIDIA GPUs that the installed CuPy, driver and NVRTC can run kernels on."""
 
 import importlib
+import os
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,12 +22,14 @@ class Gpu:
     #: 86 for sm_86.
     architecture: int
     multiprocessors: int
+    memory_bytes: int = 0
 
     @classmethod
     def numbered(cls, index: int) -> Self:
         found = _cupy().cuda.runtime.getDeviceProperties(index)
         architecture = 10 * found["major"] + found["minor"]
-        return cls(found["name"].decode(), architecture, found["multiProcessorCount"])
+        name, memory = found["name"].decode(), found["totalGlobalMem"]
+        return cls(name, architecture, found["multiProcessorCount"], memory)
 
 
 def gpu_of(recorder: Recorder) -> Gpu:
@@ -45,10 +48,10 @@ def find_devices() -> list[DeviceInfo]:
             f"the NVIDIA driver offers no GPU ({error}); check nvidia-smi and CUDA_VISIBLE_DEVICES"
         ) from None
     nvrtc = _nvrtc_version(cuda)
-    problems = [_problem(gpu, nvrtc) for gpu in gpus]
+    problems = [_problem(gpu, driver, nvrtc) for gpu in gpus]
     if all(problems):
         raise DeviceError("; ".join(problems) or "the NVIDIA driver offers no GPU")
-    versions = f"CUDA {driver}, NVRTC {nvrtc[0]}.{nvrtc[1]}"
+    versions = f"CUDA {driver[0]}.{driver[1]}, NVRTC {nvrtc[0]}.{nvrtc[1]}"
     return [
         DeviceInfo("cuda", gpu.name, False, index, f"sm_{gpu.architecture}, {versions}")
         for index, gpu in enumerate(gpus)
@@ -68,7 +71,7 @@ def _cupy() -> Any:
     return cupy
 
 
-def _driver_version(cuda: Any) -> str:
+def _driver_version(cuda: Any) -> tuple[int, int]:
     needed = cuda.driver.get_build_version() // 1000
     advice = f"install NVIDIA's driver {_OLDEST_DRIVERS.get(needed, f'for CUDA {needed}')} or later"
     try:
@@ -83,7 +86,7 @@ def _driver_version(cuda: Any) -> str:
             f"the NVIDIA driver supports CUDA {major}.{minor}, "
             f"but this CuPy needs {needed}; {advice}{other}"
         )
-    return f"{major}.{minor}"
+    return major, minor
 
 
 def _nvrtc_version(cuda: Any) -> tuple[int, int]:
@@ -95,7 +98,7 @@ def _nvrtc_version(cuda: Any) -> tuple[int, int]:
     return major, minor
 
 
-def _problem(gpu: Gpu, nvrtc: tuple[int, int]) -> str:
+def _problem(gpu: Gpu, driver: tuple[int, int], nvrtc: tuple[int, int]) -> str:
     """Why kernels cannot be built for `gpu`, or nothing."""
     found = f"{gpu.name} is sm_{gpu.architecture}"
     if gpu.architecture < 61:
@@ -104,4 +107,12 @@ def _problem(gpu: Gpu, nvrtc: tuple[int, int]) -> str:
         return f"{found}, and NVRTC 13 starts at sm_75; replace the extra cuda13 with cuda"
     if gpu.architecture >= 100 and nvrtc < (12, 8):
         return f"{found}, which needs NVRTC 12.8; pip install --upgrade nvidia-cuda-nvrtc-cu12"
+    # CuPy asks for machine code, which any driver of the same major version loads. PTX it must
+    # compile itself, and so know.
+    as_ptx = os.environ.get("CUPY_COMPILE_WITH_PTX", "0") not in ("", "0")
+    if driver[0] < nvrtc[0] or (as_ptx and driver < nvrtc):
+        return (
+            f"the NVIDIA driver supports CUDA {driver[0]}.{driver[1]}, and cannot load what NVRTC "
+            f"{nvrtc[0]}.{nvrtc[1]} makes; update it" + ", or unset CUPY_COMPILE_WITH_PTX" * as_ptx
+        )
     return ""

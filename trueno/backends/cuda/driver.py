@@ -1,5 +1,6 @@
 """Memory and submission on CUDA. All of a device's work goes to one stream of its own."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ from trueno.runtime.memory import ALIGNMENT
 
 _runtime = cupy.cuda.runtime
 _CUDA_ERRORS = (_runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+# A kernel that faulted, the watchdog, or failing memory. Every later call repeats the error.
+_LOST = re.compile(r"Illegal|Misaligned|Launch_?(Fail|Timeout)|ECC_?Uncorrectable", re.IGNORECASE)
 # About 50 microseconds: longer than Python takes to queue a launch and an event.
 _CYCLES_PER_LAUNCH = 100_000
 # An SM of sm_61 has 128 dp4a lanes: at 1.5 GHz and a quarter of their peak, a third of a second.
@@ -51,6 +54,7 @@ class CudaDriver(Driver):
             shared_bytes=48 << 10,
             buffers_per_kernel=64,
             products_per_submit=self.gpu.multiprocessors * _PRODUCTS_PER_SM,
+            device_bytes=self.gpu.memory_bytes,
         )
         self._allocator = Allocator(info.name)
         #: Blocks that another library can reach.
@@ -179,4 +183,5 @@ class CudaDriver(Driver):
             # A device that cannot be opened is a DeviceError, so that `auto` moves on.
             full = is_out_of_memory(error) and action != "opening"
             kind = OutOfMemoryError if full else DeviceError
-            raise kind(f"{self.info.name} failed while {action}: {error}") from None
+            advice = "; CUDA will not work again in this process" * bool(_LOST.search(str(error)))
+            raise kind(f"{self.info.name} failed while {action}: {error}{advice}") from None

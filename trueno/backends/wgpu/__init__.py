@@ -3,12 +3,13 @@
 from trueno.backends.wgpu import adapters
 from trueno.backends.wgpu.adapters import find_devices
 from trueno.backends.wgpu.driver import WgpuDriver
+from trueno.backends.wgpu.probes import PATHS
 from trueno.core.config import Config
 from trueno.kernels.lowering import GpuDispatch
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
 
-__all__ = ["WgpuDispatch", "adopt_device", "find_devices", "open_device"]
+__all__ = ["PATHS", "WgpuDispatch", "WgpuDriver", "adopt_device", "find_devices", "open_device"]
 
 
 class WgpuDispatch(GpuDispatch):

@@ -5,8 +5,9 @@ or mapped buffer, and on a binding of size 0. So commands are encoded anew for e
 is ever destroyed by hand, and only private staging buffers are mapped.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -15,7 +16,10 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from trueno.backends.wgpu.errors import device_errors
+from trueno.backends.wgpu.memory_size import memory_bytes
 from trueno.backends.wgpu.pipeline import Pipeline, compile_pipeline
+from trueno.backends.wgpu.probes import probe_paths
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import DeviceError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from trueno.core.host import host_memory_bytes
@@ -48,6 +52,13 @@ class WgpuDriver(Driver):
 
     def __init__(self, device: Any, info: DeviceInfo) -> None:
         self.info, self._device = info, device
+        self._errors = partial(device_errors, info.name)
+        with self._errors("opening"):
+            #: Whether each optional path that the adapter offers has proved right.
+            self.paths = probe_paths(device, info.name)
+            entry = {"binding": 0, "visibility": "COMPUTE", "buffer": {"type": "read-only-storage"}}
+            self._check_layout = device.create_bind_group_layout(entries=[entry])
+        self.features = frozenset(name for name, is_right in self.paths.items() if is_right)
         limits = device.limits
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
         self.limits = Limits(
@@ -57,13 +68,12 @@ class WgpuDriver(Driver):
             buffers_per_kernel=limits["max-storage-buffers-per-shader-stage"],
             iterations=_LLVMPIPE_ITERATIONS if "llvmpipe" in info.name else None,
             products_per_submit=2**34 if info.is_software else Limits.products_per_submit,
+            device_bytes=memory_bytes(device.adapter.info),
         )
         self._staging: list[Any] = []
         self._unsettled = 0
         #: Buffers that a user holds too, and might destroy.
         self._exposed: WeakSet[Any] = WeakSet()
-        entry = {"binding": 0, "visibility": "COMPUTE", "buffer": {"type": "read-only-storage"}}
-        self._probe_layout = device.create_bind_group_layout(entries=[entry])
 
     def allocate(self, nbytes: int, zeroed: bool) -> Any:
         return self._buffer(nbytes, _TENSOR_USAGE)
@@ -78,7 +88,8 @@ class WgpuDriver(Driver):
             self.submit()()
 
     def compile(self, kernel: Kernel | Builtin) -> Pipeline:
-        return compile_pipeline(self._device, kernel)
+        with self._errors(f"compiling {kernel.name}"):
+            return compile_pipeline(self._device, kernel)
 
     def record(self, launches: Sequence[Launch], pipelines: Sequence[Pipeline]) -> list[_Dispatch]:
         # One uniform buffer holds the parameters of all launches.
@@ -104,8 +115,10 @@ class WgpuDriver(Driver):
         after: Sequence[Copy] = (),
         reads: Sequence[tuple[Any, int]] = (),
     ) -> Callable[[], list[Bytes]]:
-        self._probe(buffer for dispatch in recording or () for buffer in dispatch.buffers)
-        self._probe([*(copy.source for copy in (*before, *after)), *(read[0] for read in reads)])
+        self._check_alive(buffer for dispatch in recording or () for buffer in dispatch.buffers)
+        self._check_alive(
+            [*(copy.source for copy in (*before, *after)), *(read[0] for read in reads)]
+        )
         encoder = self._device.create_command_encoder()
         _encode_copies(encoder, before)
         if recording:
@@ -122,7 +135,8 @@ class WgpuDriver(Driver):
         for first in range(0, len(recording), _MAX_QUERIES // 2):
             chunk = recording[first : first + _MAX_QUERIES // 2]
             count = 2 * len(chunk)
-            queries = self._device.create_query_set(type="timestamp", count=count)
+            with self._errors("timing"):
+                queries = self._device.create_query_set(type="timestamp", count=count)
             stamps = self._buffer(8 * count, _Usage.QUERY_RESOLVE | _Usage.COPY_SRC)
             encoder = self._device.create_command_encoder()
             for number, dispatch in enumerate(chunk):
@@ -165,9 +179,10 @@ class WgpuDriver(Driver):
         return handle
 
     def close(self) -> None:
-        self.submit()()
+        with suppress(DeviceError, OutOfMemoryError):  # A lost or full device must still close.
+            self.submit()()
         self._staging.clear()
-        self._device = self._probe_layout = None
+        self._device = self._check_layout = None
 
     def _buffer(self, nbytes: int, usage: int) -> Any:
         limit = self._device.limits["max-buffer-size"]
@@ -210,12 +225,12 @@ class WgpuDriver(Driver):
             pipeline.pipeline, bind_group, (ceil_div(launch.grid, rows), rows), buffers
         )
 
-    def _probe(self, buffers: Iterable[Any]) -> None:
+    def _check_alive(self, buffers: Iterable[Any]) -> None:
         """A destroyed buffer aborts a submit. Only binding it anew reports that as an error."""
         for buffer in set(buffers).intersection(self._exposed) if self._exposed else ():
             entry = {"binding": 0, "resource": {"buffer": buffer, "offset": 0, "size": 4}}
             with self._errors("using a GPUBuffer of yours"):
-                self._device.create_bind_group(layout=self._probe_layout, entries=[entry])
+                self._device.create_bind_group(layout=self._check_layout, entries=[entry])
 
     def _finish(self, encoder: Any, reads: Sequence[tuple[Any, int]]) -> Callable[[], list[Bytes]]:
         offsets = list(accumulate((round_up(nbytes, 8) for _, nbytes in reads), initial=0))
@@ -251,16 +266,6 @@ class WgpuDriver(Driver):
             self._staging.remove(smallest)
             return smallest
         return self._buffer(round_up(nbytes, 4096), _Usage.MAP_READ | _Usage.COPY_DST)
-
-    @contextmanager
-    def _errors(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (wgpu.GPUError, RuntimeError) as error:
-            cause = " ".join(str(error).split())
-            full = isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in cause
-            kind = OutOfMemoryError if full else DeviceError
-            raise kind(f"{self.info.name} failed while {action}: {cause}") from None
 
 
 def _check_access(launch: Launch, pipeline: Pipeline) -> None:

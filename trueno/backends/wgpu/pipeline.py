@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
+from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from trueno.backends.wgpu.errors import is_loss
 from trueno.core.errors import CompileError, InvalidValueError
 from trueno.graph.custom import Kernel
 from trueno.kernels.templates import shader_folder
@@ -22,6 +25,8 @@ _BINDING = re.compile(
 _FIELD = re.compile(r"(\w+)\s*:\s*([^,\s]+)")
 _WORKGROUP_SIZE = re.compile(r"@workgroup_size\s*\(\s*(\d+)u?\s*\)")
 _CODES = {"u32": "I", "i32": "i", "f32": "f"}
+#: A flag of WGPUShaderRuntimeChecks.
+_BOUNDS_CHECKS = 1
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,10 @@ def compile_pipeline(device: Any, kernel: Kernel | Builtin) -> Pipeline:
         for number, found in enumerate(declarations)
     ]
     try:
-        module = device.create_shader_module(label=kernel.name, code=source)
+        if isinstance(kernel, Builtin):
+            module = builtin_module(device, kernel.name, source)
+        else:
+            module = device.create_shader_module(label=kernel.name, code=source)
         # An automatic layout would drop the bindings that a variant does not use.
         layout = device.create_bind_group_layout(entries=entries)
         pipeline = device.create_compute_pipeline(
@@ -79,6 +87,8 @@ def compile_pipeline(device: Any, kernel: Kernel | Builtin) -> Pipeline:
             compute={"module": module, "entry_point": "main"},
         )
     except (wgpu.GPUError, ValueError) as error:
+        if is_loss(error):
+            raise
         raise CompileError(_explain(kernel.name, written, str(error))) from None
     uniforms = [found["type"] for found in declarations if _holds_scalars(found)]
     return Pipeline(
@@ -91,6 +101,22 @@ def compile_pipeline(device: Any, kernel: Kernel | Builtin) -> Pipeline:
         fields=_fields(kernel.name, code, uniforms),
         folds_grid="num_workgroups" in code,
     )
+
+
+def builtin_module(device: Any, name: str, source: str) -> Any:
+    """Indices are still checked, but loops are trusted to end.
+
+    wgpu would give each loop a 64-bit counter, which keeps drivers from unrolling it. wgpu-py has
+    no call to leave that out.
+    """
+    code = ffi.new("char[]", source.encode())
+    chain = {"sType": lib.WGPUSType_ShaderSourceWGSL}
+    wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": (code, len(code) - 1)})
+    descriptor = ffi.new(
+        "WGPUShaderModuleDescriptor *", {"nextInChain": ffi.cast("WGPUChainedStruct *", wgsl)}
+    )
+    made = libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, _BOUNDS_CHECKS)
+    return GPUShaderModule(name, made, device)
 
 
 def _numbered(found: re.Match[str], number: int) -> str:

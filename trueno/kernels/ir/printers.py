@@ -14,6 +14,7 @@ import numpy as np
 from trueno.core.dtypes import DTYPES
 from trueno.graph.expr import Digit, Expr, Index, Opaque
 from trueno.kernels.ir.kernel import Array, Kernel, Statement
+from trueno.kernels.templates import Shader
 
 #: The type of positions, which wraps around, so that a negative step needs no other.
 _UNSIGNED = "u32"
@@ -241,8 +242,8 @@ class WgslPrinter(Printer):
         "shl": "{} << u32({})",
         "shr": "{} >> u32({})",
         "select": "select({2}, {1}, {0})",
-        "bits": "bitcast<i32>({})",
-        "from_bits": "float_from({})",
+        "bits": "bitcast<i32>(bits_of({}))",
+        "from_bits": "from_bits(bitcast<u32>({}))",
     }
     constant, variable = "let {name} = {value};", "var {name}: {type} = {value};"
     barrier = "workgroupBarrier();"
@@ -268,20 +269,14 @@ class WgslPrinter(Printer):
                 access = "read" if array.space == "read" else "read_write"
                 lines.append(f"var<storage, {access}> {array.name}: array<{kind}>;")
         lines += ["var<storage, read_write> fault: array<vec2<i32>>;"] * self.reports
-        return "\n".join(lines) + _WGSL_ENTRY % (self._floats("float_from"), kernel.threads, body)
+        floats = Shader.of("include/floats", kernel.threads).source(self.language)
+        return "\n".join(lines) + _WGSL_ENTRY % (floats, kernel.threads, body)
 
     def wrap_function(
         self, name: str, arguments: Sequence[tuple[str, str]], result: str, body: str
     ) -> str:
         declared = ", ".join(f"{argument}: {kind}" for argument, kind in arguments)
-        body = body.replace("float_from(", f"{name}_float(")
-        return (
-            f"{self._floats(name + '_float')}\nfn {name}({declared}) -> {result} {{\n{body}\n}}\n"
-        )
-
-    def _floats(self, name: str) -> str:
-        """A function, since WGSL refuses an infinity in a constant expression."""
-        return f"fn {name}(word: i32) -> f32 {{ return bitcast<f32>(word); }}"
+        return f"fn {name}({declared}) -> {result} {{\n{body}\n}}\n"
 
 
 _WGSL_ENTRY = """
@@ -293,6 +288,7 @@ fn main(
     @builtin(num_workgroups) count: vec3<u32>,
     @builtin(local_invocation_index) thread: u32,
 ) {
+    unknown_zero = count.z - 1u;
     // A folded grid's last row may run past the end. Those workgroups repeat the last one's work.
     let group = min(workgroup_index(id, count), params.groups - 1u);
 %s

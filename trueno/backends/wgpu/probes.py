@@ -1,0 +1,142 @@
+"""Decides which optional paths kernels take on an adapter, by trying each against NumPy.
+
+Drivers are known to get these wrong with no error. The kernels are in `shaders/wgsl/probes`.
+"""
+
+import hashlib
+import json
+import platform
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from trueno.backends.wgpu.pipeline import compile_pipeline
+from trueno.core.errors import CompileError, DeviceError, TruenoError
+from trueno.core.files import atomic_path, cache_directory
+from trueno.kernels.templates import Shader
+
+_Words = NDArray[np.uint32]
+_THREADS, _GROUPS, _COLUMNS = 128, 2, 8
+_BASICS = "basics"
+
+
+@dataclass(frozen=True)
+class Probe:
+    #: The columns that the kernel should write, from its input and from the first word it wrote.
+    expected: Callable[[_Words, int], list[NDArray[Any]]]
+    #: wgpu's name for the feature that it needs.
+    needs: str | None = None
+
+
+def _basics(x: _Words, _: int) -> list[NDArray[Any]]:
+    return [x.reshape(-1, _THREADS)[:, ::-1]]
+
+
+def _int8_dot(x: _Words, _: int) -> list[NDArray[Any]]:
+    own = x.view(np.int8).reshape(-1, 4).astype(np.int32)
+    product = (own * own[np.arange(len(x)) ^ 1]).sum(1)
+    return [product, product + (own * own).sum(1), own.sum(1)]
+
+
+def _subgroups(x: _Words, size: int) -> list[NDArray[Any]]:
+    # A larger subgroup would be half empty in a workgroup of 64.
+    size = size if size in (4, 8, 16, 32, 64) else 4
+    lanes = (x & 0xFFFF).reshape(-1, size)
+    total, most = lanes.sum(1, keepdims=True), lanes.max(1, keepdims=True)
+    columns = size, total, total, most, lanes[:, np.arange(size) ^ 2], lanes[:, ::-1], lanes[:, :1]
+    return [np.broadcast_to(column, lanes.shape) for column in columns]
+
+
+def _f16(x: _Words, _: int) -> list[NDArray[Any]]:
+    pairs = np.stack([x & 31, x >> 27]).astype(np.int32) - 16
+    return list(pairs * pairs[:, np.arange(len(x)) ^ 1] + pairs[::-1])
+
+
+#: By the names that shaders find in FEATURES.
+PATHS = {
+    "int8_dot": Probe(_int8_dot),
+    "subgroups": Probe(_subgroups, "subgroup"),
+    "f16": Probe(_f16, "shader-f16"),
+}
+_PROBES = {_BASICS: Probe(_basics), **PATHS}
+
+
+def probe_paths(device: Any, device_name: str) -> dict[str, bool]:
+    """Whether each path that `device` offers gives right results. Verdicts are kept on disk."""
+    path = _verdicts_path(device.adapter)
+    verdicts = _stored(path)
+    offered = [name for name, probe in PATHS.items() if probe.needs in (None, *device.features)]
+    for name in [name for name in (_BASICS, *offered) if name not in verdicts]:
+        verdicts[name] = _is_right(device, name)
+        if not verdicts[_BASICS]:
+            raise DeviceError("it gets a first, simple kernel wrong; update its driver")
+        # At once, since a path that a driver refuses may take the device with it.
+        with suppress(TruenoError), atomic_path(path) as partial:
+            partial.write_text(json.dumps(verdicts), "utf-8")
+        if not verdicts[name]:
+            warnings.warn(
+                f"{device_name} fails the check of {name}, so slower kernels that do without it "
+                "will run. A new driver is checked again",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    return {name: verdicts[name] for name in offered}
+
+
+def _shader(name: str) -> Shader:
+    return Shader.of(f"probes/{name}", _THREADS).using(frozenset(PATHS))
+
+
+def _verdicts_path(adapter: Any) -> Path:
+    # Metal's version is the system's.
+    identity = [dict(adapter.info), platform.mac_ver(), wgpu.__version__]
+    identity += [_shader(name).source("wgsl") for name in _PROBES]
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    return cache_directory() / "probes" / f"{digest}.json"
+
+
+def _stored(path: Path) -> dict[str, bool]:
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        found = json.loads(path.read_bytes())
+        if found[_BASICS] is True:
+            return {name: found[name] for name in _PROBES if isinstance(found.get(name), bool)}
+    return {}
+
+
+def _is_right(device: Any, name: str) -> bool:
+    x = np.random.default_rng(0).integers(2**32, size=_GROUPS * _THREADS, dtype=np.uint32)
+    x[:4] = 0x80808080, 0x80808080, 0x7F7F7F7F, 0x80808080
+    try:
+        found = _run(device, _shader(name), x)
+    except CompileError:
+        return False
+    expected = np.stack([column.ravel() for column in _PROBES[name].expected(x, int(found[0, 0]))])
+    return np.array_equal(found.T[: len(expected)], expected.astype(np.uint32))
+
+
+def _run(device: Any, shader: Shader, x: _Words) -> _Words:
+    pipeline = compile_pipeline(device, shader)
+    contents = {None: np.array([_GROUPS] * 4, np.uint32), "x": x, "out": x.repeat(_COLUMNS)}
+    buffers = {
+        name: device.create_buffer_with_data(data=data, usage="STORAGE|UNIFORM|COPY_SRC")
+        for name, data in contents.items()
+    }
+    entries = [
+        {"binding": number, "resource": {"buffer": buffers[name]}}
+        for number, name in enumerate(pipeline.bindings)
+    ]
+    encoder = device.create_command_encoder()
+    compute = encoder.begin_compute_pass()
+    compute.set_pipeline(pipeline.pipeline)
+    compute.set_bind_group(0, device.create_bind_group(layout=pipeline.layout, entries=entries))
+    compute.dispatch_workgroups(_GROUPS)
+    compute.end()
+    device.queue.submit([encoder.finish()])
+    return np.frombuffer(device.queue.read_buffer(buffers["out"]), np.uint32).reshape(-1, _COLUMNS)
