@@ -1,18 +1,17 @@
 """wgpu against CUDA at a tiny size, in launches and bytes, which a simulator counts truly."""
 
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 
 import trueno
-from benchmarks import engine_counts
+from benchmarks import attention_counts, engine_counts
+from benchmarks.simulation import bench_engine, is_simulated, simulator
 from trueno.bench.models import decode_step, lone_step
 from trueno.bench.overheads import feed_forward
-from trueno.bench.report import Engine, Figure
+from trueno.bench.report import Figure
 from trueno.check.random_batch import RandomBatch
 from trueno.cli.options import configuration
 from trueno.llm.engine.steps import Shape
@@ -20,11 +19,6 @@ from trueno.llm.model import engine_of
 from trueno.llm.synthetic import write_random_model
 
 _PROMPT_TOKENS, _CONTEXT = 16, 128
-
-
-def simulator() -> ModuleType | None:
-    module = sys.modules.get("tests.cuda_sim")
-    return module if module and module.is_installed() else None
 
 
 @contextmanager
@@ -41,8 +35,9 @@ def measure(devices: Sequence[trueno.Device]) -> Iterator[Figure]:
         path = write_random_model(Path(folder, "tiny.gguf"))
         for device in devices:
             yield from _on(device, path)
-            yield from engine_counts.on_device(device, path, _engine(device))
+            yield from engine_counts.on_device(device, path, bench_engine(device))
         yield from engine_counts.scheduling(path)
+    yield from attention_counts.measure(devices)
 
 
 def _on(device: trueno.Device, path: Path) -> Iterator[Figure]:
@@ -58,7 +53,7 @@ def _on(device: trueno.Device, path: Path) -> Iterator[Figure]:
         subject = "tiny model, decode step"
         yield from _count(device, subject, lambda: decode_step(model, _CONTEXT)())
         operands = sum(launch.nbytes for launch in engine_of(model).steps.plan(Shape(1)).launches)
-        yield _engine(device).figure(
+        yield bench_engine(device).figure(
             "counts", subject, "operands of its kernels", operands, "bytes"
         )
 
@@ -67,9 +62,9 @@ def _count(device: trueno.Device, subject: str, work: Callable[[], object]) -> I
     work()
     before = device.stats
     with ExitStack() as stack:
-        traffic = _is_simulated(device) and stack.enter_context(simulator().count(memory=True))
+        traffic = is_simulated(device) and stack.enter_context(simulator().count(memory=True))
         work()
-    engine = _engine(device)
+    engine = bench_engine(device)
     for name in ("submits", "launches", "compilations", "bytes_uploaded", "bytes_read"):
         value = getattr(device.stats, name) - getattr(before, name)
         unit, _, label = name.rpartition("_")
@@ -78,14 +73,3 @@ def _count(device: trueno.Device, subject: str, work: Callable[[], object]) -> I
         yield engine.figure(
             "counts", subject, "requested from memory", traffic.bytes_read(), "bytes"
         )
-
-
-def _is_simulated(device: trueno.Device) -> bool:
-    return device.info.backend == "cuda" and simulator() is not None
-
-
-def _engine(device: trueno.Device) -> Engine:
-    engine = Engine.of(device)
-    return (
-        Engine(engine.name, "the CUDA simulator (not a GPU)") if _is_simulated(device) else engine
-    )

@@ -23,7 +23,8 @@ __device__ void stage(Staged<Item, ROWS, BY_OCTET>& octets, Row* tile, float fac
     });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention(
+// Two blocks on an SM would leave too few registers for the results of large heads.
+extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 64 ? 1 : 2) attention(
 #include "include/query_tile_params.cu"
 ) {
     __shared__ Row query_tile[QUERIES], kv_tile[KEYS];

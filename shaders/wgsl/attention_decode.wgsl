@@ -28,6 +28,8 @@ const TEAMS = THREADS / OCTETS;
 // The heads' queries, and after them the new key and value.
 var<workgroup> rotated: array<array<Octet, OCTETS>, HEADS + 2u>;
 var<workgroup> scores: array<array<f32, THREADS>, HEADS>;
+// Each key's page, so that the load of its value waits for no other.
+var<workgroup> key_pages: array<u32, THREADS>;
 var<workgroup> team_sums: array<Octet, THREADS>;
 var<workgroup> team_stats: array<vec2<f32>, TEAMS>;
 
@@ -145,6 +147,7 @@ fn run(group: u32, thread: u32) {
         let count = min(THREADS, end - first_key);
         if thread < count {
             let slot = slot_of(row, first_key + thread, kv_head);
+            key_pages[thread] = slot.page;
 #for h in EACH_HEAD
             var score${h} = 0.0;
 #endfor
@@ -172,7 +175,7 @@ fn run(group: u32, thread: u32) {
         running${h} = rescaled(running${h}, peak${h});
 #endfor
         for (var key = team; key < count; key += TEAMS) {
-            let value = cached_value(slot_of(row, first_key + key, kv_head), octet);
+            let value = cached_value(Slot(key_pages[key], (first_key + key) % PAGE, true), octet);
 #for h in EACH_HEAD
             running${h} = with_value(running${h}, scores[${h}][key], value);
 #endfor

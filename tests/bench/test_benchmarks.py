@@ -37,7 +37,7 @@ def figures_of(tmp_path, *arguments):
 
 def test_the_simulator_gives_counts_for_both_backends_and_no_times(tmp_path):
     figures = figures_of(tmp_path, *SIMULATED, "--counts")
-    assert {figure["unit"] for figure in figures} == {"count", "bytes"}
+    assert {figure["unit"] for figure in figures} == {"count", "bytes", "x"}
     assert all("not a GPU" in f["measured_on"] for f in figures if f["engine"] == "trueno cuda")
     for engine in ("trueno wgpu", "trueno cuda"):
         mine = [f for f in figures if f["engine"] == engine and "decode" in f["subject"]]

@@ -71,12 +71,18 @@ def _long_context(b: RandomBatch, sizes: Sizes) -> list[BufferId]:
     return outputs
 
 
+def _encoder_attention(b: RandomBatch, sizes: Sizes) -> list[BufferId]:
+    inputs = (b.heads(sizes.context // 8, [4] * 3, 64) for _ in range(sizes.layers))
+    return [b.attention(q, k, v, heads=4, causal=False) for q, k, v in inputs]
+
+
 _DECODE = _feed_forward(1)
 _BY_PREFIX = {
     "gemv_groups": Workload(_whole_step),
     "inline_tokens": _feed_forward(1, 2),
     "gemm_from": _feed_forward(16, 48),
     "gemm_": _feed_forward(128),
+    "attention_slice": Workload(_encoder_attention),
     "attention_": Workload(_long_context, ROTATED),
 }
 

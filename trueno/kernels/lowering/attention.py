@@ -111,17 +111,16 @@ class AttentionLowering(Part):
         key_bytes = 4 * lanes * (2 * values + size)
         # The loops over a tile are unrolled, so a thread with more values takes fewer keys.
         most = min(self.recorder.limits.shared_bytes // key_bytes, 256 // values)
-        keys = next((count for count in (16, 8, 4) if count <= most), 2)
+        keys = next((count for count in (8, 4) if count <= most), 2)
         return Tile("attention", size * lanes, size, keys, lanes)
 
     def decoder(self, heads: Heads, rows: int) -> Decoder:
-        octets = heads.head_dim // 8
-        wanted = tiles_of(self.recorder.device).attention_threads
-        threads = octets * min(max(2, wanted // octets), _MAX_TEAMS)
-        if heads.capacity <= SPLIT_FROM:
+        tiles, octets = tiles_of(self.recorder.device), heads.head_dim // 8
+        threads = octets * min(max(2, tiles.attention_threads // octets), _MAX_TEAMS)
+        if heads.capacity <= SPLIT_FROM and heads.kv_heads < tiles.attention_splits:
             return Decoder(threads, 1, threads)
         # With workgroups to spare, heads that share their keys load them once.
-        room = self.recorder.limits.shared_bytes - 48 * threads - 8 * heads.head_dim
+        room = self.recorder.limits.shared_bytes - 52 * threads - 8 * heads.head_dim
         most = room // (4 * (heads.head_dim + threads))
         return Decoder(threads, heads_to_share(heads.sharing, most), threads)
 
