@@ -64,6 +64,9 @@ class Value:
             return self._index == other._index and self._graph is other._graph
         return isinstance(other, int) and self._index == other
 
+    def __format__(self, spec: str) -> str:
+        return format(self._index, spec) if spec else repr(self)
+
     def __copy__(self) -> "Value":
         return self
 

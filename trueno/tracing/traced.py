@@ -301,6 +301,8 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         return on_the_host(function, args, options)
     if any(isinstance(x, Selection) for x in args):
         return NotImplemented
+    if function is np.where and isinstance(args[0], bool):
+        args = (np.bool_(args[0]), *args[1:])
     if function is np.astype:
         return args[0].astype(*args[1:], **options)
     if function is np.result_type:

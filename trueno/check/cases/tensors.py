@@ -37,6 +37,9 @@ def _elementwise() -> Iterator[Case]:
         operation = operation_from(op, _SCALARS)
         if "f32" not in getattr(operation, "takes", ()):
             inputs = [b.integers(b.rng.integers(-9, 40, shape)) for shape in ((3, 257), 257)]
+        elif getattr(operation, "gives", None) == "bool":
+            values = [-np.inf, -1, 0, 1, np.inf, np.nan]
+            inputs = [b.upload(b.rng.choice(values, shape)) for shape in ((3, 257), 257)]
         elif op.value in _DOMAINS:
             inputs = [b.upload(b.rng.uniform(*_DOMAINS[op.value], n)) for n in ((3, 257), 257)]
         else:

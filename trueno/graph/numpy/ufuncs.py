@@ -107,6 +107,10 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tensor:
 @implements(np.where)
 def where(condition: object, x: object, y: object, /) -> Tensor:
     like = first_handle((condition, x, y))
+    if isinstance(condition, bool):
+        raise InvalidTypeError(
+            "np.where: the condition is a bool, as == gives on handles; np.equal compares values"
+        )
     return Where()(tensor(condition, like, "bool"), *alike((x, y), like))
 
 

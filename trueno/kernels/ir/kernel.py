@@ -60,7 +60,8 @@ class Kernel:
         self.body: list[Statement] = []
         self._block = self.body
         self.thread = position(Expr("thread", "i32"), threads)
-        self.group = position(Expr("group", "i32"), groups)
+        # Never known to be 0, or a small launch would need a kernel of its own.
+        self.group = position(Expr("group", "i32"), max(groups, 2))
 
     def array(self, name: str, dtype: str, space: str, size: int = 0) -> Array:
         """`space` is "read", "write" or "shared"."""
