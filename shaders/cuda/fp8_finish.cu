@@ -1,7 +1,9 @@
 // Scales cuBLASLt's product of two E4M3 matrices by token and by row, and applies the epilogue.
 // A thread makes one result. A token's row of `product` is padded to `padded_rows`.
-#set W, _, EXTRAS = MATRIX
+#set W, _, EPILOGUE = MATRIX
+#set EXPERTS = None
 #include "include/entry.cu"
+#include "include/term.cu"
 #include "include/epilogue.cu"
 
 extern "C" __global__ void __launch_bounds__(THREADS) fp8_finish(
@@ -11,5 +13,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) fp8_finish(
 ) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x, token = index / w_rows, row = index % w_rows;
     if (token >= tokens) return;
-    ${epilogue_of(W, EXTRAS)}.finish(token, row, product[token * padded_rows + row] * x_scales[token] * w_scales[row]);
+    ${epilogue_of(W, EPILOGUE)}.finish(token, row, product[token * padded_rows + row] * x_scales[token] * w_scales[row]);
 }

@@ -4,15 +4,20 @@
 // so their 16-byte loads coalesce, and each issues several loads before it uses the first. Each
 // activation that a thread loads serves all its rows, and each unit of weights serves all tokens.
 // A block's teams make a tile, in which neighbouring teams have neighbouring rows.
+// With fewer than TOKENS, it stops after two or four.
 //
 // MATRICES that read the same x share the launch: their tiles follow each other, or, if GATED,
-// each team computes both and stores silu(first) * second.
+// each team computes both, and the second's epilogue takes the first's value.
 //
 // ACTIVATIONS is "int8" (from quantize.cu), "inline" (each block normalizes and quantizes x into
 // shared memory while its first weights are on their way, which saves a launch) or "f32".
 #include "include/entry.cu"
 #include "include/weights.cu" FORMATS = [form for _, form, _ in MATRICES]
+#include "include/tokens.cu" TILE_TOKENS = TOKENS
+#include "include/term.cu"
+#for W, _, EPILOGUE in MATRICES
 #include "include/epilogue.cu"
+#endfor
 #include "include/prepare.cu"
 #include "include/int8_dot.cu"
 
@@ -74,7 +79,7 @@ struct Walk {
         for (int depth = 0; depth < DEPTH; depth++) {
             #pragma unroll
             for (u32 r = 0; r < ROWS; r++) {
-                const int first = min(first_row + r * TEAMS, weights.rows - 1) * UNITS + unit(round, 0);
+                const int first = weights.stored_row(first_row + r * TEAMS) * UNITS + unit(round, 0);
                 if (exists(round, depth)) packed[depth][r] = weights.template load<ACCESS>(first + depth * int(LANES));
             }
         }
@@ -91,13 +96,15 @@ __device__ Walk<Format> walk(Weights<Format> weights, u32 tile) {
     return {weights, tile * TEAMS * ROWS + threadIdx.x / LANES};
 }
 
-// The tokens of a block. Those past the end repeat the last one, and are never stored.
+// The tokens of a block, and their activations.
 struct Tokens {
     ${"FloatRows" if ACTIVATIONS == "f32" else "Int8Rows"} x;
-    u32 first, count;
+    TokenTile tile;
+    // Their rows in x.
+    u32 sources[TOKENS];
     float norm_factors[TOKENS];
 
-    __device__ u32 number(u32 t) const { return TOKENS < 8 ? t : min(first + t, count - 1); }
+    __device__ bool stops_at(u32 t) const { return (t == 2 || t == 4) && tile.count <= t; }
 
     template <class Format>
     __device__ void multiply(const typename Format::Packed (&packed)[ROWS], u32 unit, Sums& sums) const {
@@ -109,7 +116,8 @@ struct Tokens {
             for (u32 r = 0; r < ROWS; r++) w[r] = Format::floats(packed[r], unit, quad);
             #pragma unroll
             for (u32 t = 0; t < TOKENS; t++) {
-                const float4 values = x(number(t), unit * Format::QUADS + quad);
+                if (stops_at(t)) break;
+                const float4 values = x(sources[t], unit * Format::QUADS + quad);
                 #pragma unroll
                 for (u32 r = 0; r < ROWS; r++) sums[t * ROWS + r] += dot(w[r], values, 0);
             }
@@ -120,7 +128,8 @@ struct Tokens {
         for (u32 r = 0; r < ROWS; r++) w[r] = Format::decode(packed[r], unit);
         #pragma unroll
         for (u32 t = 0; t < TOKENS; t++) {
-            const Int8Group group = x(number(t), unit);
+            if (stops_at(t)) break;
+            const Int8Group group = x(sources[t], unit);
             #pragma unroll
             for (u32 r = 0; r < ROWS; r++) sums[t * ROWS + r] = dot<Format>(w[r], group, sums[t * ROWS + r]);
         }
@@ -128,11 +137,11 @@ struct Tokens {
     }
 };
 
-// One matrix's products for a tile, with their biases.
+// One matrix's products for a tile, and the terms of their epilogue.
 template <class Format, class Output>
 struct Products {
     Sums sums = {};
-    Terms terms[OWNED] = {};
+    typename Output::Terms terms[OWNED] = {};
     Walk<Format> rows;
     Output output;
 
@@ -143,8 +152,8 @@ struct Products {
         #pragma unroll
         for (u32 k = 0; k < OWNED; k++) {
             const u32 index = place / LANES + k;
-            const u32 token = tokens.first + index / ROWS, row = rows.first_row + index % ROWS * TEAMS;
-            if (place % LANES == 0 && token < tokens.count && row < rows.weights.rows) visit(k, token, row);
+            const u32 t = index / ROWS, row = rows.first_row + index % ROWS * TEAMS;
+            if (place % LANES == 0 && t < tokens.tile.count && row < rows.weights.rows) visit(k, tokens.tile.slot(t), row);
         }
     }
 
@@ -169,11 +178,11 @@ struct Products {
         across_team(sums);
     }
 
-    __device__ float biased(u32 k) const { return sums[k] + terms[k].bias; }
+    __device__ float added(u32 k) const { return output.added(sums[k], terms[k]); }
 
-    template <class Gate>
-    __device__ void store(const Tokens& tokens, Gate gate) const {
-        for_owned(tokens, [&](u32 k, u32 token, u32 row) { output.store(token, row, gate(k) * biased(k), terms[k]); });
+    template <class... Gates>
+    __device__ void store(const Tokens& tokens, const Gates&... gates) const {
+        for_owned(tokens, [&](u32 k, u32 token, u32 row) { output.store(token, row, sums[k], terms[k], gates.added(k)...); });
     }
 };
 
@@ -187,22 +196,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(
 #else
     const float4* __restrict__ x, ${"const float4* __restrict__ gamma, " * NORM}float eps,
 #endif
-#for W, _, EXTRAS in MATRICES
+#for W, _, EPILOGUE in MATRICES
 #include "include/matrix_params.cu"
     u32 ${W}_tiles_end,
 #endfor
-    u32 row_groups, u32 tokens
+#include "include/tokens_params.cu"
+    u32 row_groups
 ) {
-#for W, FORMAT, EXTRAS in MATRICES
-    const auto ${W}_weights = ${weights_of(W, FORMAT)};
-    const auto ${W}_output = ${epilogue_of(W, EXTRAS)};
-#endfor
     // Blocks for different tokens of the same rows are neighbours, and share them in L2.
-    const u32 passes = TOKENS < 8 ? 1 : ceil_div(tokens, TOKENS);
+    const u32 passes = ${"token_tiles" if EXPERTS or TOKENS == 8 else "1"};
     const u32 first_tile = blockIdx.x / passes;
+    const TokenTile tile = ${tokens_of("blockIdx.x % passes")};
+    if (tile.count == 0) return;
+#for W, FORMAT, EPILOGUE in MATRICES
+    const auto ${W}_weights = ${weights_of(W, FORMAT)};
+    const auto ${W}_output = ${epilogue_of(W, EPILOGUE)};
+#endfor
     Tokens mine;
-    mine.first = blockIdx.x % passes * TOKENS;
-    mine.count = tokens;
+    mine.tile = tile;
+    #pragma unroll
+    for (u32 t = 0; t < TOKENS; t++) mine.sources[t] = ${"t" if ACTIVATIONS == "inline" else "tile.source(t)"};
 
 #if ACTIVATIONS == "int8"
     mine.x = {x_values, x_scales, GROUPS, GROUPS};
@@ -221,7 +234,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(
 #if ACTIVATIONS == "f32"
     mine.x = floats;
 #for t in range(TOKENS)
-    mine.norm_factors[${t}] = floats.norm_factor<${t}>(floats.squares(mine.number(${t})));
+    mine.norm_factors[${t}] = floats.norm_factor<${t}>(floats.squares(mine.sources[${t}]));
 #endfor
 #elif ACTIVATIONS == "inline"
     // A warp stores 64 bytes of low halves and 64 of high ones, which this puts in different banks.
@@ -232,21 +245,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(
     __shared__ float2 scales[TOKENS][GROUPS];
     mine.x = {values[0], scales[0], GROUPS, HALF};
 #for t in range(TOKENS)
-    mine.norm_factors[${t}] = floats.norm_factor<${t}>(quantize_token<BATCH, OFFSETS>(floats, ${t}, values[${t}], scales[${t}], HALF));
+    mine.norm_factors[${t}] = floats.norm_factor<${t}>(quantize_token<BATCH, OFFSETS>(floats, tile.source(${t}), values[${t}], scales[${t}], HALF));
 #endfor
     if (!NORM) __syncthreads();  // The norm has a barrier of its own.
 #endif
 
     #pragma unroll 1
-    for (u32 tile = first_tile; tile < ${MATRICES[-1][0]}_tiles_end; tile += row_groups) {
+    for (u32 rows = first_tile; rows < ${MATRICES[-1][0]}_tiles_end; rows += row_groups) {
 #if GATED
-        const Products gates(w0_weights, w0_output, mine, tile);
-        Products(w1_weights, w1_output, mine, tile).store(mine, [&](u32 k) { return op_silu(gates.biased(k)); });
+        const Products gates(w0_weights, w0_output, mine, rows);
+        Products(w1_weights, w1_output, mine, rows).store(mine, gates);
 #else
 #for (W, _, _), start in TILED
-        ${"" if start == "0" else "else "}if (tile < ${W}_tiles_end) {
-            Products(${W}_weights, ${W}_output, mine, tile - ${start}).store(mine, [](u32) { return 1.0f; });
-        }
+        ${"" if start == "0" else "else "}if (rows < ${W}_tiles_end) Products(${W}_weights, ${W}_output, mine, rows - ${start}).store(mine);
 #endfor
 #endif
         if (!PREPARES) break;

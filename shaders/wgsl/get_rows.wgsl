@@ -7,7 +7,9 @@ struct Params {
     columns: u32,
     all_rows: u32,
     check: u32,
-#include "include/matrix_params.wgsl"
+    w_rows: u32,
+    w_plane: u32,
+    w_first: u32,
 }
 
 var<storage, read> ids: array<i32>;

@@ -1,130 +1,176 @@
-// The float32 product: x @ b with batch axes, or x @ W.T for a MATRIX in any weight format.
-// x has `tokens` rows of `columns` values, and each gives `rows` results.
+// The float32 product of x, which has `tokens` rows of `columns` values, and a right operand that
+// gives each `rows` results. By its FORMAT, that is a "plain" (columns, rows) matrix, an "image"
+// that x convolves, or (rows, columns) weights in any format. Both may have batch axes.
 //
-// A workgroup makes a tile of 16 * TOKENS by 64 results, 16 columns at a step. Each thread stages
-// a quad of either operand in shared memory, then multiplies TOKENS tokens by four rows.
-#set STRIDED = ["x", "b"]
+// A thread keeps the sums of TOKENS tokens by four rows, which lie LANES apart so that neighbouring
+// threads load and store adjacent values.
+//
+// If STAGED, 16 x 16 threads make a tile of 16 * TOKENS tokens by 64 rows, and bring both operands
+// through shared memory, 16 columns at a step. Otherwise all threads have the same tokens, and
+// read memory directly. That suits products with few tokens, and devices whose shared memory is
+// no faster than the rest. `splits` and `span` are as in gemm.wgsl.
+#set W, FORMAT, EPILOGUE = MATRIX
+#set IS_WEIGHTS = FORMAT not in ("plain", "image")
+#set STRIDED = ["x", "w"]
+#set LANES = 16 if STAGED else THREADS
 struct Params {
     groups: u32,
-    tokens: u32,
-    rows: u32,
+    token_tiles: u32,
     columns: u32,
-#if MATRIX
-#set W, FORMAT, EXTRAS = MATRIX
+    splits: u32,
+    span: u32,
+#include "include/tokens_params.wgsl"
 #include "include/matrix_params.wgsl"
-#else
 #include "include/strided_params.wgsl"
+#if FORMAT == "image"
+#include "include/image_params.wgsl"
 #endif
 }
+
+const LANES = ${LANES}u;
+const TEAMS = THREADS / LANES;
+const TILE_TOKENS = ${TOKENS}u * TEAMS;
 
 #include "include/entry.wgsl"
+#include "include/tokens.wgsl"
+#include "include/strided.wgsl"
+#include "include/epilogue.wgsl"
+#include "include/store_tile.wgsl" BATCHED = True
 
-const TILE_TOKENS = ${16 * TOKENS}u;
-var<workgroup> token_tile: array<array<vec4<f32>, 4>, TILE_TOKENS>;
+// Both operands are zero past the last column. Direct steps over ALIGNED rows never get there.
+fn bounded(values: vec4<f32>, columns: vec4<u32>) -> vec4<f32> {
+    return ${"select(vec4(0.0), values, columns < vec4(params.columns))" if STAGED or not ALIGNED else "values"};
+}
 
-#if MATRIX
-#include "include/quads.wgsl" READ = ["x"]; WRITE = []
-#include "include/activations.wgsl"
+fn within(column: u32) -> u32 {
+    return ${"min(column, params.columns - %du)" % (4 if ALIGNED else 1) if STAGED or not ALIGNED else "column"};
+}
+
+var<storage, read> x: array<${"vec4<f32>" if ALIGNED else "f32"}>;
+
+// A quad of the row of x that begins at `start`.
+fn left(start: u32, column: u32) -> vec4<f32> {
+#if ALIGNED
+    return bounded(x[(start + within(column)) / 4u], vec4(column));
+#else
+    let quad = vec4(${", ".join("x[start + within(column + %du)]" % i for i in range(4))});
+    return bounded(quad, column + vec4(0u, 1u, 2u, 3u));
+#endif
+}
+
+#if IS_WEIGHTS
 #include "include/unit.wgsl"
 #include "include/weights.wgsl"
-#include "include/epilogue.wgsl"
 
-// By quad of columns, then by row. A thread's rows lie 16 apart.
-var<workgroup> other_tile: array<array<vec4<f32>, 65>, 4>;
-
-fn x_offset(batch: u32) -> u32 { return 0u; }
-
-fn stage_other(batch: u32, first_row: u32, first_column: u32, thread: u32) {
-    let row = first_row + thread / 4u;
-    let column = first_column + thread % 4u * 4u;
-    var quad = vec4(0.0);
-    if row < params.rows && column < params.columns {
-        let at = row * params.columns + column;
-        quad = ${"w_aligned(at)" if ALIGNED else "w_unaligned(at, params.columns - column)"};
-    }
-    other_tile[thread % 4u][thread / 4u] = quad;
-}
-
-fn other_block(quad: u32, lane: u32) -> mat4x4<f32> {
-    let rows = &other_tile[quad];
-    return transpose(mat4x4((*rows)[lane], (*rows)[lane + 16u], (*rows)[lane + 32u], (*rows)[lane + 48u]));
-}
-
-fn finish(batch: u32, token: u32, first_row: u32, lane: u32, sums: vec4<f32>) {
-#for r in range(4)
-    let row${r} = first_row + lane + ${16 * r}u;
-    if row${r} < params.rows { w_store(token, row${r}, w_biased(row${r}, sums[${r}])); }
-#endfor
+// A quad of a row.
+fn right(row: u32, column: u32) -> vec4<f32> {
+    let at = stored_row(row, params.w_rows) * params.columns + within(column);
+    return bounded(${"w_aligned(at)" if ALIGNED else "w_unaligned(at, params.columns - within(column))"}, vec4(column));
 }
 #else
-#include "include/quads.wgsl" READ = ["x", "b"]; WRITE = ["out"]
-#include "include/strided.wgsl"
+var<storage, read> w: array<f32>;
 
-// By column of x, then by quad of results. A thread's results are adjacent.
-var<workgroup> other_tile: array<array<vec4<f32>, 16>, 16>;
+#if FORMAT == "image"
+#include "include/image.wgsl"
+#else
+var<private> my_rows: vec4<u32>;
 
-fn stage_other(batch: u32, first_row: u32, first_column: u32, thread: u32) {
-    let row = first_row + thread % 16u * 4u;
-    let column = first_column + thread / 16u;
-    var quad = vec4(0.0);
-    if row < params.rows && column < params.columns {
-        quad = load_b(b_offset(batch) + column * params.rows + row, params.rows - row);
-    }
-    other_tile[thread / 16u][thread % 16u] = quad;
-}
+fn choose_rows(rows: vec4<u32>) { my_rows = rows; }
 
-fn other_block(quad: u32, lane: u32) -> mat4x4<f32> {
-    let first = 4u * quad;
-    return mat4x4(other_tile[first][lane], other_tile[first + 1u][lane], other_tile[first + 2u][lane], other_tile[first + 3u][lane]);
-}
-
-fn finish(batch: u32, token: u32, first_row: u32, lane: u32, sums: vec4<f32>) {
-    let row = first_row + 4u * lane;
-    if row < params.rows {
-        store_out((batch * params.tokens + token) * params.rows + row, params.rows - row, sums);
-    }
+fn across_rows(start: u32, column: u32) -> vec4<f32> {
+    let at = start + column * params.w_rows + my_rows;
+    return vec4(w[at.x], w[at.y], w[at.z], w[at.w]);
 }
 #endif
 
-fn stage_tokens(batch: u32, first_token: u32, first_column: u32, thread: u32) {
-    let token = first_token + thread / 4u;
-    let column = first_column + thread % 4u * 4u;
-    if thread < 4u * TILE_TOKENS {
-        var quad = vec4(0.0);
-        if token < params.tokens && column < params.columns {
-            quad = load_x(x_offset(batch) + token * params.columns + column, params.columns - column);
-        }
-        token_tile[thread / 4u][thread % 4u] = quad;
-    }
+// A column of this thread's rows, in the matrix that begins at `start`.
+fn right(start: u32, column: u32) -> vec4<f32> {
+    return bounded(across_rows(start, ${"min(column, params.columns - 1u)" if STAGED or not ALIGNED else "column"}), vec4(column));
+}
+#endif
+
+#if STAGED
+var<workgroup> left_tile: array<array<vec4<f32>, 4>, TILE_TOKENS>;
+// Weights are by quad of columns and then by row. Other operands are by column and then by lane.
+var<workgroup> right_tile: array<array<vec4<f32>, ${"65>, 4" if IS_WEIGHTS else "16>, 16"}>;
+#endif
+
+// sums + block * quad, in sixteen instructions.
+fn added(sums: vec4<f32>, block: mat4x4<f32>, quad: vec4<f32>) -> vec4<f32> {
+    return fma(block[3], quad.wwww, fma(block[2], quad.zzzz, fma(block[1], quad.yyyy, fma(block[0], quad.xxxx, sums))));
 }
 
 fn run(group: u32, thread: u32) {
-    let token_tiles = ceil_div(params.tokens, TILE_TOKENS);
-    let row_tiles = ceil_div(params.rows, 64u);
-    let first_token = group % token_tiles * TILE_TOKENS;
-    let first_row = group / token_tiles % row_tiles * 64u;
-    let batch = group / token_tiles / row_tiles;
-    let lane = thread % 16u;
-    let my_token = thread / 16u;
-
+    // Workgroups for different tokens of the same rows are neighbours, and share them in cache.
+    let tokens = tokens_of(group % params.token_tiles);
+    if tokens.count == 0u { return; }
+    let split = group / params.token_tiles % params.splits;
+    let tile = group / params.token_tiles / params.splits;
+    let row_tiles = ceil_div(params.w_rows, 4u * LANES);
+    let first_row = tile % row_tiles * 4u * LANES;
+    let batch = tile / row_tiles;
+    let end = min(params.columns, (split + 1u) * params.span);
+    let lane = thread % LANES;
+    let team = ${"thread / LANES" if STAGED else "0u"};
+#if not IS_WEIGHTS
+    let w_start = w_offset(batch);
+    choose_rows(min(first_row + lane + LANES * vec4(0u, 1u, 2u, 3u), vec4(params.w_rows - 1u)));
+#endif
+    // The rows of x that this thread loads.
+#for i in range(TOKENS // 4 if STAGED else TOKENS)
+    let start${i} = x_offset(batch) + source(tokens, ${"thread / 4u + %du" % (64 * i) if STAGED else "%du" % i}) * params.columns;
+#endfor
 #for t in range(TOKENS)
     var sums${t} = vec4(0.0);
 #endfor
-    for (var first_column = 0u; first_column < params.columns; first_column += 16u) {
-        stage_tokens(batch, first_token, first_column, thread);
-        stage_other(batch, first_row, first_column, thread);
+
+    var column = split * params.span;
+    if column < end { loop {
+#if STAGED
+#for i in range(TOKENS // 4)
+        left_tile[thread / 4u + ${64 * i}u][thread % 4u] = left(start${i}, column + thread % 4u * 4u);
+#endfor
+#if IS_WEIGHTS
+        right_tile[thread % 4u][thread / 4u] = right(first_row + thread / 4u, column + thread % 4u * 4u);
+#else
+        right_tile[team][lane] = right(w_start, column + team);
+#endif
         workgroupBarrier();
 #for quad in range(4)
-        let block${quad} = other_block(${quad}u, lane);
+        {
+#if IS_WEIGHTS
+            let block = transpose(mat4x4(${", ".join("right_tile[%d][lane + %du]" % (quad, 16 * r) for r in range(4))}));
+#else
+            let block = mat4x4(${", ".join("right_tile[%d][lane]" % (4 * quad + i) for i in range(4))});
+#endif
 #for t in range(TOKENS)
-        sums${t} += block${quad} * token_tile[my_token + ${16 * t}u][${quad}];
+#if t in (2, 4)
+            if tokens.count > ${16 * t}u {
+#endif
+            sums${t} = added(sums${t}, block, left_tile[team + ${16 * t}u][${quad}]);
 #endfor
+#for _ in range(TOKENS // 4)
+            }
+#endfor
+        }
 #endfor
         workgroupBarrier();
-    }
+        column += 16u;
+#else
+#if IS_WEIGHTS
+        let block = transpose(mat4x4(${", ".join("right(first_row + lane + %du, column)" % (LANES * r) for r in range(4))}));
+#else
+        let block = mat4x4(${", ".join("right(w_start, column + %du)" % i for i in range(4))});
+#endif
+#for t in range(TOKENS)
+        sums${t} = added(sums${t}, block, left(start${t}, column));
+#endfor
+        column += 4u;
+#endif
+        if column >= end { break; }
+    } }
 
 #for t in range(TOKENS)
-    let token${t} = first_token + my_token + ${16 * t}u;
-    if token${t} < params.tokens { finish(batch, token${t}, first_row, lane, sums${t}); }
+    store(tokens, team + ${t}u * TEAMS, batch, split, first_row + lane, sums${t});
 #endfor
 }

@@ -1,8 +1,9 @@
-// RMS norm, or layer norm if CENTERED. A workgroup owns a row, and its threads take adjacent quads.
+// RMS norm, or layer norm if CENTERED, perhaps plus a RESIDUAL.
+// A workgroup owns a row, and its threads take adjacent quads.
 struct Params { groups: u32, columns: u32, eps: f32 }
 
 #include "include/entry.wgsl"
-#include "include/quads.wgsl" READ = ["x", "gamma"] + ["beta"] * CENTERED; WRITE = ["out"]
+#include "include/quads.wgsl" READ = ["x", "gamma"] + ["beta"] * CENTERED + ["residual"] * RESIDUAL; WRITE = ["out"]
 #include "include/workgroup.wgsl"
 
 fn run(row: u32, thread: u32) {
@@ -27,6 +28,6 @@ fn run(row: u32, thread: u32) {
     for (var i = 4u * thread; i < columns; i += 4u * THREADS) {
         let left = columns - i;
         let scaled = (load_x(base + i, left) - mean) * factor * load_gamma(i, left);
-        store_out(base + i, left, scaled${" + load_beta(i, left)" * CENTERED});
+        store_out(base + i, left, scaled${" + load_beta(i, left)" * CENTERED}${" + load_residual(base + i, left)" * RESIDUAL});
     }
 }

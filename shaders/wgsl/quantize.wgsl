@@ -11,11 +11,17 @@ var<storage, read_write> x_scales: array<vec2<f32>>;
 
 fn run(token: u32, thread: u32) {
     let groups = params.columns / 32u;
-    let factor = norm_factor(token, 8u * groups, thread);
+    var squares = 0.0;
     for (var group = thread; group < groups; group += THREADS) {
-        let packed = quantized(token, 8u * groups, group, factor);
+        let packed = quantized(token, 8u * groups, group, &squares);
         x_values[2u * token * groups + group] = packed.low;
         x_values[(2u * token + 1u) * groups + group] = packed.high;
         x_scales[token * groups + group] = vec2(packed.scale, packed.sum);
     }
+#if NORM
+    let factor = norm_factor(squares, 8u * groups, thread);
+    for (var group = thread; group < groups; group += THREADS) {
+        x_scales[token * groups + group] *= factor;
+    }
+#endif
 }

@@ -54,6 +54,12 @@ def as_int8(x):
     return (np.round(exact) * step).reshape(x.shape), (near_tie * step).reshape(x.shape)
 
 
+def rounded(x, bits):
+    """x with so many significant bits."""
+    fractions, exponents = np.frexp(wide(x))
+    return np.ldexp(np.round(fractions * 2**bits), exponents - bits)
+
+
 def rope(x, positions, heads, theta, style):
     split = wide(x).reshape(*x.shape[:-1], heads, -1)
     half = split.shape[-1] // 2

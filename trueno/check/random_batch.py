@@ -29,10 +29,10 @@ class RandomBatch(GpuCommandBatch):
         return self.upload(values, "i32")
 
     def activations(self, tokens: int, columns: int, *, normed: bool = False) -> BufferId:
-        """Values that int8 blocks hold exactly, so that rounding leaves a bug no room to hide."""
+        """Values that int8 blocks and bf16 hold exactly, so that no bug hides in rounding."""
         levels = self.rng.integers(-127, 128, (tokens * columns // GROUP, GROUP))
         levels[np.arange(len(levels)), self.rng.integers(GROUP, size=len(levels))] = 127
-        x = (levels * self.rng.uniform(0.005, 0.02, (len(levels), 1))).reshape(tokens, columns)
+        x = (levels * 0.5 ** self.rng.integers(6, 9, (len(levels), 1))).reshape(tokens, columns)
         if not normed:
             return self.upload(x)
         gamma = self.rng.uniform(0.5, 2, columns)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
@@ -13,6 +14,11 @@ from trueno.core.files import atomic_path, cache_directory
 from trueno.runtime.device import Device
 
 _FORMAT_VERSION = 1
+# Metal has no such instruction, and neither have the languages that wgpu writes for DirectX's FXC
+# and for OpenGL. AMD's cards have had it since RDNA 2. `trueno tune` finds the others.
+_WITHOUT_INT8_DOT = re.compile(
+    r"on (Metal|D3D12|OpenGL)|POLARIS|VEGA10|NAVI10|RX ([45]\d0|5[67]00|Vega)\b", re.IGNORECASE
+)
 _CORES = next((count for count in (2, 8, 32) if count >= (os.cpu_count() or 1)), 256)
 
 
@@ -32,11 +38,19 @@ class Tiles:
     #: The most workgroups of a GEMV that prepares its own activations; each loops over tiles.
     gemv_groups: int = 1024
     #: The most tokens whose activations a GEMV quantizes itself.
-    inline_tokens: int = 2
+    inline_tokens: int = 1
     #: From this many tokens, GEMM replaces GEMV passes of eight tokens.
     gemm_from: int = 9
     #: Tokens for each thread of a GEMM, whose tile is 16 times as many.
     gemm_tokens: int = 4
+    #: The workgroups that a product of many tokens aims for, by splitting its columns.
+    gemm_groups: int = 256
+    #: 0 where int8 dot products are emulated, so that floats serve several tokens faster.
+    int8_dot: int = 1
+    #: From this many tokens, a float32 product brings its operands through shared memory.
+    matmul_staged_from: int = 5
+    #: Threads in a workgroup of a float32 product that does not.
+    matmul_threads: int = 32
     #: Threads, and so keys at a time, in a workgroup of decoding attention.
     attention_threads: int = 128
     #: The most workgroups that share one long context.
@@ -54,6 +68,9 @@ SOFTWARE = Tiles(
     gemv_run=8,
     gemv_groups=_CORES,
     gemm_from=2**20,
+    gemm_groups=1,
+    matmul_staged_from=2**20,
+    matmul_threads=8,
     attention_threads=32,
     attention_splits=max(1, _CORES // 4),
     attention_slice=128,
@@ -69,6 +86,10 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "inline_tokens": (0, 1, 2),
     "gemm_from": (9, 33, 2**20),
     "gemm_tokens": (2, 4),
+    "gemm_groups": (1, 64, 256, 1024),
+    "int8_dot": (0, 1),
+    "matmul_staged_from": (5, 2**20),
+    "matmul_threads": (8, 32, 64),
     "attention_threads": (32, 64, 128),
     "attention_splits": (1, 2, 8, 32, 64),
     "attention_slice": (32, 128),
@@ -78,7 +99,9 @@ _in_use: WeakKeyDictionary[Device, Tiles] = WeakKeyDictionary()
 
 
 def default_tiles(device: Device) -> Tiles:
-    return SOFTWARE if device.info.is_software else Tiles()
+    if device.info.is_software:
+        return SOFTWARE
+    return Tiles(int8_dot=int(not _WITHOUT_INT8_DOT.search(device.info.name)))
 
 
 def tiles_of(device: Device) -> Tiles:

@@ -60,6 +60,16 @@ def _whole_step(b: RandomBatch, sizes: Sizes) -> list[BufferId]:
     ]
 
 
+def _convolutions(b: RandomBatch, sizes: Sizes) -> list[BufferId]:
+    """A dense one and a depthwise one, as in the middle of an image network."""
+    channels = sizes.width // 8
+    x = b.normal(1, channels, 28, 28)
+    return [
+        b.conv(x, b.normal(channels, channels // groups, 3, 3), padding=1, groups=groups)
+        for groups in (1, channels)
+    ]
+
+
 def _long_context(b: RandomBatch, sizes: Sizes) -> list[BufferId]:
     heads, kv_heads, head_dim, outputs = 12, 2, 128, []
     for _ in range(sizes.layers):
@@ -83,6 +93,8 @@ _BY_PREFIX = {
     "gemm_from": _feed_forward(16, 48),
     "gemm_": _feed_forward(128),
     "attention_slice": Workload(_encoder_attention),
+    "int8_dot": _feed_forward(8, 128),
+    "matmul_": Workload(_convolutions),
     "attention_": Workload(_long_context, ROTATED),
 }
 

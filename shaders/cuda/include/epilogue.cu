@@ -1,47 +1,33 @@
-// What happens to a product with a matrix: out = silu(gate) * (value + bias) + residual.
-// Row 0 of the matrix gives column `first` of those buffers.
-#include "include/activations.cu"
+// What becomes of a product with the matrix W: out = function(product + addend, other terms...).
+// Row 0 of W gives column `first` of `out`.
+#if EPILOGUE.function
+${EPILOGUE.function.source("cuda", W + "_function")}
+#endif
 
-struct Absent {};
-
-// The terms of one result. They can be loaded before the product, which then hides their latency.
-struct Terms { float bias, gate, residual; };
-
-// Each buffer is a pointer, or Absent.
-template <class Out, class Bias, class Gate, class Residual>
-struct Epilogue {
-    Out out;
-    Bias bias;
-    Gate gate;
-    Residual residual;
+struct ${W}_Epilogue {
+    float* out;
     u32 first, stride;
+#for term, _ in EPILOGUE.terms
+    Term ${term};
+#endfor
 
-    __device__ static float read(const float* buffer, u32 at) { return buffer[at]; }
-    __device__ static float read(Absent, u32) { return 0; }
-    __device__ static float gated(const float*, float gate, float value) { return op_swiglu(gate, value); }
-    __device__ static float gated(Absent, float, float value) { return value; }
+    // The terms of one result. They can be loaded before the product, which then hides their latency.
+    struct Terms { ${"".join("float %s; " % term for term, _ in EPILOGUE.terms)}};
 
     __device__ Terms terms(u32 token, u32 row) const {
-        const u32 at = token * stride + first + row;
-        return {read(bias, first + row), read(gate, at), read(residual, at)};
+        return {${", ".join("%s(token, %s)" % (term, "first + row" if by_column else "0") for term, by_column in EPILOGUE.terms)}};
     }
 
-    __device__ void store(u32 token, u32 row, float biased, Terms terms) const {
-        out[token * stride + first + row] = gated(gate, terms.gate, biased) + terms.residual;
+    __device__ static float added(float product, Terms terms) { return product${" + terms.addend" * EPILOGUE.adds}; }
+
+    // A `gate` is the value of the matrix before, which stayed in a register.
+    __device__ void store(u32 token, u32 row, float product, Terms terms, float gate = 0) const {
+        float value = added(product, terms);
+#if EPILOGUE.function
+        value = ${W}_function(value${", gate" * EPILOGUE.gated}${"".join(", terms." + term for term in EPILOGUE.arguments)});
+#endif
+        out[token * stride + first + row] = value;
     }
 
-    __device__ void finish(u32 token, u32 row, float value) const {
-        const Terms loaded = terms(token, row);
-        store(token, row, value + loaded.bias, loaded);
-    }
+    __device__ void finish(u32 token, u32 row, float product) const { store(token, row, product, terms(token, row)); }
 };
-
-template <class Out, class Bias, class Gate, class Residual>
-__device__ auto epilogue(Out out, Bias bias, Gate gate, Residual residual, u32 first, u32 stride) {
-    return Epilogue<Out, Bias, Gate, Residual>{out, bias, gate, residual, first, stride};
-}
-
-// For kernels: the expressions that gather a matrix's arguments.
-#set weights_of = lambda W, FORMAT: "Weights<%s>{%s, %s_plane, %s_rows}" % (FORMAT.upper(), W, W, W)
-#set buffers_of = lambda W, EXTRAS: [W + "_" + name if name in EXTRAS else "Absent()" for name in ("out", "bias", "gate", "residual")]
-#set epilogue_of = lambda W, EXTRAS: "epilogue(%s, %s_first, %s_stride)" % (", ".join(buffers_of(W, EXTRAS)), W, W)

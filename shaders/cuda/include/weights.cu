@@ -38,6 +38,11 @@ struct Weights {
 
     const void* data;
     u32 plane_groups, rows;
+    // In a stack of experts, where the chosen one begins.
+    u32 first_row = 0;
+
+    // Rows past the end repeat the last one.
+    __device__ u32 stored_row(u32 row) const { return first_row + min(row, rows - 1); }
 
     template <Access ACCESS = CACHED>
     __device__ Packed load(int unit) const {
@@ -66,3 +71,6 @@ struct Weights {
         return Format::floats(packed, column / UNIT, WHOLE_UNITS ? column % UNIT / 4 : 0);
     }
 };
+
+// For kernels: the expression that gathers a matrix's arguments.
+#set weights_of = lambda W, FORMAT: "Weights<%s>{%s, %s_plane, %s_rows%s}" % (FORMAT.upper(), W, W, W, ", (tile.expert - first_expert) * %s_rows" % W if EXPERTS else "")

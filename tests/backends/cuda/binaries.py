@@ -14,6 +14,8 @@ import pytest
 from tests.support import CACHE, targets
 from trueno.core.files import atomic_path
 
+_OPCODE = re.compile(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)")
+
 
 @dataclass(frozen=True)
 class Binary:
@@ -28,8 +30,16 @@ class Binary:
     @cached_property
     def instructions(self):
         """The opcodes, with their modifiers, in order."""
-        listing = _run("nvdisasm", "--print-code", self.path)
-        return re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", listing)
+        return _OPCODE.findall(self._listing)
+
+    def loop(self, opcode):
+        """The opcodes of the outermost loop that has `opcode`."""
+        bodies = re.findall(r"(?=^(\.L_x_\d+):(.*)BRA[^\n]*\(\1\))", self._listing, re.M | re.S)
+        return max((_OPCODE.findall(body) for _, body in bodies if opcode in body), key=len)
+
+    @cached_property
+    def _listing(self):
+        return _run("nvdisasm", "--print-code", self.path)
 
     def count(self, pattern):
         return sum(bool(re.match(pattern, opcode)) for opcode in self.instructions)

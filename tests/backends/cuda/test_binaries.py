@@ -32,7 +32,9 @@ def every_op(device):
             *(g.layer_norm(x, gamma, gamma), g.matmul(x, tensor((256, 64)))),
             *(g.attention(q, q, q, cache=view) for q, view in steps),
             *(g.attention(x, x, x, 4), gated_delta(device, 40)(g, tensor)),
-            *(g.mul_mat(x, tensor((64, 256), dtype)) for dtype in ("q4_k", "q2_k")),
+            *(g.mul_mat(x, tensor((64, 256), dtype)) for dtype in ("q4_k", "q2_k", "f16")),
+            g.conv(tensor((1, 512, 4, 4)), tensor((8, 512, 3, 3))),
+            g.experts(x, *g.route(tensor((40, 64)), 2), *[tensor((64, 256, 256), "q4_0")] * 3),
             g.get_rows(tensor((64, 256), "q6_k"), ids),
         ]
 
@@ -41,7 +43,8 @@ def every_op(device):
 
 def with_every_format(gemv, formats):
     """One GEMV can serve any number of matrices, so one compilation covers all their decoders."""
-    matrices = tuple((f"w{number}", name, ("out",)) for number, name in enumerate(formats))
+    ((_, _, epilogue),) = dict(gemv.defines)["MATRICES"]
+    matrices = tuple((f"w{number}", name, epilogue) for number, name in enumerate(formats))
     return Shader.of("gemv", gemv.threads, **{**dict(gemv.defines), "MATRICES": matrices})
 
 
@@ -52,7 +55,7 @@ def test_every_kernel_and_format_compiles(cuda, monkeypatch, architecture):
         (gemv,) = kernels(cuda, product(formats[0], 1, 64, 256), architecture)
         found.add(with_every_format(gemv, formats))
     expected = {path.stem for path in shader_folder("cuda").glob("*.cu")}
-    expected -= {"attention_mma"} if architecture < 80 else set()
+    expected -= {"attention_mma", "narrow"} if architecture < 80 else set()
     if architecture >= 89:
         monkeypatch.setattr("trueno.backends.cuda.fp8._probe", lambda device: None)
         with targets.open_target("cuda", fp8=True) as device:
@@ -95,3 +98,32 @@ def test_the_gemm_runs_on_tensor_cores_and_does_not_spill(cuda, architecture, dt
     assert binary.resources["STACK"] == binary.resources["LOCAL"] == 0
     assert binary.count("IMMA") >= 8
     assert not binary.count(r"IDP\.4A")
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_half_weights_meet_tensor_cores_from_9_tokens_and_do_not_spill(cuda, architecture, dtype):
+    found = [kernels(cuda, product(dtype, n, 4096, 4096), architecture)[1] for n in (9, 512)]
+    assert found[0] == found[1]
+    binary = compiled(found[0], architecture)
+    assert binary.resources["STACK"] == binary.resources["LOCAL"] == 0
+    loop = binary.loop("HMMA")
+    assert sum(op.startswith("HMMA") for op in loop) == 64
+    assert not any(op.startswith("FFMA") for op in loop)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_exact_half_weights_stay_in_float32_and_do_not_spill(architecture):
+    device = targets.shared_device("cuda", activations="f32")
+    (matmul,) = kernels(device, product("f16", 512, 8192, 4096), architecture)
+    binary = compiled(matmul, architecture)
+    assert binary.resources["STACK"] == binary.resources["LOCAL"] == binary.count("HMMA") == 0
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(("dtype", "most"), [("q4_0", 12), ("q8_0", 12), ("q4_k", 13.5)])
+def test_the_gemms_whole_loop_is_few_instructions_for_each_imma(cuda, architecture, dtype, most):
+    _, gemm = kernels(cuda, product(dtype, 512, 4096, 4096), architecture)
+    loop = compiled(gemm, architecture).loop("IMMA")
+    assert len(loop) <= most * sum(op.startswith("IMMA") for op in loop)
+    assert any(op.startswith("LDGSTS") for op in loop)

@@ -1,5 +1,6 @@
 """The tiles that only large work, or another card, would reach."""
 
+import numpy as np
 import pytest
 
 from tests.backends.cuda.plans import MULTIPROCESSORS, as_card, planned, product
@@ -14,8 +15,9 @@ from trueno.runtime.executor import executor_of
 @pytest.mark.parametrize("columns", [1536, 8960])
 @pytest.mark.parametrize("dtype", ["q4_k", "q6_k"])
 def test_a_matrix_of_1536_rows_fills_132_multiprocessors(cuda, dtype, columns, tokens):
-    launch = planned(cuda, product(dtype, tokens, 1536, columns))[-1]
-    assert launch.grid >= MULTIPROCESSORS
+    launch = planned(cuda, product(dtype, tokens, 1536, columns))[min(tokens - 1, 1)]
+    # An SM runs one block of the GEMM at a time, so one more block could double its time.
+    assert launch.grid >= MULTIPROCESSORS * (1 if launch.kernel.name == "gemv" else 0.5)
     assert launch.kernel.threads >= 128
 
 
@@ -26,32 +28,38 @@ def test_a_gemv_that_quantizes_is_one_wave_of_blocks(cuda, rows):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "multiprocessors", "dtype", "tokens", "tile"),
+    ("architecture", "dtype", "tokens", "columns"),
     [
-        (80, 1, "q4_k", 70, (128, 64)),
-        (80, 1, "q2_k", 70, (128, 64)),
-        (80, 5, "q6_k", 70, (64, 64)),
-        (80, 7, "q5_0", 70, (32, 64)),
-        (80, 11, "q8_0", 70, (32, 32)),
-        (80, 1, "q3_k", 9, (64, 16)),
-        (75, 1, "q4_k", 70, (128, 64)),
-        (61, 1, "q2_k", 20, (64, 32)),
-        (61, 132, "q6_k", 20, (16, 16)),
+        (80, "q4_k", 131, 1280),
+        (80, "q2_k", 70, 1280),
+        (80, "q5_1", 9, 19 * 32),
+        (80, "q8_0", 97, 35 * 32),
+        (80, "f16", 131, 67 * 16),
+        (80, "bf16", 9, 48),
+        (75, "q4_k", 70, 1280),
+        (61, "q2_k", 20, 768),
+        (61, "q5_0", 131, 19 * 32),
     ],
 )
-def test_each_gemm_tile_with_and_without_tensor_cores(
-    cuda, rng, normal, architecture, multiprocessors, dtype, tokens, tile
+def test_the_gemm_with_and_without_tensor_cores_whole_and_split(
+    cuda, rng, normal, architecture, dtype, tokens, columns
 ):
     if architecture >= 80 > executor_of(cuda).driver.gpu.architecture:
         pytest.skip("this GPU has no such tensor cores")
-    columns = 768 if dtype.endswith("k") else 19 * 32
     x, w = normal(tokens, columns), random_weights(rng, dtype, (130, columns))
-    gemm = planned(cuda, product(dtype, tokens, 130, columns), architecture, multiprocessors)[-1]
-    defines = dict(gemm.kernel.defines)
-    assert (defines["TILE_ROWS"], defines["TILE_TOKENS"]) == tile
-    assert defines["MMA"] == (architecture >= 80)
-    with as_card(cuda, architecture, multiprocessors):
+    _, gemm, *finish = planned(cuda, product(dtype, tokens, 130, columns), architecture)
+    assert dict(gemm.kernel.defines)["MMA"] == (architecture >= 80)
+    assert len(finish) == (columns > 1024)
+    with as_card(cuda, architecture):
         assert_product(cuda, apply(cuda, "mul_mat", x, w), x, w)
+
+
+def test_f16_activations_neither_overflow_nor_vanish(cuda, rng, normal):
+    x = normal(9, 64) * np.float32([1e30, 7e4, 1e-9, 1e-30, 0, 1, 1, 1, 1])[:, None]
+    w = random_weights(rng, "f16", (5, 64))
+    assert_product(cuda, apply(cuda, "mul_mat", x, w), x, w)
+    x[5, 7] = np.nan
+    assert np.isnan(apply(cuda, "mul_mat", x, w)).all(1).tolist() == [t == 5 for t in range(9)]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Requests to global memory and passes over the shared banks, as the simulator counts them."""
 
+import numpy as np
 import pytest
 
 import trueno
@@ -36,23 +37,17 @@ def test_a_gemv_requests_its_weights_once(
 
 
 @pytest.mark.parametrize(
-    ("architecture", "multiprocessors", "dtype"),
-    [
-        *((80, 1, dtype) for dtype in ("q4_k", "q2_k")),
-        *((80, 5, "q6_k"), (80, 7, "q5_0"), (80, 11, "q8_0"), (80, 132, "q4_k")),
-        (75, 1, "q4_k"),
-    ],
+    ("architecture", "dtype"),
+    [*((80, dtype) for dtype in ("q4_k", "q2_k", "q6_k", "q8_0", "f16")), (75, "q4_k")],
 )
-def test_the_gemms_loop_has_no_bank_conflicts(
-    simulator, cuda, rng, normal, architecture, multiprocessors, dtype
-):
+def test_the_gemms_loop_has_no_bank_conflicts(simulator, cuda, rng, normal, architecture, dtype):
     def run(columns):
         x, w = normal(70, columns), random_weights(rng, dtype, (130, columns))
-        with as_card(cuda, architecture, multiprocessors):
+        with as_card(cuda, architecture):
             return counted_run(simulator, cuda, lambda b: b.mul_mat(b.upload(x), b.upload(w)))
 
     # The loop's instructions are those that run more often when the rows are longer.
-    short, long = run(512).shared, run(1024).shared
+    short, long = run(256).shared, run(768).shared
     in_loop = [b for a, b in zip(short, long, strict=True) if b.executions > a.executions]
     assert any("ldmatrix" in access.instruction for access in in_loop) == (architecture >= 80)
     assert len(in_loop) > 8
@@ -66,3 +61,18 @@ def test_the_float_tiles_have_no_bank_conflicts(simulator, cuda, normal, op):
         launch = counted_run(simulator, cuda, lambda b: getattr(b, op)(*map(b.upload, operands)))
     assert [access for access in launch.shared if access.conflicts] == []
     assert launch.shared
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 48])
+def test_a_mixture_requests_only_its_chosen_experts_and_each_once(
+    simulator, cuda, rng, normal, tokens
+):
+    stacks = [random_weights(rng, "q4_k", (16, 256, 256)) for _ in range(3)]
+    kept, batch = [cuda.upload(stack) for stack in stacks], trueno.GpuCommandBatch(cuda)
+    ids = np.argsort(rng.random((tokens, 6)))[:, :2] * 3
+    chosen = batch.upload(ids, "i32"), batch.upload(normal(tokens, 2))
+    batch.experts(batch.upload(normal(tokens, 256)), *chosen, *map(batch.import_buffer, kept))
+    with simulator.count(memory=True) as counted:
+        batch.execute_sync()
+    requested = sum(counted.bytes_read(memory_of(stack).handle.address) for stack in kept)
+    assert 1 <= requested / (3 * stacks[0].nbytes * len(np.unique(ids)) / 16) <= 1.2

@@ -15,11 +15,20 @@ from trueno.runtime.executor import executor_of
 SIZES = (1, 3, 63, 65, 257)
 
 
+def on_tensor_cores(device, x, dtype):
+    if device.info.backend != "cuda" or executor_of(device).driver.gpu.architecture < 80:
+        return False
+    return dtype != "f32" and x.shape[-1] % 16 == 0 and x.size >= 9 * x.shape[-1]
+
+
 def assert_product(device, result, x, packed):
-    """Within float32 rounding of the exact product, of int8 blocks where the device uses them."""
+    """Within float32 rounding of the exact product, of x as the device's kernel rounds it."""
     w, slack = oracles.weights(packed), np.zeros_like(x)
-    if FORMATS[packed.dtype].is_quantized and device.info.backend != "cpu":
-        x, slack = oracles.as_int8(x) if device.config.activations == "int8" else (x, slack)
+    if device.info.backend != "cpu" and device.config.activations == "int8":
+        if FORMATS[packed.dtype].is_quantized:
+            x, slack = oracles.as_int8(x)
+        elif on_tensor_cores(device, x, packed.dtype):
+            x = oracles.rounded(x, {"f16": 11, "bf16": 8}[packed.dtype])
     bound = (1e-6 * np.abs(x) + slack) @ np.abs(w).T
     assert result.shape == bound.shape
     assert (np.abs(result - x @ w.T) <= bound).all()
@@ -138,15 +147,38 @@ def test_weights_above_the_binding_limit_are_split(gpu_target, rng, normal, dtyp
         (name, v)
         for name, values in tiles.CHOICES.items()
         for v in values
-        if "attention" not in name
+        if not name.startswith(("attention", "matmul", "int8"))
     ],
 )
 def test_every_tile_that_can_be_chosen(gpu, rng, normal, name, value):
-    tokens = {"gemm_from": 20, "gemm_tokens": 70, "inline_tokens": 2}.get(name, 1)
-    rows, columns = (8400, 256) if name == "gemv_groups" else (67, 4096 if "gemv" in name else 256)
+    tokens = {"gemm_from": 20, "gemm_groups": 9, "gemm_tokens": 70, "inline_tokens": 2}.get(name, 1)
+    rows, columns = (8400, 256) if name == "gemv_groups" else (67, 4096 if tokens < 10 else 256)
     x, w = normal(tokens, columns), random_weights(rng, "q4_k", (rows, columns))
     with targets.tiled(gpu, **{name: value}):
         assert_product(gpu, apply(gpu, "mul_mat", x, w), x, w)
+
+
+@pytest.mark.parametrize("threads", tiles.CHOICES["matmul_threads"])
+def test_every_float_tile_that_reads_memory_directly(gpu, normal, threads):
+    a, b = normal(19, 36), normal(36, 257)
+    with targets.tiled(gpu, matmul_staged_from=2**20, matmul_threads=threads):
+        assert_close(apply(gpu, "matmul", a, b), oracles.wide(a) @ b)
+
+
+@pytest.mark.parametrize("tokens", [3, 131])
+@pytest.mark.parametrize("name", targets.select("vulkan"))
+def test_without_int8_dot_products_several_tokens_stay_floats(name, rng, normal, tokens):
+    device = targets.shared_device(name)
+    x, w = normal(tokens, 1280), random_weights(rng, "q4_k", (65, 1280))
+    with targets.tiled(device, int8_dot=0):
+        result = apply(device, "mul_mat", x, w)
+    assert_product(targets.shared_device("cpu"), result, x, w)
+
+
+def test_a_product_of_no_columns_or_of_very_many(gpu, normal):
+    assert_close(apply(gpu, "matmul", normal(9, 0), normal(0, 5)), np.zeros((9, 5)))
+    a, b = np.abs(normal(1, 10**6)), np.abs(normal(10**6, 2))
+    assert_close(apply(gpu, "matmul", a, b), oracles.wide(a) @ b, 2e-5)
 
 
 @pytest.mark.parametrize("lanes", [1, 32])
@@ -159,7 +191,7 @@ def test_a_workgroups_tiles_may_span_several_matrices(gpu, rng, normal, lanes):
         return [b.mul_mat(shared, b.upload(w)) for w in weights]
 
     before = gpu.stats.launches
-    with targets.tiled(gpu, gemv_groups=2, gemv_lanes=lanes):
+    with targets.tiled(gpu, gemv_groups=2, gemv_lanes=lanes, inline_tokens=2):
         results = compute(gpu, build, fused=True)
     assert gpu.stats.launches - before == 1
     for result, w in zip(results, weights, strict=True):

@@ -12,7 +12,9 @@ from trueno.backends.cuda.devices import gpu_of
 from trueno.core.errors import DeviceError, UnsupportedError
 from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.builder import ComputeGraph
-from trueno.kernels.lowering.products import Activations, Matrix, ProductLowering
+from trueno.kernels.lowering.products.kernels import ProductKernels
+from trueno.kernels.lowering.products.operands import Activations, Matrix
+from trueno.kernels.lowering.products.shapes import Shapes
 from trueno.kernels.templates import Shader
 from trueno.quant.layout import plane_groups
 from trueno.runtime.buffer import Buffer
@@ -28,9 +30,9 @@ _PROBE_LIMIT = 0.05
 _probed: WeakSet[Device] = WeakSet()
 
 
-class Fp8Lowering(ProductLowering):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
+class Fp8Kernels(ProductKernels):
+    def __init__(self, recorder: Recorder, shapes: Shapes) -> None:
+        super().__init__(recorder, shapes)
         self._fp8_forms: dict[Activations, tuple[Buffer, Buffer]] = {}
 
     def _meets_fp8(self, source: Activations, matrix: Matrix) -> bool:
@@ -39,6 +41,7 @@ class Fp8Lowering(ProductLowering):
             config.fp8
             and config.activations != "f32"
             and matrix.weight.dtype != "f32"
+            and not matrix.routing
             and source.tokens >= _FEWEST_TOKENS
             and source.columns > 0
             and source.columns % _SIZE_MULTIPLE == 0
@@ -71,10 +74,11 @@ class Fp8Lowering(ProductLowering):
         )
         operands = {"product": product, "x_scales": x_scales, "w_scales": w_scales}
         self.recorder.launch(
-            Shader.of("fp8_finish", 256, MATRIX=matrix.signature("w")),
+            Shader.of("fp8_finish", 256, MATRIX=("w", None, matrix.epilogue.signature)),
             ceil_div(source.tokens * matrix.rows, 256),
-            {**operands, **matrix.buffers("w"), "w": None},
-            {"tokens": source.tokens, "padded_rows": rows, **matrix.params("w")},
+            {**operands, **matrix.epilogue.buffers("w")},
+            {"tokens": source.tokens, "padded_rows": rows, "w_rows": matrix.rows}
+            | matrix.epilogue.params("w"),
         )
 
     def _as_fp8(self, source: Activations) -> tuple[Buffer, Buffer]:

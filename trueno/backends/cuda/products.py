@@ -1,27 +1,31 @@
 """The shapes that products take on an NVIDIA GPU."""
 
-from collections.abc import Sequence
-
 from trueno.backends.cuda.devices import gpu_of
-from trueno.backends.cuda.fp8 import Fp8Lowering
+from trueno.backends.cuda.fp8 import Fp8Kernels
 from trueno.core.numbers import ceil_div
-from trueno.kernels.lowering.products import GemvShape, Matrix
+from trueno.kernels.lowering.products import ProductLowering
+from trueno.kernels.lowering.products.operands import Matrix
+from trueno.kernels.lowering.products.shapes import GemvShape, Shapes, Tile
 from trueno.kernels.lowering.rows import row_threads
-from trueno.kernels.tiles import tiles_of
+from trueno.runtime.recorder import Recorder
 
 _WARP = 32
 # The GEMV's launch bounds keep this many of its threads on each SM.
 _GEMV_THREADS_PER_SM = 512
 _GEMV_PADDING_BYTES = 512
-_SMALLEST_GEMM_TILE = 16
+# What a block's start and its stores cost, in steps of its loop.
+_OVERHEAD_STEPS = 4
+_MOST_SPLITS = 32
 
 
-class CudaProducts(Fp8Lowering):
-    def gemv_shape(
-        self, units: int, tokens: int, matrices: Sequence[Matrix], gated: bool
-    ) -> GemvShape:
-        tiles, sms = tiles_of(self.recorder.device), gpu_of(self.recorder).multiprocessors
-        all_rows = sum(matrix.rows for matrix in matrices[gated:])
+class CudaShapes(Shapes):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._sms = gpu_of(recorder).multiprocessors
+        self._has_mma = gpu_of(recorder).architecture >= 80
+
+    def gemv(self, units: int, tokens: int, all_rows: int) -> GemvShape:
+        tiles, sms = self.tiles, self._sms
         # A warp to a row reads whole sectors of every plane. Half a warp, where that idles none.
         lanes = 8 if units <= 8 else 16 if units <= 16 or units in (48, 80, 112) else _WARP
         lanes = min(lanes, tiles.gemv_lanes)
@@ -37,30 +41,37 @@ class CudaProducts(Fp8Lowering):
         while threads > min(usual, 128) and all_rows * lanes < sms * threads * rows:
             threads //= 2
         resident = sms * _GEMV_THREADS_PER_SM // threads
-        return GemvShape(threads, lanes, rows, _GEMV_PADDING_BYTES, resident)
+        return GemvShape(threads, lanes, rows, _GEMV_PADDING_BYTES, resident, fixes_columns=True)
 
     def quantize_threads(self, columns: int) -> int:
         return row_threads(columns)
 
-    def gemm_tile(self, tokens: int, rows: int) -> tuple[int, int, dict[str, int]]:
-        most_tokens = 16 * tiles_of(self.recorder.device).gemm_tokens
-        tile_tokens = min(most_tokens, 16 if tokens <= 16 else 32 if tokens <= 32 else 64)
-        tile_rows = 128 if tile_tokens == 64 else 64
-        # A large tile decodes and loads the least, but a short prompt needs a block for each SM.
-        while (
-            ceil_div(tokens, tile_tokens) * ceil_div(rows, tile_rows)
-            < gpu_of(self.recorder).multiprocessors
-            and max(tile_rows, tile_tokens) > _SMALLEST_GEMM_TILE
-        ):
-            if tile_rows >= tile_tokens:
-                tile_rows //= 2
-            else:
-                tile_tokens //= 2
-        defines = {"TILE_TOKENS": tile_tokens, "TILE_ROWS": tile_rows}
-        return tile_tokens, tile_rows, {**defines, "MMA": gpu_of(self.recorder).architecture >= 80}
+    def has_int8_dot(self) -> bool:
+        return True
 
-    def float_tile(self, batches: int, tokens: int, rows: int) -> tuple[int, int]:
+    def narrows(self, matrix: Matrix) -> bool:
+        weight = matrix.weight
+        return self._has_mma and weight.dtype in ("f16", "bf16") and weight.shape[-1] % 16 == 0
+
+    def gemm(self, matrix: Matrix) -> Tile:
+        return Tile(128, 128, 128 if matrix.is_quantized else 64, defines={"MMA": self._has_mma})
+
+    def staged_sums(self, batches: int, tokens: int, rows: int, packed: bool) -> tuple[int, int]:
         # Only 8 x 8 sums to a thread keep the multipliers busier than shared memory.
-        if batches * (tokens // 128) * (rows // 128) >= gpu_of(self.recorder).multiprocessors:
-            return 128, 128
-        return super().float_tile(batches, tokens, rows)
+        fills = batches * (tokens // 128) * (rows // 128) >= self._sms
+        return (8, 8) if packed or fills else (4, 4)
+
+    def split_steps(self, workgroups: int, steps: int) -> int:
+        """An SM runs one block at a time, so the fewest steps in all its waves of blocks win."""
+
+        def cost(each: int) -> int:
+            waves = ceil_div(workgroups * ceil_div(steps, each), self._sms)
+            return waves * (each + _OVERHEAD_STEPS) + _OVERHEAD_STEPS * (each < steps)
+
+        most = _MOST_SPLITS if workgroups < self._sms else 1
+        return min((ceil_div(steps, splits) for splits in range(1, most + 1)), key=cost)
+
+
+class CudaProducts(ProductLowering):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder, Fp8Kernels(recorder, CudaShapes(recorder)))

@@ -15,11 +15,15 @@ def cases() -> Iterator[Case]:
     yield Case("other ops", "matmul", lambda b: b.matmul(b.normal(2, 19, 65), b.normal(2, 65, 67)))
     yield from _formats()
     yield from _fused()
+    yield from _networks()
 
 
 def _formats() -> Iterator[Case]:
     def product(dtype: str, tokens: int, b: RandomBatch) -> BufferId:
         return b.mul_mat(b.activations(tokens, _COLUMNS), b.weights(dtype, _ROWS, _COLUMNS))
+
+    def split(b: RandomBatch) -> BufferId:
+        return b.mul_mat(b.activations(19, 1280), b.weights("q4_k", _ROWS, 1280))
 
     def lookup(dtype: str, b: RandomBatch) -> BufferId:
         return b.get_rows(b.weights(dtype, _ROWS, _COLUMNS), b.integers([_ROWS - 1, 0, 31, 31]))
@@ -29,6 +33,7 @@ def _formats() -> Iterator[Case]:
     yield Case("GEMV", "q4_k, 8 tokens", partial(product, "q4_k", 8))
     for dtype in FORMATS:
         yield Case("GEMM", dtype, partial(product, dtype, 19), tiles={"gemm_from": 9})
+    yield Case("GEMM", "q4_k, split", split, tiles={"gemm_from": 9, "gemm_groups": 256})
     yield Case("GEMM", "q4_k, 67 tokens", partial(product, "q4_k", 67), tiles={"gemm_from": 9})
     for dtype in FORMATS:
         yield Case("get_rows", dtype, partial(lookup, dtype))
@@ -54,3 +59,19 @@ def _fused() -> Iterator[Case]:
     yield Case("fused", "norm, gate, up and SwiGLU", partial(gated, 1))
     yield Case("fused", "the same, as GEMM", partial(gated, 19), tiles={"gemm_from": 9})
     yield Case("fused", "product and residual", residual)
+
+
+def _networks() -> Iterator[Case]:
+    def conv(filters: int, groups: int, b: RandomBatch) -> BufferId:
+        x, w = b.normal(2, 6, 11, 13), b.normal(filters, 6 // groups, 3, 3)
+        return b.relu(b.conv(x, w, b.normal(filters), stride=2, padding=1, groups=groups))
+
+    def mixture(tokens: int, b: RandomBatch) -> list[BufferId]:
+        ids, weights = b.route(b.normal(tokens, 5), 2)
+        gate, up, down = b.normal(5, 36, 64), b.normal(5, 36, 64), b.normal(5, 64, 36)
+        return [ids, b.experts(b.normal(tokens, 64), ids, weights, gate, up, down)]
+
+    yield Case("convolution", "3 x 3", partial(conv, _ROWS, 1))
+    yield Case("convolution", "depthwise", partial(conv, 6, 6))
+    yield Case("experts", "one token", partial(mixture, 1))
+    yield Case("experts", "grouped", partial(mixture, 37))

@@ -1,7 +1,18 @@
-"""The methods for matrix products."""
+"""The methods for matrix products, convolution and mixtures of experts."""
 
-from trueno.graph.methods.base import Builder, Id, queue
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trueno.core.numbers import whole_number
+from trueno.graph.methods.base import Builder, Id, graph_of, queue
+from trueno.graph.ops.convolution import Conv
+from trueno.graph.ops.elementwise import add
+from trueno.graph.ops.experts import Experts, Route
+from trueno.graph.ops.layout import Reshape, Transpose
 from trueno.graph.ops.products import GetRows, Matmul, MulMat
+from trueno.graph.rules import require
 
 
 class ProductMethods(Builder[Id]):
@@ -16,3 +27,94 @@ class ProductMethods(Builder[Id]):
     def get_rows(self, w: Id, ids: Id) -> Id:
         """w[ids] as float32, for `w` in any weight format."""
         return queue(self, GetRows(), w, ids)
+
+    def conv(
+        self,
+        x: Id,
+        weight: Id,
+        bias: Id | None = None,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int | Sequence[int]] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        transposed: bool = False,
+        output_padding: int | Sequence[int] = 0,
+    ) -> Id:
+        """Convolves x (images, channels, one to three axes), as PyTorch and ONNX do.
+
+        `weight` is (filters, channels / groups, window...), or if `transposed`, (channels,
+        filters / groups, window...). A setting is one number, or one for each axis. A padding may
+        also be a pair, for before and after.
+        """
+        axes = len(graph_of(self).node(x).shape) - 2
+        require(1 <= axes <= 3, f"conv: x has shape {x.shape}, not two axes and one to three more")
+        extra = _each("output_padding", output_padding, axes)
+        require(transposed or not any(extra), "conv: output_padding needs transposed=True")
+        pairs = (_each("padding", pair, 2) for pair in _entries("padding", padding, axes))
+        operation = Conv(
+            _each("stride", stride, axes),
+            tuple((first, last - more) for (first, last), more in zip(pairs, extra, strict=True)),
+            _each("dilation", dilation, axes),
+            groups,
+            bool(transposed),
+        )
+        if transposed:
+            weight = self._by_filter(weight, operation.groups)
+        result = queue(self, operation, x, weight)
+        if bias is None:
+            return result
+        filters, found = result.shape[1], graph_of(self).node(bias).shape
+        require(
+            found == (filters,), f"conv: bias has shape {found}, but there are {filters} filters"
+        )
+        return queue(self, add, result, queue(self, Reshape((filters, *[1] * axes)), bias))
+
+    def route(self, logits: Id, k: int, normalize: bool = True) -> tuple[Id, Id]:
+        """The ids of each token's `k` best experts, best first, and their softmax weights.
+
+        The softmax is over the chosen logits or, without `normalize`, over all.
+        """
+        ids, weights = graph_of(self).add(Route(k, bool(normalize)), (logits,))
+        return ids, weights
+
+    def experts(
+        self,
+        x: Id,
+        ids: Id,
+        weights: Id,
+        gate: Id,
+        up: Id,
+        down: Id,
+        activation: str = "silu",
+        biases: Sequence[Id] | None = None,
+    ) -> Id:
+        """Each token through the gated feed-forward networks that it chose, summed by `weights`.
+
+        `gate`, `up` and `down` are (experts, rows, columns) in any weight format, and `biases`
+        has an (experts, rows) for each. `activation` is "silu", "gelu_tanh" or "gpt_oss".
+        """
+        return queue(self, Experts(activation), x, ids, weights, gate, up, down, *(biases or ()))
+
+    def _by_filter(self, weight: Id, groups: int) -> Id:
+        """A transposed convolution's weights, in the order of the other kind."""
+        require(
+            len(graph_of(self).node(weight).shape) >= 3
+            and groups >= 1
+            and weight.shape[0] % groups == 0,
+            f"conv: weight has shape {weight.shape}, which is not {groups} groups of windows",
+        )
+        channels, filters, *window = weight.shape
+        split = queue(self, Reshape((groups, channels // groups, filters, *window)), weight)
+        swapped = queue(self, Transpose((0, 2, 1, *range(3, len(split.shape)))), split)
+        return queue(self, Reshape((groups * filters, channels // groups, *window)), swapped)
+
+
+def _entries(name: str, setting: Any, count: int) -> tuple[Any, ...]:
+    entries = tuple(setting) if np.iterable(setting) else (setting,) * count
+    require(len(entries) == count, f"conv: {name} is {setting!r}, but needs 1 number or {count}")
+    return entries
+
+
+def _each(name: str, setting: Any, count: int) -> tuple[int, ...]:
+    return tuple(whole_number(f"conv: {name}", x) for x in _entries(name, setting, count))

@@ -9,11 +9,13 @@ from trueno.graph.value import Result, Spec
 from trueno.quant.host import Shape
 
 
-def _weights(w: Spec) -> Shape:
-    require(len(w.shape) == 2, f"w has shape {w.shape}, but must be (rows, columns)")
+def check_weights(name: str, w: Spec, *axes: str) -> Shape:
+    require(
+        len(w.shape) == len(axes), f"{name} has shape {w.shape}, but must be ({', '.join(axes)})"
+    )
     require(
         w.dtype == "f32" or w.dtype not in DTYPES,
-        f"w is {w.dtype}, but must be f32 or a weight format",
+        f"{name} is {w.dtype}, but must be f32 or a weight format",
     )
     return w.shape
 
@@ -54,7 +56,7 @@ class MulMat(Op):
     def rule(self, x: Spec, w: Spec) -> Result:
         floats(x)
         has_axes("x", x, 1)
-        rows, columns = _weights(w)
+        rows, columns = check_weights("w", w, "rows", "columns")
         require(x.shape[-1] == columns, f"x has {x.shape[-1]} columns but w has {columns}")
         return Result((*x.shape[:-1], rows))
 
@@ -70,7 +72,7 @@ class GetRows(Op):
 
     def rule(self, w: Spec, ids: Spec) -> Result:
         integers("ids", ids)
-        rows, columns = _weights(w)
+        rows, columns = check_weights("w", w, "rows", "columns")
         require(rows or not ids.size, "w has no rows")
         return Result((*ids.shape, columns))
 

@@ -1,37 +1,52 @@
-"""Fusion around matrix products. Every number in `node.fused` is the index of a node."""
+"""Fusion around products. Every number in `node.fused` is the index of a node."""
 
+import math
 from dataclasses import dataclass, replace
 
 from trueno.graph.node import TensorNode, doing
 from trueno.graph.node import TensorOp as Op
-from trueno.graph.ops.activations import swiglu
-from trueno.graph.ops.products import MulMat
+from trueno.graph.op import Map
+from trueno.graph.ops.convolution import Conv
+from trueno.graph.ops.experts import Experts
+from trueno.graph.ops.products import Matmul, MulMat
+from trueno.graph.passes.chains import is_scalar
 from trueno.graph.passes.rewriter import Norm, Rewriter
+from trueno.quant.host import Shape
 
-_MAX_PRODUCTS = 3
+_MAX_PRODUCTS = 4
+# WebGPU promises a kernel eight buffers, of which a product takes up to five.
+_MAX_TERMS = 3
+_MAX_STEPS = 24
 
 
 @dataclass(frozen=True)
 class Product:
-    """x @ weight.T + bias + residual, which is the value of node `result`."""
+    """A product with `weight`, and its epilogue, whose value is that of node `result`.
+
+    The epilogue adds `addend`, and then computes `steps`, which are maps and scalars.
+    """
 
     weight: int
     result: int
-    bias: int | None = None
-    residual: int | None = None
+    addend: int | None = None
+    steps: tuple[TensorNode, ...] = ()
+    #: What the steps read: the product with its addend, the gate if there is one, and `terms`.
+    arguments: tuple[int, ...] = ()
+    terms: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class FusedProducts:
-    """Products that read one x. If `gated`, the node's value is silu(first) * second."""
+    """Products that read one x. If `gated`, the first only feeds the epilogue of the second."""
 
     products: tuple[Product, ...]
+    name: str
     gated: bool = False
     norm: Norm | None = None
 
     @property
     def operands(self) -> tuple[int, ...]:
-        indices = [index for p in self.products for index in (p.weight, p.bias, p.residual)]
+        indices = [index for p in self.products for index in (p.weight, p.addend, *p.terms)]
         indices.append(self.norm.gamma if self.norm else None)
         return tuple(index for index in indices if index is not None)
 
@@ -42,26 +57,43 @@ class FusedProducts:
     @property
     def label(self) -> str:
         count = len(self.products)
-        parts = {
-            "rms_norm": self.norm,
-            "mul_mat" if count == 1 else f"{count} mul_mats": True,
-            "bias": any(product.bias is not None for product in self.products),
-            "swiglu": self.gated,
-            "residual": any(product.residual is not None for product in self.products),
-        }
-        return " + ".join(name for name, present in parts.items() if present)
+        names = ["rms_norm"] * bool(self.norm)
+        names.append(self.name if count == 1 else f"{count} {self.name}s")
+        names += ["add"] * any(product.addend is not None for product in self.products)
+        names += [step.label for p in self.products for step in p.steps if not step.is_leaf]
+        return " + ".join(names)
+
+
+@dataclass(frozen=True)
+class FusedResidual:
+    """An RMS norm, to which its one operand is added."""
+
+    operands: tuple[int]
+    results: tuple[int]
+    label = "rms_norm + add"
 
 
 def products_of(node: TensorNode) -> FusedProducts:
-    """What a MUL_MAT node computes, fused or not."""
+    """What a node that is a product computes, fused or not."""
     if isinstance(node.fused, FusedProducts):
         return node.fused
-    return FusedProducts((Product(node.inputs[1], node.index),))
+    return FusedProducts((Product(node.inputs[1], node.index),), node.operation.name)
 
 
-def _either_order(node: TensorNode) -> list[tuple[int, int]]:
-    a, b = node.inputs
-    return [] if a == b else [(a, b), (b, a)]
+def row_axes(node: TensorNode, right: Shape) -> int:
+    """How many of a product's last axes come from its `right` operand. Tokens make the others."""
+    if isinstance(node.operation, Conv):
+        return len(node.shape) - 2
+    return 0 if isinstance(node.operation, Matmul) and len(right) == 1 else 1
+
+
+def term_layout(term: Shape, result: Shape, axes: int) -> tuple[int, int] | None:
+    """After how many tokens `term` repeats, and its values for each, if it broadcasts so simply."""
+    sizes, split = (1,) * (len(result) - len(term)) + term, len(result) - axes
+    first = next((axis for axis in range(split) if sizes[axis] != 1), split)
+    period, width = math.prod(sizes[:split]), math.prod(sizes[split:])
+    fits = sizes[first:split] == result[first:split] and width in (1, math.prod(result[split:]))
+    return (period, width) if fits else None
 
 
 def _transposed(graph: Rewriter, node: TensorNode) -> None:
@@ -74,90 +106,130 @@ def _transposed(graph: Rewriter, node: TensorNode) -> None:
             graph.merge(node, absorbed, **doing(MulMat()), inputs=(x, view.inputs[0]))
 
 
-def _swiglu(graph: Rewriter, node: TensorNode) -> None:
-    """silu(a) * b, spelled out."""
-    if node.op is Op.MUL and graph.supports(Op.SWIGLU):
-        for gate, up in _either_order(node):
-            if silu := graph.private(gate, node, Op.SILU):
-                return graph.merge(node, [silu], **doing(swiglu), inputs=(silu.inputs[0], up))
+def _maps_after(graph: Rewriter, node: TensorNode) -> list[TensorNode]:
+    """The longest run of maps that follow from `node`, of which others read only the last."""
+    axes = row_axes(node, graph.shapes[node.inputs[1]])
+    run, inside, terms, best = [node], {node.index}, set(), 1
+    while len(run) <= _MAX_STEPS and run[-1].index not in graph.outputs:
+        readers = set().union(*(graph.users[index] for index in inside)) - inside
+        if not readers:
+            break
+        step = graph.fusable(min(readers, key=graph.place))
+        if not step or step.fused or not isinstance(step.operation, Map) or step.operation.checks:
+            break
+        outside = [i for i in step.inputs if i not in inside and not _is_scalar(graph, i)]
+        terms.update(outside)
+        fit = all(
+            graph.dtypes[i] == "f32" and term_layout(graph.shapes[i], node.shape, axes)
+            for i in outside
+        )
+        if step.shape != node.shape or len(terms) > _MAX_TERMS or not fit:
+            break
+        run.append(step)
+        inside.add(step.index)
+        if readers == {step.index} and step.dtype == "f32":
+            best = len(run)
+    return run[1:best]
+
+
+def _is_scalar(graph: Rewriter, index: int) -> bool:
+    return index in graph.nodes and is_scalar(graph.nodes[index])
 
 
 def _epilogue(graph: Rewriter, node: TensorNode) -> None:
-    """A product plus a bias, then plus a residual."""
-    if node.op is not Op.ADD:
+    """A product, and the maps after it: a bias, a residual, an activation."""
+    if node.fused or not isinstance(node.operation, MulMat | Matmul | Conv | Experts):
         return
-    for index, other in _either_order(node):
-        source = graph.private(index, node, Op.MUL_MAT)
-        if source is None or source.shape != node.shape:
-            continue
-        (product,) = products_of(source).products
-        if product.residual is not None:
-            continue
-        if graph.shapes[other] == node.shape[-1:] and product.bias is None:
-            product = replace(product, bias=other, result=node.index)
-        elif graph.shapes[other] == node.shape:
-            product = replace(product, residual=other, result=node.index)
-        else:
-            continue
-        fused = FusedProducts((product,))
-        return graph.merge(node, [source], **doing(MulMat()), inputs=source.inputs, fused=fused)
+    if not (maps := _maps_after(graph, node)):
+        return
+    value, addend, steps = node.index, None, maps
+    if maps[0].op is Op.ADD and graph.users[value] == {maps[0].index}:
+        others = [i for i in maps[0].inputs if i != value and not _is_scalar(graph, i)]
+        if others:
+            value, addend, steps = maps[0].index, others[0], maps[1:]
+    inside = {value, *(step.index for step in steps)}
+    outside = dict.fromkeys(i for step in steps for i in step.inputs if i not in inside)
+    scalars = [graph.nodes[i] for i in outside if _is_scalar(graph, i)]
+    terms = tuple(i for i in outside if not _is_scalar(graph, i))
+    last = maps[-1]
+    product = Product(
+        node.inputs[1], last.index, addend, (*scalars, *steps), (value, *terms), terms
+    )
+    fused = FusedProducts((product,), node.operation.name)
+    graph.merge(last, [node, *maps[:-1]], **doing(node.operation), inputs=node.inputs, fused=fused)
 
 
-def _plain_product(node: TensorNode | None) -> Product | None:
+def _lone_product(node: TensorNode | None) -> Product | None:
     if node is None or node.op is not Op.MUL_MAT:
         return None
     product, *others = products_of(node).products
-    return None if others or product.residual is not None else product
+    return None if others else product
 
 
 def _gate(graph: Rewriter, node: TensorNode) -> None:
-    """SwiGLU of two products of one x."""
-    if node.op is not Op.SWIGLU or not _either_order(node):
+    """A product whose epilogue takes another of the same x, as SwiGLU's does."""
+    if not (second := _lone_product(node)):
         return
-    gate, up = (graph.private(index, node) for index in node.inputs)
-    first, second = _plain_product(gate), _plain_product(up)
-    if not (gate and up and first and second):
-        return
-    if gate.inputs[0] == up.inputs[0] and gate.shape == up.shape:
-        fused = FusedProducts((first, replace(second, result=node.index)), gated=True)
-        graph.merge(node, [gate, up], **doing(MulMat()), inputs=gate.inputs, fused=fused)
+    for index in set(second.terms) - {second.addend, *node.inputs}:
+        other = graph.private(index, node)
+        first = _lone_product(other)
+        if not other or not first or first.steps:
+            continue
+        if (other.inputs[0], other.shape) == (node.inputs[0], node.shape):
+            terms = tuple(term for term in second.terms if term != index)
+            second = replace(second, arguments=(second.arguments[0], index, *terms), terms=terms)
+            fused = replace(products_of(node), products=(first, second), gated=True)
+            return graph.merge(node, [other], fused=fused)
 
 
 def _siblings(graph: Rewriter, node: TensorNode) -> None:
     """Products of one x, such as Q, K and V. They move up to the first of them."""
-    if not (first := _plain_product(node)):
+    if not (first := _lone_product(node)):
         return
     x = node.inputs[0]
     products, absorbed = [first], []
     for index in sorted(graph.users[x], key=graph.place):
         other = graph.fusable(index) if graph.is_before(node.index, index) else None
-        product = _plain_product(other)
+        product = _lone_product(other)
         if not (other and product) or other.inputs[0] != x or len(products) == _MAX_PRODUCTS:
             continue
         if all(graph.is_before(i, node.index) for i in other.reads):
             products.append(product)
             absorbed.append(other)
     if absorbed:
-        graph.merge(node, absorbed, fused=FusedProducts(tuple(products)))
+        graph.merge(node, absorbed, fused=replace(products_of(node), products=tuple(products)))
 
 
 def _norm(graph: Rewriter, node: TensorNode) -> None:
-    """An RMS norm that only feeds products, as their x."""
+    """An RMS norm that only feeds products with weights, as their x."""
     if node.op is not Op.RMS_NORM or node.index in graph.outputs:
         return
     users = [graph.fusable(index) for index in graph.users[node.index]]
     products = [
         user
         for user in users
-        if user and user.op is Op.MUL_MAT and node.index not in products_of(user).operands
-        if products_of(user).norm is None
+        if user and isinstance(user.operation, MulMat | Experts) and not products_of(user).norm
+        if node.index not in (*user.inputs[1:], *products_of(user).operands)
     ]
     if len(products) == len(users):
         x, gamma = node.inputs
         for user in products:
             fused = replace(products_of(user), norm=Norm(gamma, node.operation.eps))
             absorbed = [node] if user is products[-1] else []
-            graph.merge(user, absorbed, inputs=(x, user.inputs[1]), fused=fused)
+            graph.merge(user, absorbed, inputs=(x, *user.inputs[1:]), fused=fused)
 
 
-RULES = (_transposed, _swiglu, _epilogue, _gate, _siblings, _norm)
+def _norm_and_residual(graph: Rewriter, node: TensorNode) -> None:
+    """The norm that some networks put between a product and the residual stream."""
+    if node.op is not Op.ADD:
+        return
+    for index, other in (node.inputs, node.inputs[::-1]):
+        norm = graph.private(index, node, Op.RMS_NORM)
+        if norm and not norm.fused and other != index and graph.shapes[other] == norm.shape:
+            fused = FusedResidual((other,), (node.index,))
+            return graph.merge(
+                node, [norm], **doing(norm.operation), inputs=norm.inputs, fused=fused
+            )
+
+
+RULES = (_transposed, _epilogue, _gate, _siblings, _norm, _norm_and_residual)

@@ -32,6 +32,7 @@ class Rewriter:
         for node in nodes:
             self._link(node)
         self.shapes = {node.index: node.shape for node in nodes}
+        self.dtypes = {node.index: node.dtype for node in nodes}
         self._places = {node.index: -1 if node.is_leaf else n for n, node in enumerate(nodes)}
 
     def place(self, index: int) -> int:

@@ -23,11 +23,15 @@ class RowLowering(Part):
 
     def _norm(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
         buffers = dict(zip(("out", "x", "gamma", "beta"), (out, *inputs), strict=False))
-        _by_rows(self.recorder, "norm", buffers, node.operation.eps, CENTERED="beta" in buffers)
+        if node.fused:
+            buffers["residual"] = self.recorder.buffer(*node.fused.operands)
+        defines = {"CENTERED": "beta" in buffers, "RESIDUAL": "residual" in buffers}
+        _by_rows(self.recorder, "norm", buffers, node.operation.eps, **defines)
 
 
 def rms_norm(recorder: Recorder, out: Buffer, x: Buffer, gamma: Buffer, eps: float) -> None:
-    _by_rows(recorder, "norm", {"x": x, "gamma": gamma, "out": out}, eps, CENTERED=False)
+    buffers = {"x": x, "gamma": gamma, "out": out}
+    _by_rows(recorder, "norm", buffers, eps, CENTERED=False, RESIDUAL=False)
 
 
 def row_threads(columns: int) -> int:

@@ -1,0 +1,23 @@
+// Activations to FORMAT, f16 or bf16, after an RMS norm if NORM: value = scale * that. A token's
+// scale is a power of two that brings its peak to 2^14, so that f16 neither overflows nor goes
+// subnormal, times the norm's factor. A block owns a token, and reads it twice, from L1.
+#include "include/entry.cu"
+#include "include/prepare.cu"
+#include "include/mma.cu"
+
+extern "C" __global__ void __launch_bounds__(THREADS) narrow(
+    const float4* __restrict__ x, ${"const float4* __restrict__ gamma," * NORM}
+    uint2* __restrict__ x_values, float* __restrict__ x_scales, u32 columns, float eps
+) {
+    const FloatRows rows{x, ${"gamma" if NORM else "nullptr"}, columns / 4, eps};
+    const u32 token = blockIdx.x;
+    float peak = 0;
+    for (u32 quad = threadIdx.x; quad < rows.quads; quad += THREADS) peak = Peak()(peak, peak_of(rows(token, quad)));
+    const u32 exponent = min(max(__float_as_uint(across_block<Peak>(peak)) >> 23, 15u), 254u);
+    const float factor = rows.norm_factor(rows.squares(token));
+    if (threadIdx.x == 0) x_scales[token] = __uint_as_float((exponent - 14) << 23) * factor;
+    for (u32 quad = threadIdx.x; quad < rows.quads; quad += THREADS) {
+        const float4 v = rows(token, quad) * __uint_as_float((268 - exponent) << 23);
+        x_values[token * rows.quads + quad] = {rounded_${FORMAT}_pair(v.x, v.y), rounded_${FORMAT}_pair(v.z, v.w)};
+    }
+}

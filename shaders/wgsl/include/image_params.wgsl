@@ -1,0 +1,5 @@
+#for axis in range(len(WINDOW))
+#for name in ("input", "output", "stride", "dilation", "padding")
+    ${name}${axis}: u32,
+#endfor
+#endfor
