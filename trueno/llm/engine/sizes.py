@@ -24,7 +24,7 @@ _HEADS_PER_KV = 8
 #: The part of a GPU's memory, after the weights, that sequences get. Others use the card too.
 _SHARE = 1 / 4
 #: What they get where the size of that memory is unknown, and where it is the host's.
-_UNKNOWN_BYTES, _SOFTWARE_BYTES = 2**30, 2**28
+_UNKNOWN_BYTES, _SOFTWARE_BYTES = 2**30, 2**27
 #: A GPU takes about as long over this many rows as over one. A CPU pays for each sooner.
 _CHEAP_ROWS, _CHEAP_SOFTWARE_ROWS = 64, 8
 
