@@ -8,8 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tests.compilers.radv import SEPARATOR
-from tests.compilers.tools import HERE, as_files, installed, run
-from tests.support import LLAMA_CPP
+from tests.compilers.tools import HERE, NEW_LAVAPIPE, as_files, installed, run
 
 #: An RX 6800, which has int8 dot products, and an RX 5700, which has none.
 WITH_DOT, WITHOUT_DOT = "navi21", "navi10"
@@ -41,7 +40,7 @@ def compile_for_amd(sources, family=WITH_DOT):
     with as_files(sources, ".wgsl") as paths, tempfile.TemporaryDirectory() as dumps:
         run(
             *(sys.executable, "-m", "tests.compilers.spirv", *paths),
-            VK_DRIVER_FILES=installed(LLAMA_CPP / f"share/vulkan/icd.d/lvp_icd.{machine}.json"),
+            VK_DRIVER_FILES=installed(NEW_LAVAPIPE),
             MESA_SPIRV_DUMP_PATH=dumps,
             MESA_SHADER_CACHE_DISABLE="true",
         )

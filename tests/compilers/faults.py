@@ -1,39 +1,51 @@
 """What every built-in shader is held to."""
 
+import re
+from collections import defaultdict
+
 from tests.compilers.amd import compile_for_amd
 from tests.compilers.front_ends import translate
 from tests.compilers.windows import compile_with_fxc
+from tests.support.profiles import PROFILES
 
+#: The slow ones. Tint, naga and the rules always run.
+COMPILERS = ("AMD", "FXC")
 #: A user on DirectX waits this long at most for one shader, on a core like CI's.
 FXC_SECONDS = 10
+_RULES = {
+    "compares a value with itself": r"(?<![\w.])(\w+(?:\.\w+|\[\w+\])*) [!=]= \1(?=\s*[;,){&|])",
+    "spells an infinity or a NaN": r"(?m)^(?!.*(?:from_bits|bits_of)).*0x[7f]f[8c]00000.*",
+}
 
 
-def find_faults(sources, *, fxc=True, amd=True, note=lambda text: None):
+def find_faults(sources, profile, compilers=(), note=lambda text: None):
     """For a dict of WGSL texts, what is wrong with each that has a fault."""
-    faults = {}
+    faults = defaultdict(str)
 
-    def blame(name, compiler, errors):
+    def blame(name, judge, errors):
         if errors:
-            faults[name] = faults.get(name, "") + f"{compiler}: {errors.strip()}\n"
+            faults[name] += f"{judge}: {errors.strip()}\n"
 
-    translated = dict(zip(sources, translate(list(sources.values())), strict=True))
-    for name, translation in translated.items():
+    translations = translate(list(sources.values()), PROFILES[profile].shared_bytes)
+    valid = {}
+    for (name, source), translation in zip(sources.items(), translations, strict=True):
         blame(name, "Tint", translation.tint)
         blame(name, "naga", translation.naga)
-    valid = [name for name in sources if translated[name].msl]
-    if amd:
-        for name, binary in zip(valid, compile_for_amd([sources[n] for n in valid]), strict=True):
+        for rule, pattern in _RULES.items():
+            if found := re.search(pattern, source):
+                blame(name, "fast math", f"`{found[0].strip()}` {rule}")
+        if translation.msl:
+            valid[name] = source
+    if "AMD" in compilers:
+        for name, binary in zip(valid, compile_for_amd(list(valid.values())), strict=True):
             note(f"{name}: AMD: {binary.count()} instructions, {binary}")
-            blame(name, "AMD", binary.scratch_bytes and "it spills to scratch memory")
-    if fxc:
-        # DirectX has neither subgroups nor f16 with FXC, so it never gets those variants.
-        valid = [name for name in valid if not _is_optional(sources[name])]
-        verdicts = compile_with_fxc([sources[name] for name in valid], FXC_SECONDS)
+            if binary.scratch_bytes:
+                blame(name, "AMD", f"it spills {binary.scratch_bytes} bytes to scratch memory")
+    if "FXC" in compilers:
+        # DirectX offers neither with FXC, so it never gets these variants.
+        valid = {k: v for k, v in valid.items() if not re.search(r"subgroup[A-Z]|enable f16", v)}
+        verdicts = compile_with_fxc(list(valid.values()), FXC_SECONDS)
         for name, verdict in zip(valid, verdicts, strict=True):
             note(f"{name}: FXC: {verdict.seconds:.1f} s")
             blame(name, "FXC", verdict.errors)
-    return faults
-
-
-def _is_optional(source):
-    return "subgroup" in source or "enable f16" in source
+    return dict(faults)

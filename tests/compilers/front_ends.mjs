@@ -1,24 +1,33 @@
 // For each WGSL file named, prints a line of JSON: Tint's verdict, and naga's MSL.
-// The first argument is the folder that holds node_modules.
+// The first arguments are the folder that holds node_modules, and the limit on shared memory.
 import { readFileSync } from "node:fs";
 import { pathToFileURL } from "node:url";
 
-const [folder, ...paths] = process.argv.slice(2);
+const [folder, sharedBytes, ...paths] = process.argv.slice(2);
 const load = (file) => import(pathToFileURL(`${folder}/node_modules/${file}`));
 const naga = await load("naga-wasm/dist/node.js");
-const dawn = (await load("webgpu/index.js")).create(["backend=null"]);
+const dawn = (await load("webgpu/index.js")).create(["backend=vulkan"]);
 const adapter = await dawn.requestAdapter();
-const device = await adapter.requestDevice({ requiredFeatures: ["subgroups", "shader-f16"] });
+const device = await adapter.requestDevice({
+  requiredFeatures: ["subgroups", "shader-f16"],
+  // wgpu checks the other limits itself, but not this one.
+  requiredLimits: {
+    maxComputeWorkgroupStorageSize: Number(sharedBytes),
+    maxComputeInvocationsPerWorkgroup: adapter.limits.maxComputeInvocationsPerWorkgroup,
+    maxComputeWorkgroupSizeX: adapter.limits.maxComputeWorkgroupSizeX,
+    maxStorageBuffersPerShaderStage: adapter.limits.maxStorageBuffersPerShaderStage,
+  },
+});
 
 async function tintErrors(source) {
   // wgpu refuses this directive, and Tint needs it. It shares a line to keep the numbers.
   const code = (/\bsubgroup([A-Z]|_)/.test(source) ? "enable subgroups; " : "") + source;
   device.pushErrorScope("validation");
-  const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
-  await device.popErrorScope();
-  return messages.some(({ type }) => type === "error")
-    ? messages.map(({ lineNum, message }) => `line ${lineNum}: ${message}`).join("\n")
-    : "";
+  device.createComputePipeline({
+    layout: "auto",
+    compute: { module: device.createShaderModule({ code }) },
+  });
+  return (await device.popErrorScope())?.message ?? "";
 }
 
 for (const path of paths) {

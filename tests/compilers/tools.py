@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -9,8 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import LLAMA_CPP
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+NEW_LAVAPIPE = LLAMA_CPP / f"share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"
 
 
 def installed(path):
