@@ -23,7 +23,10 @@ async def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("TRUENO_BACKEND", "cpu" if "llm.load(" in text else "wgpu")
     monkeypatch.setenv("TRUENO_CACHE", str(CACHE / "trueno"))
     monkeypatch.chdir(tmp_path)
-    scope = {"print": lambda *values, **_: printed.append(" ".join(map(str, values)))}
+    scope = {
+        "__name__": page.stem,
+        "print": lambda *values, **_: printed.append(" ".join(map(str, values))),
+    }
     for block in BLOCK.finditer(text):
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         code = compile(source, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

@@ -39,6 +39,12 @@ def test_every_backend(run):
 
 
 @everywhere
+def test_numpy_function(run, backend):
+    ours, numpys = map(float, re.findall(r"\d+\.\d+", run("numpy_function", backend)))
+    assert ours == pytest.approx(numpys, abs=0.01) and 40 < ours < 60
+
+
+@everywhere
 def test_custom_kernel(run, backend):
     expected = sum(x + math.sin(2 * x) ** 2 / 2 for x in (0.5, 1))
     assert run("custom_kernel", backend) == f"{expected:.4f} in 3 launches\n"

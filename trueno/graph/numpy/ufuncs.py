@@ -35,7 +35,7 @@ def _logical(ufunc: np.ufunc) -> Callable[..., Tensor]:
 
 
 #: Ufuncs that need no op of their own. They get handles of the dtype that NumPy computes in.
-_DERIVED: dict[np.ufunc, Callable[..., Tensor]] = {
+DERIVED: dict[np.ufunc, Callable[..., Tensor]] = {
     np.positive: lambda x: x,
     np.conjugate: lambda x: x,
     np.square: lambda x: x * x,
@@ -77,7 +77,7 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[s
         inputs = [tensor(x, first_handle(inputs), dtype_for(options["dtype"])) for x in inputs]
     if ufunc is np.matmul:
         return products.matmul(*inputs)
-    if ufunc not in UFUNCS and ufunc not in _DERIVED and ufunc is not np.power:
+    if ufunc not in UFUNCS and ufunc not in DERIVED and ufunc is not np.power:
         raise UnsupportedError(f"{name} has no op, so it cannot run on a device")
     return _apply(ufunc, inputs)
 
@@ -100,7 +100,7 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tensor:
     operands = [tensor(x, like, dtype) for x in inputs]
     if ufunc is np.power:
         return _power(operands[0], operands[1], inputs[1])
-    value = (UFUNCS.get(ufunc) or _DERIVED[ufunc])(*operands)
+    value = (UFUNCS.get(ufunc) or DERIVED[ufunc])(*operands)
     return value if ufunc.nout > 1 else tensor(value, like, result)
 
 
