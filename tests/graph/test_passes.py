@@ -65,6 +65,14 @@ def test_a_broadcast_that_fuses_takes_no_memory(gpu, normal):
     assert (program.n_launches, gpu.stats.bytes_in_use - before < 2 * x.nbytes) == (1, True)
 
 
+def test_a_sort_keeps_only_what_is_read(gpu, normal):
+    x = normal(2, 3000)
+    found, program = compiled(gpu, lambda x, g: np.argsort(x)[:, 1:-2995] + np.sort(x)[:, :4], x)
+    assert_close(found, np.argsort(x)[:, 1:5] + np.sort(x)[:, :4])
+    stored = [launch.buffers["out"].size for launch in plan_of(program).launches]
+    assert max(stored) < x.size / 6
+
+
 def test_another_size_or_scalar_compiles_nothing(gpu, normal):
     compiled(gpu, lambda x, g: (x * 3 + x[0])[:, 4:], normal(5, 12))
     before = gpu.stats.compilations

@@ -57,6 +57,8 @@ EXPRESSIONS = """
 (np.cross(x[:, :3], v[:3]), np.kron(v[:2], x), np.cov(x), np.corrcoef(x), np.polyval([1, 2, 3], x))
 (np.allclose(x, x), np.array_equal(n, n + 1), np.nanmax(np.log(x), 0), np.nanmin(x), np.trapezoid(x))
 (np.digitize(x, [-1, 0, 1]), np.sinc(x), np.rot90(x), np.dstack([x, n]), np.vecdot(x, v))
+(x.max(initial=9), np.min(n, 0, where=x > 0, initial=3), x.sum(where=n > 0), np.mean(x, where=v < 1))
+(np.histogram(x, 4), np.histogram(n, [-3, 0, 9]), np.histogram(v, 3, (-1, 1)), np.linspace(0, x[0], 3))
 """.strip().splitlines()  # noqa: E501
 
 

@@ -83,6 +83,9 @@ def assigns_by_indices_and_masks(x, i):
     x[x[:, 0] > 0] = 0
     x[x > 1] /= 4
     np.maximum.at(y, (i, i), 7.5)
+    np.fill_diagonal(y, x[:, 0])
+    np.put_along_axis(y, x.argmin(1)[:, None], 3, axis=1)
+    np.copyto(y, x, where=x < -1)
     return y, x[x < 0].sum(), x[x[:, 1] < 9].max(axis=0), x[x < 0].std()
 
 
@@ -185,7 +188,7 @@ REFUSED = {
     "math module": lambda x: math.sqrt(x[0]),
     r"\.item has no op": lambda x: x.max().item(),
     "a size, a slice": lambda x: x[: x.argmax()],
-    "np.sum on a device takes": lambda x: np.sum(x, where=x > 0),
+    "np.quantile on a device takes": lambda x: np.quantile(x, 0.5, method="lower"),
     "length that is not known": lambda x: np.sort(x[x > 0]),
     "every replay the same numbers": lambda x: x + np.random.rand(3),
     "the global TABLE": writes_a_global,

@@ -10,7 +10,7 @@ from trueno.graph.op import Tensor
 from trueno.graph.ops.indexing import Require
 
 _GIVE_INDICES = {np.argmax, np.argmin, np.argsort, np.argpartition, np.searchsorted}
-_GIVE_INDICES |= {np.count_nonzero, np.bincount, np.digitize}
+_GIVE_INDICES |= {np.count_nonzero, np.bincount, np.digitize, np.histogram}
 _WIDEN = {np.sum, np.prod, np.cumsum, np.cumprod, np.trace, np.nansum}
 _FOLLOW_THE_FIRST = {np.take, np.take_along_axis, np.pad, np.repeat, np.tile, np.roll}
 _FOLLOW_THE_FIRST |= {np.full_like, np.quantile, np.percentile, np.gradient, np.round}

@@ -20,6 +20,7 @@ from trueno.graph.op import Tensor
 from trueno.graph.ops.scatter import COMBINERS
 from trueno.graph.value import Value
 from trueno.tracing import dtypes, trees
+from trueno.tracing.assignments import ASSIGNMENTS
 from trueno.tracing.selection import Selection, selected
 
 _RESHAPES = {np.reshape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d}
@@ -144,7 +145,7 @@ class Traced(ArrayMethods):
         self[...] = np.sort(self, axis)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        problem = "this needs a real array, such as one to index or to pass to another library"
+        problem = "a conversion such as np.float32(x), or another library, needs a real array"
         return np.array(self._known(problem), dtype, copy=copy)
 
     def __bool__(self) -> bool:
@@ -305,6 +306,8 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         args = (np.bool_(args[0]), *args[1:])
     if function is np.astype:
         return args[0].astype(*args[1:], **options)
+    if function in ASSIGNMENTS:
+        return ASSIGNMENTS[function](_as_target(args[0]), *args[1:], **options)
     if function is np.result_type:
         return np.result_type(*(getattr(x, "dtype", x) for x in args))
     if (out := options.pop("out", None)) is not None:
@@ -321,7 +324,7 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
 
     def wrap(value: Any) -> Any:
         if not isinstance(value, Value):
-            return value
+            return Traced(value) if isinstance(value, np.ndarray) else value
         dtype = (
             dtypes.of_function(function, arrays, value.dtype) if asked is None else np.dtype(asked)
         )

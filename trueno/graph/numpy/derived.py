@@ -100,3 +100,10 @@ def rot90(m: Tensor, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
 def dstack(tup: Any) -> Tensor:
     parts = [x if x.ndim > 2 else np.atleast_2d(x)[..., None] for x in alike(list(tup))]
     return np.concatenate(parts, 2)
+
+
+@implements(np.linspace)
+def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Tensor:
+    start, stop = np.broadcast_arrays(start, stop)
+    shares = np.linspace(0, 1, num, endpoint).reshape(-1, *[1] * start.ndim)
+    return start * (1 - shares) + stop * shares

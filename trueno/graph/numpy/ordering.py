@@ -104,3 +104,18 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
     )
     weights = filled(x, x.shape, 1, "i32") if weights is None else tensor(weights, x, "f32")
     return Scatter("add")(filled(x, (minlength,), 0, weights.dtype), x, weights)
+
+
+@implements(np.histogram)
+def histogram(a: Tensor, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
+    a = as_floats(a).ravel()
+    low, high = (a.min(), a.max()) if range is None else range
+    margin = np.equal(low, high) / 2
+    edges = (
+        np.hstack([bins]) if np.ndim(bins) else np.linspace(low - margin, high + margin, bins + 1)
+    )
+    # The last bin has its right edge too. What lies outside goes to one more, which is dropped.
+    count = len(edges) - 1
+    inside = (a >= edges[0]) & (a <= edges[-1])
+    places = np.where(inside, np.minimum(searchsorted(edges, a, "right") - 1, count - 1), count)
+    return bincount(places, weights if weights is None else weights.ravel(), count + 1)[:-1], edges

@@ -14,7 +14,7 @@ from trueno.graph.op import Tensor
 from trueno.graph.ops.layout import Transpose
 from trueno.graph.ops.reductions import AlongAxis, Argmax, Argmin, Max, Mean, Min, Prod, Sum
 from trueno.graph.ops.scans import Cummax, Cummin, Cumprod, Cumsum
-from trueno.graph.rules import axis_index, common_dtype
+from trueno.graph.rules import axis_index, common_dtype, require
 from trueno.quant.host import Shape
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -57,33 +57,69 @@ def _counted(x: Tensor, dtype: object) -> Tensor:
     return tensor(x, x, "i32") if x.dtype == "bool" else x
 
 
-@implements(np.sum)
-def sum_(a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return reduce(Sum, _counted(a, dtype), axis, keepdims)
+def _total(record: type[AlongAxis], neutral: bool, join: np.ufunc) -> Callable[..., Tensor]:
+    def total(
+        a: Tensor,
+        axis: Axes = None,
+        dtype: Any = None,
+        *,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Tensor:
+        a = _counted(a if where is True else np.where(where, a, neutral), dtype)
+        result = reduce(record, a, axis, keepdims)
+        return result if initial is None else join(result, tensor(initial, a, a.dtype))
+
+    return total
 
 
-@implements(np.prod)
-def prod(a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return reduce(Prod, _counted(a, dtype), axis, keepdims)
+sum_ = implements(np.sum)(_total(Sum, False, np.add))
+implements(np.prod)(_total(Prod, True, np.multiply))
 
 
 @implements(np.mean)
-def mean(a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    result = reduce(Mean, as_floats(a), axis, keepdims)
+def mean(
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Tensor:
+    if where is True:
+        result = reduce(Mean, as_floats(a), axis, keepdims)
+    else:
+        count = np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims)
+        result = sum_(as_floats(a), axis, keepdims=keepdims, where=where) / count
     return result if dtype is None else tensor(result, a, dtype_for(dtype))
 
 
-def _plain(record: type[AlongAxis], dtype: str | None = None) -> Callable[..., Tensor]:
-    def reduction(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reduce(record, tensor(a, a, dtype), axis, keepdims)
+def _extreme(record: type[AlongAxis], join: np.ufunc) -> Callable[..., Tensor]:
+    def extreme(
+        a: Tensor,
+        axis: Axes = None,
+        *,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Tensor:
+        if initial is None:
+            require(where is True, f"np.{record.name}: where= needs initial=")
+            return reduce(record, a, axis, keepdims)
+        first = tensor(initial, a, a.dtype)
+        a = a if where is True else np.where(where, a, first)
+        return join(reduce(record, a, axis, keepdims), first)
 
-    return reduction
+    return extreme
 
 
-max_ = implements(np.max, np.amax)(_plain(Max))
-min_ = implements(np.min, np.amin)(_plain(Min))
-implements(np.argmax)(_plain(Argmax))
-implements(np.argmin)(_plain(Argmin))
+def _place(record: type[AlongAxis]) -> Callable[..., Tensor]:
+    def place(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return reduce(record, a, axis, keepdims)
+
+    return place
+
+
+max_ = implements(np.max, np.amax)(_extreme(Max, np.maximum))
+min_ = implements(np.min, np.amin)(_extreme(Min, np.minimum))
+implements(np.argmax)(_place(Argmax))
+implements(np.argmin)(_place(Argmin))
 
 
 @implements(np.count_nonzero)

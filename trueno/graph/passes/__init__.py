@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from trueno.graph.node import TensorNode, TensorOp
-from trueno.graph.passes import attention, products
+from trueno.graph.passes import attention, products, sorting
 from trueno.graph.passes.chains import fuse_chains
 from trueno.graph.passes.decompose import decompose
 from trueno.graph.passes.rewriter import Rewriter
@@ -24,7 +24,7 @@ def optimize(
         return steps
     steps = prune(merge_repeats(fold_constants(steps, may_fuse), may_fuse))
     graph = Rewriter(steps.nodes, steps.outputs.values(), may_fuse)
-    for rule in (*products.RULES, *attention.RULES):
+    for rule in (*products.RULES, *attention.RULES, *sorting.RULES):
         for node in graph.candidates():
             rule(graph, node)
     fuse_chains(graph)

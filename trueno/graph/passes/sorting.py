@@ -1,0 +1,32 @@
+"""A sort of which only the first values are read keeps no others."""
+
+from dataclasses import replace
+
+from trueno.graph.node import TensorNode, doing
+from trueno.graph.ops.layout import Slice
+from trueno.graph.ops.sorting import TopK
+from trueno.graph.passes.rewriter import Rewriter
+
+
+def _shorten(graph: Rewriter, node: TensorNode) -> None:
+    results, last = (node.index, *node.further_results), len(node.shape) - 1
+    if not isinstance(node.operation, TopK) or not graph.outputs.isdisjoint(results):
+        return
+    readers = {user for index in results for user in graph.users[index]} - set(results)
+    ranges = {}
+    for reader in map(graph.fusable, readers):
+        if not reader or not isinstance(reader.operation, Slice):
+            return
+        axis, ranges[reader] = reader.operation.kept(node.shape)
+        if axis != last or ranges[reader].step < 0:
+            return
+    k = max((kept[-1] + 1 for kept in ranges.values()), default=node.operation.k)
+    shape = (*node.shape[:-1], k)
+    for index in results:
+        graph.shapes[index], graph.nodes[index] = shape, replace(graph.nodes[index], shape=shape)
+    graph.merge(graph.nodes[node.index], [], **doing(TopK(k, node.operation.largest)))
+    for reader, kept in ranges.items():
+        graph.merge(reader, [], **doing(Slice(kept.start, kept.stop, kept.step, last)))
+
+
+RULES = (_shorten,)
