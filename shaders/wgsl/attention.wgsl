@@ -118,7 +118,8 @@ fn stage_${name}(item: u32, octet: Octet) {
 #endfor
 
 #if MASK
-var<storage, read> mask: array<${"f32" if MASK == "f32" else "i32"}>;
+// As bits, since a compiler may assume that no float is minus infinity.
+var<storage, read> mask: array<u32>;
 var<storage, read> mask_starts: array<u32>;
 #endif
 
@@ -146,10 +147,9 @@ fn masked(products: Scores, query: Query, first_key: u32) -> Masked {
 #if MASK
     let at = query.mask_row + min(keys, vec${WIDTH}(params.keys - 1u)) * params.mask_key_step;
     let entries = vec${WIDTH}(${", ".join("mask[at[%d]]" % i for i in range(WIDTH))});
-    // By its bits, since a compiler may assume that nothing is minus infinity.
-    visible &= bitcast<vec${WIDTH}<u32>>(entries) != vec${WIDTH}(${"0xff800000u" if MASK == "f32" else "0u"});
+    visible &= entries != vec${WIDTH}(${"0xff800000u" if MASK == "f32" else "0u"});
 #if MASK == "f32"
-    scores += entries;
+    scores += bitcast<Scores>(select(vec${WIDTH}(0u), entries, visible));
 #endif
 #endif
     return Masked(select(Scores(LOWEST), scores, visible), visible);

@@ -42,9 +42,8 @@ var<workgroup> vectors: array<array<vec4<f32>, QUADS + 1u>, 2u * CHUNK>;
 var<workgroup> overlaps: array<array<f32, CHUNK + 1u>, 2u * CHUNK>;
 // Each token's decay and gate.
 var<workgroup> gates: array<vec2<f32>, CHUNK>;
-#if LANES > 1
+// Each thread's part of each token's k . S and q . S.
 var<workgroup> partial_projections: array<array<vec2<f32>, THREADS>, CHUNK>;
-#endif
 
 fn gates_of(row: u32, head: u32) -> vec2<f32> {
     let x = a[row * HEADS + head] + a_bias[head / 4u][head % 4u];
@@ -115,25 +114,19 @@ fn run(group: u32, thread: u32) {
                 overlaps[vector][other] = total(products);
             }
         }
-        // A token's k . S and q . S.
-#for t in EACH_TOKEN
-        var projection${t} = vec2(
-#for vector in (t, CHUNK + t)
-            total(${" + ".join("state%d * vectors[%d][slice + %du]" % (i, vector, i) for i in EACH_QUAD)}),
+        for (var token = 0u; token < ${"count" if CHUNK > 1 else "1u"}; token++) {
+            partial_projections[token][thread] = vec2(
+#for vector in ("token", "CHUNK + token")
+                total(${" + ".join("state%d * vectors[%s][slice + %du]" % (i, vector, i) for i in EACH_QUAD)}),
 #endfor
-        );
-#if LANES > 1
-        partial_projections[${t}][thread] = projection${t};
-#endif
-#endfor
+            );
+        }
         workgroupBarrier();
 
         // After each token, S is `kept` times the old one, plus each k so far times its change.
         var kept = 1.0;
 #for t in EACH_TOKEN
-#if LANES > 1
-        projection${t} = ${" + ".join("partial_projections[%d][%du * COLUMNS + team]" % (t, lane) for lane in range(LANES))};
-#endif
+        var projection${t} = select(vec2(0.0), ${" + ".join("partial_projections[%d][%du * COLUMNS + team]" % (t, lane) for lane in range(LANES))}, ${t}u < count);
         let gate${t} = gates[${t}];
         kept *= gate${t}.x;
         projection${t} *= kept;

@@ -8,6 +8,12 @@ from tests.support import targets
 from tests.support.guards import assert_close, compute
 
 
+@pytest.fixture(params=targets.select("cpu", "vulkan", "vulkan-gpu-tiles", "cuda"))
+def target(request):
+    """OpenGL would compile the same kernels again, so only one test runs on it."""
+    return request.param
+
+
 class Layer:
     """A state, its layer's weights, and three sequences of random inputs."""
 
@@ -79,8 +85,9 @@ class Layer:
     ("key_heads", "memory", "taps"),
     [
         (2, (4, 16, 12), 4),
-        (1, (3, 128, 40), 2),
-        pytest.param(1, (2, 256, 128), 8, marks=pytest.mark.slow),
+        (1, (3, 40, 36), 2),
+        pytest.param(1, (2, 128, 128), 4, marks=pytest.mark.slow),
+        pytest.param(1, (2, 256, 40), 8, marks=pytest.mark.slow),
         pytest.param(3, (3, 44, 4), 3, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -104,6 +111,7 @@ def test_position_0_forgets_whatever_the_slot_held(device, rng):
     layer.check((1, 2, 3), form="one")
 
 
+@pytest.mark.parametrize("target", targets.select(*targets.TARGETS))
 def test_extreme_gates_and_empty_keys_stay_finite(device, rng):
     layer = Layer(device, rng)
     x, a, b = layer.inputs[0]

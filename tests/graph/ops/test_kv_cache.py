@@ -26,6 +26,12 @@ def as_stored(x, dtype):
     return x.astype(np.float16 if dtype == "f16" else float)
 
 
+@pytest.fixture(params=targets.select("cpu", "vulkan", "vulkan-gpu-tiles", "cuda"))
+def target(request):
+    """OpenGL would compile the same kernels again, so only one test runs on it."""
+    return request.param
+
+
 class Layer:
     """A cache, and sequences of random q, k and v to feed it."""
 
@@ -152,6 +158,7 @@ def test_a_window_needs_only_a_ring_of_pages(device, rng):
         layer.check((0, start + 19, start + 20), form="one")
 
 
+@pytest.mark.parametrize("target", targets.select(*targets.TARGETS))
 @pytest.mark.parametrize("dtype", ["f32", "q8_0"])
 def test_what_a_recycled_page_holds_reaches_no_sum(device, rng, dtype):
     layer = Layer(device, rng, (6, 2, 64), [150] * 3, dtype, window=37)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trueno.core.numbers import ceil_div
+from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.delta import POSITION_FAULT, SLOT_FAULT, GatedDelta
@@ -62,7 +62,8 @@ class DeltaLowering(Part):
 
         quads, most_values = key_dim // 4, tiles_of(recorder.device).attention_slice
         lanes = next(n for n in range(ceil_div(key_dim, most_values), quads + 1) if quads % n == 0)
-        columns = min(32, _MAX_THREADS // lanes)
+        # Each workgroup stages q and k, so it takes as many columns as 128 threads can.
+        columns = min(max(32, 128 // lanes), _MAX_THREADS // lanes, round_up(value_dim, 32))
         is_decoding = sequences.starts is None and sequences.count == rows
         chunk = 1 if is_decoding else self._chunk(key_dim, lanes, columns * lanes)
         state_bytes = sequences.count * given["memory"].nbytes // slots
@@ -81,5 +82,5 @@ class DeltaLowering(Part):
         """Shared memory holds each token's q, k and overlaps, and each thread's projections."""
         token_bytes = 8 * (key_dim + threads) + 128
         # The loops over a chunk are unrolled, so a thread with more rows takes fewer tokens.
-        most = min(self.recorder.limits.shared_bytes // token_bytes, 256 * lanes // key_dim)
+        most = min(self.recorder.limits.shared_bytes // token_bytes, 512 * lanes // key_dim)
         return next((count for count in (8, 4) if count <= most), 2)
