@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from trueno._version import __version__
-from trueno.cli import bench, chat, check, convert, devices, embed, run, serve, tune
+from trueno.cli import bench, chat, check, convert, devices, embed, inspect, run, serve, tune
 from trueno.cli.console import exit_status
 
-_COMMANDS = (run, chat, serve, embed, convert, devices, check, bench, tune)
+_COMMANDS = (run, chat, serve, embed, convert, inspect, devices, check, bench, tune)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
