@@ -50,18 +50,19 @@ def real_model(name: str) -> Path:
     return path
 
 
-def checkpoint() -> Path:
-    """The folder with the original safetensors model, which is downloaded on first use."""
+def checkpoint(repository: str = REPOSITORY) -> Path:
+    """The folder with an original safetensors model, which is downloaded on first use."""
     from huggingface_hub import snapshot_download
 
     wanted = ["config.json", "generation_config.json", "model.safetensors"]
     wanted += ["tokenizer.json", "tokenizer_config.json"]
     FOLDER.mkdir(parents=True, exist_ok=True)
     with FileLock(FOLDER / "checkpoint.lock"):
-        link = FOLDER / "checkpoint.txt"  # Remembers the snapshot, so later runs need no network.
+        # Remembers the snapshot, so later runs need no network.
+        link = FOLDER / f"{repository.replace('/', '--')}.txt"
         folder = Path(link.read_text()) if link.exists() else None
         if folder is None or not all((folder / name).exists() for name in wanted):
-            folder = Path(snapshot_download(REPOSITORY, allow_patterns=wanted))
+            folder = Path(snapshot_download(repository, allow_patterns=wanted))
             link.write_text(str(folder))
     return folder
 

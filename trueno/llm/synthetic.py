@@ -67,11 +67,24 @@ class ModelShape:
         ).shapes
 
 
+_EXPERTS = {"expert_count": 32, "expert_used_count": 8, "expert_feed_forward_length": 768}
+_DELTA_LAYERS = {
+    "ssm.conv_kernel": 4,
+    "ssm.group_count": 16,
+    "ssm.state_size": 128,
+    "ssm.time_step_rank": 16,
+    "ssm.inner_size": 2048,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+}
 SHAPES = {
     # architecture, layers, width, FFN width, heads, KV heads, head size, vocabulary, context
     "tiny": ModelShape("llama", 2, 256, 512, 4, 2, 64, 512, 4096),
     "qwen2.5-1.5b": ModelShape("qwen2", 28, 1536, 8960, 12, 2, 128, 151_936, 32_768),
     "llama-2-7b": ModelShape("llama", 32, 4096, 11_008, 32, 32, 128, 32_000, 4096),
+    # A few layers of Qwen3-30B-A3B, with a quarter of its experts, and a few of Qwen3.5-0.8B.
+    "mixture": ModelShape("qwen3moe", 6, 2048, 768, 32, 4, 128, 32_000, 32_768, _EXPERTS),
+    "hybrid": ModelShape("qwen35", 12, 1024, 3584, 8, 2, 256, 32_000, 32_768, _DELTA_LAYERS),
 }
 
 _CONTROL_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -140,7 +153,9 @@ def _place(name: str) -> tuple[float, bool, bool]:
 def _random_tensor(rng: np.random.Generator, name: str, dtype: str, shape: Shape) -> QuantizedArray:
     if name == "rope_freqs.weight":
         return quantize(np.sort(rng.uniform(1, 8, shape)), dtype)
-    if name.endswith("norm.weight"):
+    if name.endswith("ssm_a"):  # Rates of decay.
+        return quantize(-rng.uniform(0.01, 1, shape), dtype)
+    if "norm" in name or name.endswith("scale"):
         return quantize(rng.uniform(0.5, 1.5, shape), dtype)
     if name.endswith(".bias"):
         return random_weights(rng, dtype, shape, std=0.3)

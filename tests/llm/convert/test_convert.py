@@ -117,12 +117,6 @@ def test_attn_factor_multiplies_the_magnitude_as_in_llama_cpp(tmp_path):
     assert mean_kl(expected, from_llama_cpp) < 1e-4
 
 
-def test_a_sliding_window_is_never_ignored(tmp_path):
-    save_model(tmp_path / "model", "mistral", sliding_window=16)
-    with pytest.raises(UnsupportedError, match="sliding window of 16"):
-        logits(converted(tmp_path / "model").path, IDS)
-
-
 @pytest.mark.parametrize("stored", ["both", "copies", "head"])
 def test_a_tied_config_gives_way_to_the_tensors_as_in_transformers(folder, stored):
     edit_json(folder / "config.json", tie_word_embeddings=True)

@@ -1,14 +1,17 @@
-"""SmolLM2, as llama.cpp's own quantizer writes it, against the limits in docs/models.md."""
+"""SmolLM2, as llama.cpp quantizes it, and Granite, against the limits in docs/models.md."""
 
 from functools import cache
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 import trueno
 from tests.support import llama_cpp, targets
-from tests.support.models import real_model
+from tests.support.models import checkpoint, real_model
 from tests.support.reference import PROSE, mean_kl, reference_logits
+from trueno.llm.convert.weights import convert
 
 slow = pytest.mark.slow
 FILES = ["smol-q4_k_m", "smolwide-q4_k_m", "smolwide-qwen2-q4_k_m"]
@@ -69,3 +72,20 @@ def test_logits_match_llama_cpps():
         done = model.generate_sync(QUESTION)
     assert "Paris" in done.text
     assert done.finish_reason == "stop"
+
+
+@slow
+def test_granite_gives_transformers_ids_and_logits(tmp_path):
+    folder = checkpoint("ibm-granite/granite-4.0-350m")
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(PROSE)
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        expected = original(torch.tensor([ids[:64]])).logits[0].numpy()
+    path = convert(folder, tmp_path / "granite.gguf")
+    device = targets.shared_device("vulkan", activations="f32")
+    with trueno.llm.load(path, device, context=512, kv_dtype="f32") as model:
+        assert model.tokenizer.encode_prompt(PROSE) == ids
+        for count, chunk in ((8, 1), (64, 64)):
+            error = np.abs(model.logits_sync(ids[:count], chunk) - expected[:count]).max()
+            print(f"granite in chunks of {chunk}: largest error {error:.1e}")
+            assert error <= 2e-3

@@ -70,6 +70,13 @@ class Tensor:
 
         return self._derived(select, shape, self.dtype)
 
+    def columns(self, chosen: NDArray[Any] | slice) -> "Tensor":
+        *rest, length = _plane_shape(self.shape)
+        return self.map(lambda values: values[..., chosen], (*rest, len(np.arange(length)[chosen])))
+
+    def reshaped(self, shape: Shape) -> "Tensor":
+        return Tensor.of(QuantizedArray.from_bytes(self.array.data, self.dtype, shape))
+
     def map(self, function: Callable[[Floats], Any], shape: Shape | None = None) -> "Tensor":
         """Apply `function` to each plane's values. `shape` is that of its result, if another."""
 

@@ -1,13 +1,15 @@
-"""Every architecture that trueno runs. docs/architectures.md says how to add one."""
+"""Every architecture that trueno runs: one for each file in `families`."""
+
+from importlib import import_module
+from pkgutil import iter_modules
 
 from trueno.core.errors import UnsupportedError
 from trueno.llm.files.reading import quoted
+from trueno.llm.models import families
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.families import bert, llama, qwen2, qwen3
 
-ARCHITECTURES: dict[str, Architecture] = {
-    module.ARCHITECTURE.name: module.ARCHITECTURE for module in (llama, qwen2, qwen3, bert)
-}
+_MODULES = [import_module(f"{families.__name__}.{m.name}") for m in iter_modules(families.__path__)]
+ARCHITECTURES: dict[str, Architecture] = {m.ARCHITECTURE.name: m.ARCHITECTURE for m in _MODULES}
 
 
 def architecture_named(name: object) -> Architecture:

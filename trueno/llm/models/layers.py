@@ -1,7 +1,8 @@
 """The parts that forward passes are written in. Each declares the tensors and state it uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,8 +11,9 @@ from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.rope import scaled_rope
-from trueno.llm.models.state import Kv
+from trueno.llm.models.state import Kv, LayerState, SharedKv
 from trueno.llm.models.trace import Cut, Trace, Weight
+from trueno.quant.host import Shape
 
 MAX_LAYERS = 1024
 
@@ -29,13 +31,13 @@ class Parameters:
         return self._trace.use(Weight(self._prefix + name, shape, shape, packed))
 
     def cuts(
-        self, name: str, sizes: Sequence[int], *rest: int, groups: int = 1
+        self, name: str, sizes: Sequence[int], *rest: int, groups: int = 1, stack: Shape = ()
     ) -> Iterator[NodeId]:
         """The parts of a tensor that has `sizes` rows of each in turn, `groups` times over."""
-        stored = (groups * sum(sizes), *rest)
+        stored = (*stack, groups * sum(sizes), *rest)
         for start, stop in pairwise(accumulate(sizes, initial=0)):
             cut = Cut(start, stop, sum(sizes)) if len(sizes) > 1 else None
-            shape = (groups * (stop - start), *rest)
+            shape = (*stack, groups * (stop - start), *rest)
             yield self._trace.use(Weight(self._prefix + name, stored, shape, bool(rest), cut))
 
     def linear(self, x: NodeId, name: str, size: int) -> NodeId:
@@ -76,6 +78,7 @@ class Layer(Parameters):
         if self.heads % self.kv_heads:
             raise InvalidValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
         self.head_dim = _head_dim(settings, sliding)
+        self.expert_count = settings.count_or_zero("expert_count")
 
     @property
     def window(self) -> int | None:
@@ -97,28 +100,77 @@ class Layer(Parameters):
     def head_norm(self, x: NodeId, name: str) -> NodeId:
         return self.norm(x, name, self.head_dim)
 
-    def attend(self, q: NodeId, k: NodeId, v: NodeId, rope: Rotary, **options: Any) -> NodeId:
+    def attend(
+        self, q: NodeId, k: NodeId, v: NodeId, rope: Rotary | None, **options: Any
+    ) -> NodeId:
         """Attention over this layer's own cache. `options` are those of `g.attention`."""
-        if self.window:
-            self.settings.refuse(
-                f"a context above the sliding window of {self.window} tokens is not supported"
-            )
-        return self._trace.keep(
-            Kv(self.kv_heads, self.head_dim, rope, self.window),
-            q.shape,
-            lambda view: self.g.attention(
-                q, k, v, self.heads, self.kv_heads, cache=view, **options
-            ),
-        )
+        state = Kv(self.kv_heads, self.head_dim, rope or Rotary(()), self.window)
+        return self.keep(state, q.shape, partial(self._attention, q, k, v, options))
+
+    def attend_shared(self, q: NodeId, owner: int, **options: Any) -> NodeId:
+        """Attention over the cache of the layer `owner`. Files may keep K and V all the same."""
+        self._trace.spare += [f"{self._prefix}attn_k", f"{self._prefix}attn_v"]
+        return self.keep(SharedKv(owner), q.shape, partial(self._attention, q, None, None, options))
+
+    def keep(self, state: LayerState, shape: Shape, op: Callable[[Any], NodeId]) -> NodeId:
+        """Declare what this layer remembers. `op` takes a view of it, and gives that `shape`."""
+        self._trace.states.append(state)
+        if self._trace.buffers is None:
+            return self.g.add_leaf(shape)
+        return op(self._trace.views[self.number])
 
     def output(self, attended: NodeId) -> NodeId:
         return self.linear(attended, "attn_output", self.width)
 
-    def mlp(self, h: NodeId) -> NodeId:
-        """down(silu(gate(h)) * up(h))."""
+    def mlp(self, h: NodeId, gelu: bool = False, fused: bool = False) -> NodeId:
+        """down(silu(gate(h)) * up(h)). A `fused` file has the gate's rows in front of up's."""
         size = self.settings.count("feed_forward_length")
-        gate, up = self.linear(h, "ffn_gate", size), self.linear(h, "ffn_up", size)
-        return self.linear(self.g.swiglu(gate, up), "ffn_down", self.width)
+        if fused:
+            gate, up = self.linears(h, "ffn_up", [size, size])
+        else:
+            gate, up = self.linear(h, "ffn_gate", size), self.linear(h, "ffn_up", size)
+        hidden = self.g.gelu(gate, "tanh") * up if gelu else self.g.swiglu(gate, up)
+        return self.linear(hidden, "ffn_down", self.width)
+
+    def mixture(self, h: NodeId, activation: str = "silu") -> NodeId:
+        """The weighted sum of the MLPs that a router chooses for each token."""
+        scores = self.linear(h, "ffn_gate_inp", self.settings.count("expert_count"))
+        return self.experts(h, *self.route(scores), activation)
+
+    def route(self, scores: NodeId) -> tuple[NodeId, NodeId]:
+        """The ids of each token's experts, and their weights."""
+        if self.settings.number_or_none("expert_weights_scale"):
+            self.settings.insist("expert_weights_scale", 1, "a scale on the experts' weights")
+        normalize = bool(self.settings.get("expert_weights_norm", True))
+        return self.g.route(scores, self.settings.count("expert_used_count"), normalize=normalize)
+
+    def experts(self, h: NodeId, ids: NodeId, weights: NodeId, activation: str) -> NodeId:
+        count, used = self.expert_count, ids.shape[-1]
+        usual = self.settings.get("feed_forward_length")
+        size = self.settings.count("expert_feed_forward_length", usual)
+        if self.has(name := "ffn_gate_up_exps.weight"):
+            gate, up = self.cuts(name, [size, size], self.width, stack=(count,))
+        else:
+            names = ("ffn_gate_exps.weight", "ffn_up_exps.weight")
+            gate, up = (self.tensor(n, count, size, self.width, packed=True) for n in names)
+        down = self.tensor("ffn_down_exps.weight", count, self.width, size, packed=True)
+        biases = None
+        if activation == "gpt_oss":
+            sizes = {"gate": size, "up": size, "down": self.width}
+            gate_bias, up_bias, down_bias = (
+                self.tensor(f"ffn_{part}_exps.bias", count, n) for part, n in sizes.items()
+            )
+            biases = gate_bias, up_bias, down_bias
+        self._trace.products += 3 * used * size * self.width
+        self._trace.widest = max(self._trace.widest, used * max(size, self.width))
+        return self.g.experts(h, ids, weights, gate, up, down, activation=activation, biases=biases)
+
+    def _attention(
+        self, q: NodeId, k: NodeId | None, v: NodeId | None, options: dict[str, Any], view: Any
+    ) -> NodeId:
+        return self.g.attention(
+            q, k, v, self.heads, self.kv_heads, cache=view, window=self.window, **options
+        )
 
 
 @dataclass(frozen=True)

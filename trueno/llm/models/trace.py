@@ -95,10 +95,3 @@ class Trace:
             self.shapes[name] = (size,)
         values = self.model.tables.get(name)
         return values if values is not None and values.shape == (size,) else None
-
-    def keep(self, state: LayerState, shape: Shape, op: Callable[[Any], NodeId]) -> NodeId:
-        """Declare the next layer's state. `op` takes its view, and gives a result of `shape`."""
-        self.states.append(state)
-        if self.buffers is None:
-            return self.g.add_leaf(shape)
-        return op(self.views[len(self.states) - 1])

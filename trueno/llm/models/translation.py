@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,14 @@ def window_keys(config: Settings, usual: Callable[[int], object] = lambda number
         "attention.sliding_window": config.count("sliding_window"),
         # llama.cpp reads a list for few architectures.
         "attention.sliding_window_pattern": pattern if period is None else period,
+    }
+
+
+def expert_keys(config: Settings, size: str, used: str = "num_experts_per_tok") -> Keys:
+    return {
+        "expert_count": config.count("num_experts", config.get("num_local_experts")),
+        "expert_used_count": config.count(used),
+        "expert_feed_forward_length": config.count(size),
     }
 
 
@@ -208,3 +217,31 @@ def pair_neighbours(tensors: Tensors, config: Settings) -> None:
     for name, tensor in matching(tensors, r"self_attn\.[qk]_(proj|norm)\."):
         halves = np.arange(tensor.shape[0]).reshape(-1, 2, head_dim(config) // 2)
         tensors[name] = tensor.rows(halves.swapaxes(1, 2).ravel())
+
+
+def rename(tensors: Tensors, pattern: str, replacement: str) -> None:
+    for name, _ in matching(tensors, pattern):
+        tensors[re.sub(pattern, replacement, name)] = tensors.pop(name)
+
+
+def add_one(tensors: Tensors, pattern: str) -> None:
+    """For norms that a checkpoint stores as their gain less one."""
+    for name, tensor in matching(tensors, pattern):
+        tensors[name] = tensor.map(lambda gain: gain + 1)
+
+
+def split_gate_up(tensors: Tensors) -> None:
+    for name, tensor in matching(tensors, r"gate_up_proj\.weight$"):
+        half = tensors.pop(name).shape[-2] // 2
+        tensors[name.replace("gate_up", "gate")] = tensor.rows(slice(half))
+        tensors[name.replace("gate_up", "up")] = tensor.rows(slice(half, None))
+
+
+def stack_experts(tensors: Tensors, config: Settings) -> None:
+    """GGUF has one tensor for the gates of a layer's experts, one for up, and one for down."""
+    for first, _ in matching(tensors, r"\.experts\.0\."):
+        names = (first.replace(".experts.0.", f".experts.{number}.") for number in count())
+        experts = [tensors.pop(name) for name in takewhile(tensors.__contains__, names)]
+        tensors[first.replace(".experts.0.", ".experts.")] = Tensor.stack(experts)
+    rename(tensors, r"(experts\.\w+_proj)$", r"\1.weight")
+    split_gate_up(tensors)

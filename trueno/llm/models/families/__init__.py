@@ -1,1 +1,1 @@
-"""The architectures, a file each. `catalog` lists them."""
+"""The architectures, a file each. docs/architectures.md says how to add one."""

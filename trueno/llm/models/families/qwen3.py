@@ -10,8 +10,8 @@ def forward(net: Net) -> NodeId:
     x, rope = net.embed(), net.rope("neox")
     for layer in net.layers():
         q, k, v = layer.qkv(layer.norm(x, "attn_norm"), normed=True)
-        x = net.g.add(x, layer.output(layer.attend(q, k, v, rope)))
-        x = net.g.add(x, layer.mlp(layer.norm(x, "ffn_norm")))
+        x = x + layer.output(layer.attend(q, k, v, rope))
+        x = x + layer.mlp(layer.norm(x, "ffn_norm"))
     return net.logits(x)
 
 

@@ -1,0 +1,162 @@
+"""A small random checkpoint of each family, made by transformers, with its logits."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from tests.llm.checkpoints import VOCAB_SIZE, save_byte_pairs
+from trueno.llm.convert.weights import convert
+
+WINDOW = 12
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 256,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    **dict.fromkeys(("pad_token_id", "eos_token_id"), 2),
+    "bos_token_id": 1,
+}
+HEAD = {"head_dim": 64}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.8,
+}
+GEMMA = {**HEAD, "sliding_window": WINDOW, "query_pre_attn_scalar": 64}
+GEMMA4 = {
+    **HEAD,
+    "sliding_window": WINDOW,
+    "global_head_dim": 128,
+    "final_logit_softcapping": 6.0,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+HYBRID = {
+    **HEAD,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+ALTERNATING = ["sliding_attention", "full_attention"]
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
+
+
+def longrope(original):
+    short, long = (np.linspace(1, most, 24).tolist() for most in (2, 9))
+    factors = {"short_factor": short, "long_factor": long, "partial_rotary_factor": 0.75}
+    return {"original_max_position_embeddings": original, **rope("longrope", **factors)}
+
+
+YARN = {"factor": 16.0, "original_max_position_embeddings": 16}
+
+#: A model type, perhaps with a remark, and its settings.
+FAMILIES = {
+    "mistral": {"sliding_window": WINDOW},
+    "ministral3": {
+        **HEAD,
+        **rope("yarn", **YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
+    },
+    "smollm3": {"num_hidden_layers": 4},
+    "granite": {**GRANITE, "attention_bias": True},
+    "granitemoehybrid": {
+        **GRANITE,
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
+        "position_embedding_type": "rope",
+    },
+    "phi3": longrope(original=16),
+    "glm4": HEAD,
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0},
+    "gemma3_text": {
+        **GEMMA,
+        "num_hidden_layers": 6,
+        "rope_scaling": rope("linear", factor=8.0)["rope_parameters"],
+    },
+    "gemma4_text, shared KV": {
+        **GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": ALTERNATING * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+    },
+    "gemma4_text, experts": {
+        **GEMMA4,
+        "layer_types": ALTERNATING,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 96,
+    },
+    "mixtral": {"num_local_experts": 8, "intermediate_size": 96},
+    "qwen3_moe": {**HEAD, **EXPERTS, "norm_topk_prob": True},
+    "gpt_oss": {
+        "sliding_window": WINDOW,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 96,
+    },
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 64},
+}
+
+
+def random_model(config, kind=transformers.AutoModelForCausalLM):
+    """Every norm, bias and gate is far from its default, and the logits are near ±2."""
+    torch.manual_seed(0)
+    model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for name, weight in model.state_dict().items():
+        noise = torch.randn_like(weight)
+        if weight.ndim == 1 or name.endswith("bias"):
+            weight += noise * (1 if "sinks" in name else 0.2)
+            if "gemma4" in config.model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
+                weight *= 0.4  # Its scores are not scaled.
+        elif "gpt_oss" in config.model_type and "gate_up" in name:
+            weight.copy_(noise * 0.25)  # Enough to reach the activation's limits.
+        else:
+            gain = 2 if "embed_tokens" in name or "lm_head" in name else 1
+            weight.copy_(noise * gain / weight.shape[-1] ** 0.5)
+        if name.endswith("dt_bias"):
+            weight -= 5  # So that the state remembers more than a few tokens.
+    return model
+
+
+@dataclass
+class Checkpoint:
+    model: torch.nn.Module
+    folder: Path
+
+    @classmethod
+    def of(cls, folder, family, **changes):
+        settings = SIZES | FAMILIES.get(family, {}) | changes
+        config = transformers.AutoConfig.for_model(family.partition(",")[0], **settings)
+        return cls.saved(folder, random_model(config))
+
+    @classmethod
+    def saved(cls, folder, model, **options):
+        model.save_pretrained(folder, **options)
+        save_byte_pairs(folder, transformers.Qwen2Tokenizer)
+        return cls(model, folder)
+
+    def logits(self, ids):
+        return self.model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+    def converted(self, kind="f32"):
+        path = self.folder / f"{kind}.gguf"
+        return path if path.exists() else convert(self.folder, path, kind)

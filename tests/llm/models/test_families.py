@@ -1,0 +1,211 @@
+"""Every family computes what transformers computes, from files that llama.cpp reads and writes."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import trueno
+from tests.llm.checkpoints import VOCAB_SIZE, edit_json
+from tests.llm.families import (
+    ALTERNATING,
+    FAMILIES,
+    SIZES,
+    WINDOW,
+    Checkpoint,
+    longrope,
+    random_model,
+    rope,
+)
+from tests.support import llama_cpp, targets
+from tests.support.reference import PROSE, mean_kl
+from trueno.core.errors import UnsupportedError
+from trueno.llm.convert.gguf_writer import write_model
+from trueno.llm.files.gguf_file import GgufFile
+
+IDS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 40).tolist()
+TEXT = PROSE[:100]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return cache(lambda family: Checkpoint.of(tmp_path_factory.mktemp("family"), family))
+
+
+def exact(path, target="cpu", context=128):
+    device = targets.shared_device(target, activations="f32")
+    return trueno.llm.load(path, device, context=context, kv_dtype="f32")
+
+
+def assert_exact(saved, path=None, target="cpu", context=128):
+    expected = saved.logits(IDS)
+    assert 1 < expected.std() < 4
+    with exact(path or saved.converted(), target, context) as model:
+        np.testing.assert_allclose(model.logits_sync(IDS[:20]), expected[:20], atol=2e-3)
+        np.testing.assert_allclose(model.logits_sync(IDS, chunk=16), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("target", ["cpu"])
+def test_logits_match_transformers(checkpoint, target, family):
+    assert_exact(checkpoint(family), target=target)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_agrees_on_the_converted_file(checkpoint, tmp_path, family):
+    # llama.cpp ignores Mistral's window.
+    is_mistral = family == "mistral"
+    saved = (
+        Checkpoint.of(tmp_path, family, sliding_window=4000) if is_mistral else checkpoint(family)
+    )
+    ids, logits = llama_cpp.logits(saved.converted(), TEXT)
+    assert len(ids) > 2 * WINDOW
+    assert mean_kl(saved.logits(ids), logits) < 1e-3
+
+
+def rewritten(path, out, dtype=None, **changes):
+    """A copy with other keys, and perhaps with its tensors unpacked."""
+    file = GgufFile.open(path)
+    name = file.metadata["general.architecture"]
+    metadata = file.metadata | {f"{name}.{key}": value for key, value in changes.items()}
+    tensors = {
+        n: trueno.quantize(t.dequantize(), dtype) if dtype else t for n, t in file.tensors.items()
+    }
+    formats, shapes = ({n: getattr(t, a) for n, t in tensors.items()} for a in ("dtype", "shape"))
+    write_model(out, "f32", metadata, formats, shapes, tensors.get)
+    return out
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_llama_quantize_writes_is_read(checkpoint, tmp_path, family):
+    """llama.cpp runs the unpacked copy, since it would round the activations of the packed one."""
+    llama_cpp.run("llama-quantize", checkpoint(family).converted(), tmp_path / "q.gguf", "Q4_K_M")
+    unpacked = rewritten(tmp_path / "q.gguf", tmp_path / "unpacked.gguf", "f32")
+    assert "q4_k" in {
+        tensor.dtype for tensor in GgufFile.open(tmp_path / "q.gguf").tensors.values()
+    }
+    ids, expected = llama_cpp.logits(unpacked, TEXT)
+    seen = WINDOW if family == "mistral" else len(ids)
+    with exact(tmp_path / "q.gguf") as model:
+        assert mean_kl(expected[:seen], model.logits_sync(ids[:seen], chunk=64)) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "smollm3", "gpt_oss"])
+def test_published_files_need_none_of_the_keys_that_only_trueno_writes(
+    checkpoint, tmp_path, family
+):
+    own = ("attention.scale", "attention.sliding_window_pattern", "rope.pattern")
+    own += ("rope.scaling.yarn_truncate", "rope.freq_base_swa", "rope.dimension_count_swa")
+    saved = checkpoint(family)
+    assert_exact(saved, rewritten(saved.converted(), tmp_path / "m.gguf", **dict.fromkeys(own)))
+
+
+def test_ministral_s_magnitude_is_read_as_llama_cpp_writes_it(checkpoint, tmp_path):
+    keys = {"rope.scaling.attn_factor": None, "rope.scaling.yarn_log_multiplier": 1.0}
+    saved = checkpoint("ministral3")
+    assert_exact(saved, rewritten(saved.converted(), tmp_path / "m.gguf", **keys))
+
+
+VARIANTS = {
+    "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    "mixtral": {"sliding_window": WINDOW},
+    "phi3": {"sliding_window": WINDOW, **longrope(original=256)},
+    "smollm3": {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 9},
+    "granitemoehybrid": {"position_embedding_type": "nope"},
+    "gemma2": {"query_pre_attn_scalar": 30, "attn_logit_softcapping": None},
+    "gemma3_text": {"layer_types": ALTERNATING[::-1] * 3, "final_logit_softcapping": 5.0},
+    "qwen3_moe": {"norm_topk_prob": False},
+    "qwen3_5_text": {
+        "layer_types": ["full_attention", "linear_attention"],
+        "linear_value_head_dim": 64,
+        **rope("yarn", factor=4.0, original_max_position_embeddings=64, mrope_section=[3, 3, 2]),
+    },
+}
+
+
+@pytest.mark.parametrize("family", VARIANTS)
+def test_unusual_settings_match_transformers(tmp_path, family):
+    saved = Checkpoint.of(tmp_path, family, **VARIANTS[family])
+    assert_exact(saved)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe_text"])
+def test_experts_may_be_saved_fused(checkpoint, tmp_path, family):
+    saved = Checkpoint.saved(tmp_path, checkpoint(family).model, save_original_format=False)
+    assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    assert_exact(saved)
+
+
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+WRAPPERS = {
+    "gemma3": ("gemma3_text", VISION),
+    "gemma4": ("gemma4_text, shared KV", VISION),
+    "mistral3": ("ministral3", {"model_type": "pixtral", **VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"depth": 1, "hidden_size": 32, "num_heads": 2}),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, wrapper):
+    family, vision = WRAPPERS[wrapper]
+    text = {"model_type": family.partition(",")[0], **SIZES, **FAMILIES[family]}
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
+    assert_exact(
+        Checkpoint.saved(tmp_path, random_model(config, transformers.AutoModelForImageTextToText))
+    )
+
+
+def test_gpt_oss_keeps_the_mxfp4_of_its_checkpoint(tmp_path):
+    saved = Checkpoint.of(tmp_path, "gpt_oss")
+    tensors = {n: t.clone() for n, t in load_file(tmp_path / "model.safetensors").items()}
+    for name, weight in saved.model.named_parameters():
+        if name.endswith("_proj") and "experts" in name:
+            shape = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            blocks = torch.randint(0, 256, (*shape, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, shape, dtype=torch.uint8)
+            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            del tensors[name]
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    (tmp_path / "model.safetensors").unlink()
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert GgufFile.open(saved.converted()).tensors["blk.0.ffn_up_exps.weight"].dtype == "mxfp4"
+    assert_exact(saved)
+    ids, logits = llama_cpp.logits(saved.converted(), TEXT)
+    assert mean_kl(saved.logits(ids), logits) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts is 4"),
+        ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation is 'gelu'"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        (
+            "gemma3_text",
+            {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}},
+            "windowed",
+        ),
+        ("gemma4_text, experts", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("mistral", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit is 5.0"),
+    ],
+)
+def test_a_setting_that_would_change_the_result_is_refused_by_name(
+    checkpoint, tmp_path, family, changes, cause
+):
+    saved = Checkpoint.saved(tmp_path, checkpoint(family).model)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(UnsupportedError, match=cause):
+        saved.converted()

@@ -1,0 +1,57 @@
+"""Gemma 3: Gemma 2 with norms on Q and K, and five windowed layers to each global one."""
+
+import math
+from dataclasses import replace
+
+from trueno.graph.handle import NodeId
+from trueno.llm.files.reading import Settings
+from trueno.llm.models.architecture import Architecture
+from trueno.llm.models.families import gemma2
+from trueno.llm.models.layers import Net
+from trueno.llm.models.rope import local_rope
+from trueno.llm.models.translation import (
+    Keys,
+    head_dim,
+    rope_keys,
+    rope_settings,
+)
+
+DEFAULTS = gemma2.DEFAULTS | {
+    "vocab_size": 262_208,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 1e6,
+}
+
+
+def forward(net: Net) -> NodeId:
+    x, global_rope = net.embed() * math.sqrt(net.width), net.rope("neox")
+    for layer in net.layers(period=6):
+        q, k, v = layer.qkv(layer.norm(x, "attn_norm"), normed=True)
+        rope = local_rope(net.settings, "neox", layer.head_dim) if layer.sliding else global_rope
+        scale = gemma2.score_scale(layer, is_27b=net.depth == 62)
+        attended = layer.attend(q, k, v, rope, scale=scale)
+        x = x + layer.norm(layer.output(attended), "post_attention_norm")
+        x = x + layer.norm(layer.mlp(layer.norm(x, "ffn_norm"), gelu=True), "post_ffw_norm")
+    return gemma2.capped(net.logits(x), net.settings.number_or_none("final_logit_softcapping"))
+
+
+def both_ropes(config: Settings, global_head_dim: int) -> Keys:
+    values = {**config.values, "rope_theta": config.get("rope_local_base_freq")}
+    given = rope_settings(replace(config, values=values), "sliding_attention")
+    given.insist("rope_type", "default", "scaled RoPE in windowed layers")
+    local = {f"{key}_swa": value for key, value in rope_keys(config, given).items()}
+    return local | rope_keys(config, rope_settings(config, "full_attention"), size=global_head_dim)
+
+
+def translate(config: Settings) -> Keys:
+    config.insist("attn_logit_softcapping", None, "a cap on Gemma 3's attention scores")
+    return {
+        **gemma2.common_keys(config, config.count("sliding_window_pattern", 6)),
+        **both_ropes(config, head_dim(config)),
+        "final_logit_softcapping": config.number_or_none("final_logit_softcapping"),
+    }
+
+
+ARCHITECTURE = Architecture(
+    "gemma3", forward, {"gemma3_text": DEFAULTS}, translate, gemma2.rearrange, wrappers=("gemma3",)
+)

@@ -1,0 +1,125 @@
+"""Qwen3.5: three gated delta layers to each layer of gated attention."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueno.graph.cache import Rotary
+from trueno.graph.handle import NodeId
+from trueno.llm.files.reading import Settings
+from trueno.llm.models.architecture import Architecture
+from trueno.llm.models.layers import Layer, Net
+from trueno.llm.models.state import Recurrent
+from trueno.llm.models.translation import (
+    Keys,
+    Tensors,
+    add_one,
+    layers_of,
+    matching,
+    period_of,
+    rename,
+    rope_keys,
+    rope_settings,
+    size_keys,
+)
+
+DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
+DELTA_KEYS = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+
+
+def forward(net: Net, feed_forward: Callable[[Layer, NodeId], NodeId] = Layer.mlp) -> NodeId:
+    x, rope = net.embed(), net.rope("neox")
+    is_listed = net.settings.get("attention.recurrent_layers") is not None
+    key = "attention.recurrent_layers" if is_listed else "full_attention_interval"
+    for layer, recurrent in zip(net.layers(), net.pattern(key, period=4), strict=False):
+        h = layer.norm(x, "attn_norm")
+        x = x + (gated_delta(layer, h) if recurrent else gated_attention(layer, h, rope))
+        x = x + feed_forward(layer, layer.norm(x, "post_attention_norm"))
+    return net.logits(x)
+
+
+def gated_attention(layer: Layer, h: NodeId, rope: Rotary) -> NodeId:
+    q, gate = layer.linears(h, "attn_q", [layer.head_dim] * 2, groups=layer.heads)
+    k, v = (layer.linear(h, f"attn_{name}", layer.kv_heads * layer.head_dim) for name in "kv")
+    q, k = layer.head_norm(q, "attn_q_norm"), layer.head_norm(k, "attn_k_norm")
+    return layer.output(layer.attend(q, k, v, rope) * layer.g.sigmoid(gate))
+
+
+def gated_delta(layer: Layer, h: NodeId) -> NodeId:
+    taps, key_heads, key_size, heads = map(layer.settings.count, DELTA_KEYS)
+    inner = layer.settings.count("ssm.inner_size")
+    channels = 2 * key_heads * key_size + inner
+    qkv, gate = layer.linear(h, "attn_qkv", channels), layer.linear(h, "attn_gate", inner)
+    decay, strength = layer.linear(h, "ssm_alpha", heads), layer.linear(h, "ssm_beta", heads)
+    kernel = layer.tensor("ssm_conv1d.weight", channels, taps)
+    bias, rate = layer.tensor("ssm_dt.bias", heads), layer.tensor("ssm_a", heads)
+    recalled = layer.keep(
+        Recurrent((taps - 1, channels), (heads, key_size, inner // heads)),
+        gate.shape,
+        lambda state: layer.g.gated_delta(
+            qkv, decay, strength, kernel, bias, rate, key_heads=key_heads, state=state
+        ),
+    )
+    gated = layer.norm(recalled, "ssm_norm", inner // heads) * layer.g.silu(gate)
+    return layer.linear(gated, "ssm_out", layer.width)
+
+
+def translate(config: Settings, ffn: str = "intermediate_size") -> Keys:
+    every = config.count("full_attention_interval")
+    recurrent = layers_of(config, "linear_attention", lambda number: (number + 1) % every)
+    period, given = period_of(recurrent), rope_settings(config)
+    keys = {key: config.count(name) for key, name in DELTA_KEYS.items()}
+    return {
+        **size_keys(config, ffn),
+        **keys,
+        "ssm.inner_size": keys["ssm.time_step_rank"] * config.count("linear_value_head_dim"),
+        **(
+            {"full_attention_interval": period}
+            if period
+            else {"attention.recurrent_layers": recurrent}
+        ),
+        # The sections share a head among an image's axes. In text, all have the same position.
+        **rope_keys(config, given, partial=True, others=("mrope_section", "mrope_interleaved")),
+        "rope.dimension_sections": [*given.get("mrope_section", [11, 11, 10]), 0][:4],
+    }
+
+
+def rearrange(tensors: Tensors, config: Settings) -> None:
+    for name, _ in matching(tensors, r"^model\.mtp\."):  # A head that predicts further tokens.
+        del tensors[name]
+    add_one(tensors, r"(?<!linear_attn\.)norm\.weight$")
+    rename(tensors, "dt_bias$", "dt_proj.bias")
+
+    # A checkpoint keeps together the value heads of each key head. GGUF takes one of each in turn.
+    key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
+    size = config.count("linear_value_head_dim")
+    head_order = np.arange(heads).reshape(key_heads, -1).T.ravel()
+    value_order = np.arange(heads * size).reshape(heads, size)[head_order].ravel()
+
+    def reordered(length: int, order: NDArray[np.intp]) -> NDArray[np.intp]:
+        """The values are last, after any queries and keys."""
+        return np.concatenate([np.arange(length - len(order)), length - len(order) + order])[
+            :length
+        ]
+
+    for name, tensor in matching(tensors, r"linear_attn\.(?!norm)"):
+        if "conv1d" in name:
+            tensor = tensor.reshaped((tensor.shape[0], tensor.shape[-1]))
+        elif "A_log" in name:
+            tensor = tensor.map(lambda logarithm: -np.exp(logarithm))
+        if "out_proj" in name:
+            tensors[name] = tensor.columns(reordered(tensor.shape[1], value_order))
+        else:
+            order = head_order if tensor.shape[0] == heads else value_order
+            tensors[name] = tensor.rows(reordered(tensor.shape[0], order))
+
+
+ARCHITECTURE = Architecture(
+    "qwen35", forward, {"qwen3_5_text": DEFAULTS}, translate, rearrange, wrappers=("qwen3_5",)
+)

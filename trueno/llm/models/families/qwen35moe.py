@@ -1,0 +1,48 @@
+"""Qwen3.5 with a mixture of experts in each layer, and one more that every token uses."""
+
+from trueno.graph.handle import NodeId
+from trueno.llm.files.reading import Settings
+from trueno.llm.models.architecture import Architecture
+from trueno.llm.models.families import qwen35
+from trueno.llm.models.layers import Layer, Net
+from trueno.llm.models.translation import (
+    Keys,
+    Tensors,
+    expert_keys,
+    stack_experts,
+)
+
+
+def forward(net: Net) -> NodeId:
+    return qwen35.forward(net, experts)
+
+
+def experts(layer: Layer, h: NodeId) -> NodeId:
+    size = layer.settings.count("expert_shared_feed_forward_length")
+    gate, up = (layer.linear(h, f"ffn_{name}_shexp", size) for name in ("gate", "up"))
+    shared = layer.linear(layer.g.swiglu(gate, up), "ffn_down_shexp", layer.width)
+    share = layer.linear(h, "ffn_gate_inp_shexp", 1).sigmoid()
+    return layer.g.add(layer.mixture(h), share * shared)
+
+
+def translate(config: Settings) -> Keys:
+    return {
+        **qwen35.translate(config, "moe_intermediate_size"),
+        **expert_keys(config, "moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
+    }
+
+
+def rearrange(tensors: Tensors, config: Settings) -> None:
+    qwen35.rearrange(tensors, config)
+    stack_experts(tensors, config)
+
+
+ARCHITECTURE = Architecture(
+    "qwen35moe",
+    forward,
+    {"qwen3_5_moe_text": qwen35.DEFAULTS},
+    translate,
+    rearrange,
+    wrappers=("qwen3_5_moe",),
+)
