@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import trueno
-from benchmarks import attention_counts, engine_counts
+from benchmarks import attention_counts, engine_counts, product_counts
 from benchmarks.simulation import bench_engine, is_simulated, simulator
 from trueno.bench.models import decode_step, lone_step
 from trueno.bench.overheads import feed_forward
@@ -38,6 +38,7 @@ def measure(devices: Sequence[trueno.Device]) -> Iterator[Figure]:
             yield from engine_counts.on_device(device, path, bench_engine(device))
         yield from engine_counts.scheduling(path)
     yield from attention_counts.measure(devices)
+    yield from product_counts.measure(devices)
 
 
 def _on(device: trueno.Device, path: Path) -> Iterator[Figure]:

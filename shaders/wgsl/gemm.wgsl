@@ -34,8 +34,9 @@ var<storage, read> x_scales: array<vec2<f32>>;
 #include "include/int8_dot.wgsl" ROWS = 4
 #include "include/epilogue.wgsl"
 
-var<workgroup> weight_tile: array<array<Unit, TILE_ROWS>, DEPTH>;
-var<workgroup> token_tile: array<array<Int8Group, TILE_TOKENS>, DEPTH>;
+// By sixteens, so that the check of a thread's one index serves all its reads.
+var<workgroup> weight_tile: array<array<array<Unit, 16>, 4>, DEPTH>;
+var<workgroup> token_tile: array<array<array<Int8Group, 16>, ${TOKENS}>, DEPTH>;
 
 // `line` is the row of the weights, or of x, that this thread stages.
 fn stage(line: u32, first_group: u32, thread: u32) {
@@ -45,11 +46,11 @@ fn stage(line: u32, first_group: u32, thread: u32) {
     let item = thread / DEPTH;
     if item < TILE_ROWS {
         let unit = line * groups + group;
-        weight_tile[depth][item] = w_decode(w_header(unit), unit);
+        weight_tile[depth][item / 16u][item % 16u] = w_decode(w_header(unit), unit);
     } else if item < TILE_ROWS + TILE_TOKENS {
         let low = 2u * line * groups + group;
         let scales = x_scales[line * groups + group];
-        token_tile[depth][item - TILE_ROWS] = Int8Group(x_values[low], x_values[low + groups], scales.x, scales.y);
+        token_tile[depth][item / 16u - 4u][item % 16u] = Int8Group(x_values[low], x_values[low + groups], scales.x, scales.y);
     }
 }
 
@@ -73,13 +74,13 @@ fn run(group: u32, thread: u32) {
         workgroupBarrier();
         for (var depth = 0u; depth < min(DEPTH, end - first_group); depth++) {
 #for r in range(4)
-            let w${r} = weight_tile[depth][my_row + ${16 * r}u];
+            let w${r} = weight_tile[depth][${r}][my_row];
 #endfor
 #for t in range(TOKENS)
 #if t in (1, 2)
             if tokens.count <= ${16 * t}u { continue; }
 #endif
-            let products${t} = w_dot(w0, w1, w2, w3, token_tile[depth][my_token + ${16 * t}u]);
+            let products${t} = w_dot(w0, w1, w2, w3, token_tile[depth][${t}][my_token]);
             sums${t} += vec4(products${t}[0], products${t}[1], products${t}[2], products${t}[3]);
 #endfor
         }

@@ -12,6 +12,8 @@
 #set W, FORMAT, EPILOGUE = MATRIX
 #set IS_WEIGHTS = FORMAT not in ("plain", "image")
 #set STRIDED = ["x", "w"]
+// Whether a step can pass the end of a row.
+#set OVERSHOOTS = not ALIGNED or STAGED and FORMAT in ("plain", "image", "f32", "f16", "bf16")
 #set LANES = 16 if STAGED else THREADS
 struct Params {
     groups: u32,
@@ -37,13 +39,13 @@ const TILE_TOKENS = ${TOKENS}u * TEAMS;
 #include "include/epilogue.wgsl"
 #include "include/store_tile.wgsl" BATCHED = True
 
-// Both operands are zero past the last column. Direct steps over ALIGNED rows never get there.
+// Both operands are zero past the last column.
 fn bounded(values: vec4<f32>, columns: vec4<u32>) -> vec4<f32> {
-    return ${"select(vec4(0.0), values, columns < vec4(params.columns))" if STAGED or not ALIGNED else "values"};
+    return ${"select(vec4(0.0), values, columns < vec4(params.columns))" if OVERSHOOTS else "values"};
 }
 
 fn within(column: u32) -> u32 {
-    return ${"min(column, params.columns - %du)" % (4 if ALIGNED else 1) if STAGED or not ALIGNED else "column"};
+    return ${"min(column, params.columns - %du)" % (4 if ALIGNED else 1) if OVERSHOOTS else "column"};
 }
 
 var<storage, read> x: array<${"vec4<f32>" if ALIGNED else "f32"}>;
@@ -85,14 +87,16 @@ fn across_rows(start: u32, column: u32) -> vec4<f32> {
 
 // A column of this thread's rows, in the matrix that begins at `start`.
 fn right(start: u32, column: u32) -> vec4<f32> {
-    return bounded(across_rows(start, ${"min(column, params.columns - 1u)" if STAGED or not ALIGNED else "column"}), vec4(column));
+    return bounded(across_rows(start, ${"min(column, params.columns - 1u)" if OVERSHOOTS else "column"}), vec4(column));
 }
 #endif
 
 #if STAGED
-var<workgroup> left_tile: array<array<vec4<f32>, 4>, TILE_TOKENS>;
-// Weights are by quad of columns and then by row. Other operands are by column and then by lane.
-var<workgroup> right_tile: array<array<vec4<f32>, ${"65>, 4" if IS_WEIGHTS else "16>, 16"}>;
+// A team or a lane has an axis of its own, so that the check of that one index serves all reads.
+// x is by sixteens of tokens, token, and quad of columns.
+var<workgroup> left_tile: array<array<array<vec4<f32>, 4>, 16>, ${TOKENS}>;
+// Weights are by sixteens of rows, quad of columns, and row. The others are by column and lane.
+var<workgroup> right_tile: ${"array<array<array<vec4<f32>, 18>, 4>, 4>" if IS_WEIGHTS else "array<array<vec4<f32>, 16>, 16>"};
 #endif
 
 // sums + block * quad, in sixteen instructions.
@@ -112,13 +116,14 @@ fn run(group: u32, thread: u32) {
     let end = min(params.columns, (split + 1u) * params.span);
     let lane = thread % LANES;
     let team = ${"thread / LANES" if STAGED else "0u"};
+    let item = thread / 4u;
 #if not IS_WEIGHTS
     let w_start = w_offset(batch);
     choose_rows(min(first_row + lane + LANES * vec4(0u, 1u, 2u, 3u), vec4(params.w_rows - 1u)));
 #endif
     // The rows of x that this thread loads.
 #for i in range(TOKENS // 4 if STAGED else TOKENS)
-    let start${i} = x_offset(batch) + source(tokens, ${"thread / 4u + %du" % (64 * i) if STAGED else "%du" % i}) * params.columns;
+    let start${i} = x_offset(batch) + source(tokens, ${"item + %du" % (64 * i) if STAGED else "%du" % i}) * params.columns;
 #endfor
 #for t in range(TOKENS)
     var sums${t} = vec4(0.0);
@@ -128,10 +133,10 @@ fn run(group: u32, thread: u32) {
     if column < end { loop {
 #if STAGED
 #for i in range(TOKENS // 4)
-        left_tile[thread / 4u + ${64 * i}u][thread % 4u] = left(start${i}, column + thread % 4u * 4u);
+        left_tile[item / 16u + ${4 * i}u][item % 16u][thread % 4u] = left(start${i}, column + thread % 4u * 4u);
 #endfor
 #if IS_WEIGHTS
-        right_tile[thread % 4u][thread / 4u] = right(first_row + thread / 4u, column + thread % 4u * 4u);
+        right_tile[item / 16u][thread % 4u][item % 16u] = right(first_row + item, column + thread % 4u * 4u);
 #else
         right_tile[team][lane] = right(w_start, column + team);
 #endif
@@ -139,7 +144,7 @@ fn run(group: u32, thread: u32) {
 #for quad in range(4)
         {
 #if IS_WEIGHTS
-            let block = transpose(mat4x4(${", ".join("right_tile[%d][lane + %du]" % (quad, 16 * r) for r in range(4))}));
+            let block = transpose(mat4x4(${", ".join("right_tile[%d][%d][lane]" % (r, quad) for r in range(4))}));
 #else
             let block = mat4x4(${", ".join("right_tile[%d][lane]" % (4 * quad + i) for i in range(4))});
 #endif
@@ -147,7 +152,7 @@ fn run(group: u32, thread: u32) {
 #if t in (2, 4)
             if tokens.count > ${16 * t}u {
 #endif
-            sums${t} = added(sums${t}, block, left_tile[team + ${16 * t}u][${quad}]);
+            sums${t} = added(sums${t}, block, left_tile[${t}][team][${quad}]);
 #endfor
 #for _ in range(TOKENS // 4)
             }

@@ -14,10 +14,10 @@ from trueno.core.files import atomic_path, cache_directory
 from trueno.runtime.device import Device
 
 _FORMAT_VERSION = 1
-# Metal has no such instruction, and neither have the languages that wgpu writes for DirectX's FXC
-# and for OpenGL. AMD's cards have had it since RDNA 2. `trueno tune` finds the others.
+# Where it works but is emulated: Metal and OpenGL have no such instruction, and neither have most
+# of AMD's cards before RDNA 2. `trueno tune` finds the others.
 _WITHOUT_INT8_DOT = re.compile(
-    r"on (Metal|D3D12|OpenGL)|POLARIS|VEGA10|NAVI10|RX ([45]\d0|5[67]00|Vega)\b", re.IGNORECASE
+    r"on (Metal|OpenGL)|POLARIS|VEGA10|NAVI10|RX ([45]\d0|5[67]00|Vega)\b", re.IGNORECASE
 )
 _CORES = next((count for count in (2, 8, 32) if count >= (os.cpu_count() or 1)), 256)
 

@@ -4,9 +4,10 @@ import pytest
 
 import trueno
 from tests.backends.cuda.binaries import compiled
-from tests.backends.cuda.plans import layer, planned, product
+from tests.backends.cuda.plans import planned
 from tests.backends.cuda.test_attention import gated_delta
 from tests.support import targets
+from tests.support.plans import layer, product
 from trueno.backends.cuda.fp8 import FP8_MATMUL
 from trueno.kernels.templates import Shader, shader_folder
 from trueno.quant.formats import FORMATS

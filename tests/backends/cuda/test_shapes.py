@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.backends.cuda.plans import MULTIPROCESSORS, as_card, planned, product
+from tests.backends.cuda.plans import MULTIPROCESSORS, as_card, planned
 from tests.graph.ops.test_products import assert_product
 from tests.support import oracles, targets
 from tests.support.guards import apply, assert_close
+from tests.support.plans import product
 from trueno.quant.random import random_weights
 from trueno.runtime.executor import executor_of
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trueno
+from tests.graph.ops.test_products import meets_int8
 from tests.support import oracles, targets
 from tests.support.guards import assert_close, compute
 from trueno.quant.random import random_weights
@@ -113,7 +114,8 @@ def test_experts_take_the_norm_before_and_the_residual_after(name, rng, tokens, 
     before = device.stats.launches
     result = compute(device, build, fused=True)
     assert device.stats.launches - before <= most_launches
-    expected = mixture.expected(oracles.rms_norm(mixture.x, gamma, 1e-6), as_int8) + mixture.x
+    rounded = as_int8 if meets_int8(device, tokens) else oracles.wide
+    expected = mixture.expected(oracles.rms_norm(mixture.x, gamma, 1e-6), rounded) + mixture.x
     # A value that rounds to the other int8 moves one token's results by about this much.
     assert_near(result, expected, 3e-3)
     assert np.median(np.abs(result - expected)) <= 1e-5 * np.abs(expected).max()

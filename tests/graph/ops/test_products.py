@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trueno
+from tests.compilers.collect import collecting
 from tests.support import oracles, targets
 from tests.support.guards import apply, assert_close, compute
 from trueno.kernels import tiles
@@ -15,17 +16,23 @@ from trueno.runtime.executor import executor_of
 SIZES = (1, 3, 63, 65, 257)
 
 
+def meets_int8(device, tokens):
+    if device.info.backend == "cuda" or tokens == 1:
+        return True
+    return tiles.tiles_of(device).int8_dot and "int8_dot" in executor_of(device).driver.features
+
+
 def on_tensor_cores(device, x, dtype):
     if device.info.backend != "cuda" or executor_of(device).driver.gpu.architecture < 80:
         return False
-    return dtype != "f32" and x.shape[-1] % 16 == 0 and x.size >= 9 * x.shape[-1]
+    return dtype in ("f16", "bf16") and x.shape[-1] % 16 == 0 and x.size >= 9 * x.shape[-1]
 
 
 def assert_product(device, result, x, packed):
     """Within float32 rounding of the exact product, of x as the device's kernel rounds it."""
     w, slack = oracles.weights(packed), np.zeros_like(x)
     if device.info.backend != "cpu" and device.config.activations == "int8":
-        if FORMATS[packed.dtype].is_quantized:
+        if FORMATS[packed.dtype].is_quantized and meets_int8(device, x.size // x.shape[-1]):
             x, slack = oracles.as_int8(x)
         elif on_tensor_cores(device, x, packed.dtype):
             x = oracles.rounded(x, {"f16": 11, "bf16": 8}[packed.dtype])
@@ -171,14 +178,28 @@ def test_without_int8_dot_products_several_tokens_stay_floats(name, rng, normal,
     device = targets.shared_device(name)
     x, w = normal(tokens, 1280), random_weights(rng, "q4_k", (65, 1280))
     with targets.tiled(device, int8_dot=0):
-        result = apply(device, "mul_mat", x, w)
-    assert_product(targets.shared_device("cpu"), result, x, w)
+        assert not meets_int8(device, tokens)
+        assert_product(device, apply(device, "mul_mat", x, w), x, w)
 
 
 def test_a_product_of_no_columns_or_of_very_many(gpu, normal):
     assert_close(apply(gpu, "matmul", normal(9, 0), normal(0, 5)), np.zeros((9, 5)))
     a, b = np.abs(normal(1, 10**6)), np.abs(normal(10**6, 2))
     assert_close(apply(gpu, "matmul", a, b), oracles.wide(a) @ b, 2e-5)
+
+
+@pytest.mark.skipif(targets.HARDWARE_ONLY, reason="a GPU's subgroups serve the other tests")
+@pytest.mark.parametrize(("tokens", "rows", "lanes"), [(1, 1, 8), (1, 6, 8), (7, 2, 8), (1, 2, 32)])
+def test_a_team_adds_up_in_its_subgroup_if_it_fits_one(rng, normal, tokens, rows, lanes):
+    """The software adapter's subgroups have eight threads."""
+    x, w = normal(tokens, 2048), random_weights(rng, "q8_0", (131, 2048))
+    with (
+        targets.open_profile("apple") as device,
+        targets.tiled(device, gemv_rows=rows, gemv_lanes=lanes),
+        collecting() as sources,
+    ):
+        assert_product(device, apply(device, "mul_mat", x, w), x, w)
+    assert any("subgroupShuffleXor" in sources[name] for name in sources if "gemv" in name)
 
 
 @pytest.mark.parametrize("lanes", [1, 32])

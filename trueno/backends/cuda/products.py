@@ -6,7 +6,6 @@ from trueno.core.numbers import ceil_div
 from trueno.kernels.lowering.products import ProductLowering
 from trueno.kernels.lowering.products.operands import Matrix
 from trueno.kernels.lowering.products.shapes import GemvShape, Shapes, Tile
-from trueno.kernels.lowering.rows import row_threads
 from trueno.runtime.recorder import Recorder
 
 _WARP = 32
@@ -43,8 +42,8 @@ class CudaShapes(Shapes):
         resident = sms * _GEMV_THREADS_PER_SM // threads
         return GemvShape(threads, lanes, rows, _GEMV_PADDING_BYTES, resident, fixes_columns=True)
 
-    def quantize_threads(self, columns: int) -> int:
-        return row_threads(columns)
+    def quantize_threads(self) -> int:
+        return 256
 
     def has_int8_dot(self) -> bool:
         return True

@@ -306,7 +306,7 @@ class ProductKernels:
             if gamma:
                 rms_norm(recorder, x := recorder.scratch(x.shape), source.x, gamma, source.eps)
             return {"x": x}
-        threads = self.shapes.quantize_threads(source.columns)
+        threads = self.shapes.quantize_threads()
         if form == "int8":
             kernel = Shader.of("quantize", threads, NORM=gamma is not None)
             words, scales = x.size // 4, x.size // GROUP * 2

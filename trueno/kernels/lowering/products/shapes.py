@@ -61,7 +61,9 @@ class Shapes:
             # A thread that reads whole rows alone is fastest on a long run of them.
             return GemvShape(threads, lanes, tiles.gemv_rows, always_loops=True)
         # One token leaves registers for more rows, which share each load of its activations.
-        rows = min(tiles.gemv_rows * (4 if tokens == 1 else 1), _MOST_GEMV_ROWS)
+        # DirectX's FXC, which has no int8 dot product, would take many seconds over so many.
+        is_tall = tokens == 1 and "int8_dot" in self.recorder.features
+        rows = min(tiles.gemv_rows * (4 if is_tall else 1), _MOST_GEMV_ROWS)
         while (
             rows > tiles.gemv_rows and all_rows * most_lanes < _FEWEST_GEMV_GROUPS * threads * rows
         ):
@@ -73,12 +75,11 @@ class Shapes:
         rows = max(1, min(rows, self.recorder.limits.shared_bytes // 2 // row_bytes))
         return GemvShape(threads, lanes, rows, rows * row_bytes)
 
-    def quantize_threads(self, columns: int) -> int:
-        """A thread for each group of a token, as far as a workgroup goes."""
-        return next((count for count in (32, 64, 128) if count * GROUP >= columns), 256)
+    def quantize_threads(self) -> int:
+        return self.tiles.gemv_threads
 
     def has_int8_dot(self) -> bool:
-        return bool(self.tiles.int8_dot)
+        return bool(self.tiles.int8_dot) and "int8_dot" in self.recorder.features
 
     def narrows(self, matrix: Matrix) -> bool:
         """Whether the GEMM takes float weights, with activations of the same type."""
