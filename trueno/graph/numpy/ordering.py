@@ -111,9 +111,10 @@ def histogram(a: Tensor, bins: Any = 10, range: Any = None, *, weights: Any = No
     a = as_floats(a).ravel()
     low, high = (a.min(), a.max()) if range is None else range
     margin = np.equal(low, high) / 2
-    edges = (
-        np.hstack([bins]) if np.ndim(bins) else np.linspace(low - margin, high + margin, bins + 1)
-    )
+    if np.ndim(bins):
+        edges = np.hstack([bins])
+    else:
+        edges = tensor(np.linspace(low - margin, high + margin, bins + 1), a)
     # The last bin has its right edge too. What lies outside goes to one more, which is dropped.
     count = len(edges) - 1
     inside = (a >= edges[0]) & (a <= edges[-1])
