@@ -72,7 +72,9 @@ fn ${name}_quad(head: u32, column: u32) -> vec4<f32> {
 
 // Past the last key that a token sees.
 fn horizon(tile: Tile, token: u32) -> u32 {
-    return u32(select(position_of(tile.first_row + token), -1, tile.sequence == params.sequences) + 1);
+    var position = -1;
+    if tile.sequence < params.sequences { position = position_of(tile.first_row + token); }
+    return u32(position + 1);
 }
 #else
 struct Tile { sequence: u32, first_row: u32, rows: u32, first: u32 }

@@ -38,6 +38,11 @@ fn slot_of(sequence: u32, position: u32, kv_head: u32) -> Slot {
 fn key_index(at: Slot, octet: u32) -> u32 { return at.page + octet * PAGE + at.slot; }
 fn value_index(at: Slot, octet: u32) -> u32 { return at.page + (PAGE + at.slot) * OCTETS + octet; }
 
+// Rounds to the nearest finite f16. A NaN stays one, which `clamp` does not promise.
+fn to_f16_pair(pair: vec2<f32>) -> u32 {
+    return pack2x16float(select(clamp(pair, vec2(-65504.0), vec2(65504.0)), pair, vec2(is_nan(pair.x), is_nan(pair.y))));
+}
+
 // Only q8_0 has a use for a block's step, or for its largest magnitude, `peak`.
 #if QUANTIZED
 fn steps_index(at: Slot, octet: u32) -> u32 { return at.page + 2u * PAGE * OCTETS + (octet / 4u * PAGE + at.slot) / 2u; }
@@ -64,9 +69,7 @@ fn from_cache(words: Stored, step: f32) -> Octet {
 }
 
 fn to_cache(octet: Octet, peak: f32) -> Stored {
-    let a = clamp(octet[0], vec4(-65504.0), vec4(65504.0));
-    let b = clamp(octet[1], vec4(-65504.0), vec4(65504.0));
-    return vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
+    return vec4(to_f16_pair(octet[0].xy), to_f16_pair(octet[0].zw), to_f16_pair(octet[1].xy), to_f16_pair(octet[1].zw));
 }
 #elif CACHE == "f32"
 fn from_cache(octet: Stored, step: f32) -> Octet { return octet; }

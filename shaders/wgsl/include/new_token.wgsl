@@ -59,13 +59,15 @@ fn new_token(head: u32, octet: u32, position: u32) -> Token {
     var peaks = vec2(0.0);
 #if QUANTIZED
     for (var i = octet / 4u * 32u; i < octet / 4u * 32u + 32u; i++) {
-        peaks = max(peaks, abs(vec2(k_turned(head, i, position), v_turned(head, i, position)) * factors));
+        // By their bits, among which a NaN is the largest and so survives.
+        let sizes = abs(vec2(k_turned(head, i, position), v_turned(head, i, position)) * factors);
+        peaks = bitcast<vec2<f32>>(max(bitcast<vec2<u32>>(peaks), bitcast<vec2<u32>>(sizes)));
     }
 #endif
     return Token(
         to_cache(k_octet(head, octet, position) * factors.x, peaks.x),
         to_cache(v_octet(head, octet, position) * factors.y, peaks.y),
-        pack2x16float(min(peaks / 127.0, vec2(65504.0))),
+        to_f16_pair(peaks / 127.0),
     );
 }
 

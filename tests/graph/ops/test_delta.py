@@ -149,7 +149,7 @@ def test_shapes_that_disagree_are_refused(rng):
     x, a, b = (x[:2] for x in layer.inputs[0])
     with pytest.raises(ValueError, match=r"a has shape \(2, 3\), not \(2, 4\)"):
         layer.run([x, a[:, :3], b], [0, 1])
-    with pytest.raises(ValueError, match="slots must be for one sequence, or for each of the 2"):
+    with pytest.raises(ValueError, match=r"slots of shape \(3,\) must be for one sequence, or"):
         layer.run([x, a, b], [0, 1], [0, 1, 2])
     with pytest.raises(ValueError, match="multiples of 4"):
         trueno.RecurrentState(cpu, 1, conv=(3, 18), memory=(1, 6, 6))

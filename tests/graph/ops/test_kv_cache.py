@@ -91,7 +91,9 @@ class Layer:
             )
             for i in range(3)
         ]
-        positions = [*(p for _, a, b in runs for p in range(a, b)), *[-1] * padding]
+        # Rows after the last sequence are padding, whatever their positions say.
+        filler = 9999 if form == "starts" else -1
+        positions = [*(p for _, a, b in runs for p in range(a, b)), *[filler] * padding]
         places = {
             "starts": (tables, np.cumsum([0, *(b - a for _, a, b in runs)])),
             "one": (tables[0],),
@@ -250,6 +252,21 @@ def test_what_f16_cannot_hold_becomes_its_largest_value(device):
             return b.attention(q, v, v, 2, cache=cache.at(b.upload(positions, "i32")))
 
         assert_close(compute(device, build), np.full((len(positions), 160), -65504))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 2, 80), "f16"), ((6, 2, 64), "q8_0")])
+@pytest.mark.parametrize("which", [1, 2], ids=["k", "v"])
+def test_a_nan_is_not_lost_in_the_cache(device, rng, shape, dtype, which):
+    layer = Layer(device, rng, shape, [3], dtype)
+    layer.inputs[0][which][0, 5] = np.nan
+    for rows in (slice(1), slice(2), slice(2, 3)):
+
+        def build(b, rows=rows):
+            view = layer.cache.at(b.upload(range(3)[rows], "i32"))
+            return layer.attend(b, [b.upload(x[rows]) for x in layer.inputs[0]], view)
+
+        result = compute(device, build)
+        assert np.isnan(result[:, 5]).all() and np.isfinite(result[:, -1]).all()
 
 
 def test_a_pool_may_be_larger_than_one_binding(gpu, rng, monkeypatch):

@@ -22,7 +22,7 @@ from trueno.graph.value import Result, Spec
 
 #: A head's values and a tile of keys must fit in the shared memory of a workgroup.
 MAX_HEAD_DIM = 512
-_F16_MAX = float(np.finfo(np.float16).max)
+_F16_MAX, _F32_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
 _Q8_0_BLOCK = np.dtype([("step", np.float16), ("levels", np.int8, 32)])
 
 T = TypeVar("T")
@@ -117,7 +117,8 @@ class Attention(Op):
             )
             integers("pages", pages := given["pages"])
             require(pages.shape and pages.shape[-1], f"pages has shape {pages.shape}: no pages")
-            check_sequences(q, given["positions"], pages.shape[:-1], given.get("starts"), "pages")
+            by = f"pages of shape {pages.shape}"
+            check_sequences(q, given["positions"], pages.shape[:-1], given.get("starts"), by)
         elif "mask" in given:
             common_dtype([mask := given["mask"]])
             scores = (*q.shape[:-2], heads, q.shape[-2], given["k"].shape[-2])
@@ -132,9 +133,9 @@ class Attention(Op):
             require(self.window >= 1, f"window must be at least 1, not {self.window}")
             require(self.causal, "a window looks back, so it needs causal=True")
         if self.scale is not None:
-            require(math.isfinite(self.scale), f"scale must be finite, not {self.scale}")
+            require(abs(self.scale) <= _F32_MAX, f"scale must be finite, not {self.scale}")
         if (cap := self.soft_cap) is not None:
-            require(0 < cap < math.inf, f"soft_cap must be positive and finite, not {cap}")
+            require(0 < cap <= _F32_MAX, f"soft_cap must be positive and finite, not {cap}")
         if sinks is not None:
             require(sinks.shape == (self.heads,), f"sinks is {sinks.shape}, not ({self.heads},)")
 

@@ -40,8 +40,8 @@ class GatedDelta(Op):
     ) -> Result:
         floats(x, a, b, conv_weight, a_bias, a_scale)
         integers("slots", slots)
-        is_one = slots.shape == (1,) and starts is None
-        check_sequences(x, positions, () if is_one else slots.shape, starts, "slots")
+        is_one, by = slots.shape == (1,) and starts is None, f"slots of shape {slots.shape}"
+        check_sequences(x, positions, () if is_one else slots.shape, starts, by)
         (_, past, held), (_, heads, key_dim, value_dim) = history.shape, memory.shape
         require(
             self.key_heads > 0 and heads % self.key_heads == 0,

@@ -15,7 +15,7 @@ def start_fault(op: str) -> str:
 
 
 def check_sequences(x: Spec, positions: Spec, listed: Shape, starts: Spec | None, by: str) -> None:
-    """`listed` is (n,) if the tensor called `by` lists n sequences, and () if it is about one."""
+    """`listed` is (n,) if the tensor that `by` describes lists n sequences, and () for one."""
     integers("positions", positions)
     require(
         len(x.shape) == 2 and positions.shape == x.shape[:1],
@@ -25,14 +25,14 @@ def check_sequences(x: Spec, positions: Spec, listed: Shape, starts: Spec | None
         require(
             listed in ((), positions.shape),
             f"{by} must be for one sequence, or for each of the {x.shape[0]} rows, or come with "
-            f"starts; it is for {listed}",
+            "starts",
         )
     else:
         integers("starts", starts)
         require(
             len(listed) == 1 and listed[0] and starts.shape == (listed[0] + 1,),
-            f"starts has shape {starts.shape}, but {by} is for {listed} sequences; starts needs "
-            "the first row of each, and then the end of the last",
+            f"starts of shape {starts.shape} does not match {by}, whose first axis must list the "
+            "sequences; starts needs the first row of each, and then the end of the last",
         )
 
 
