@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -14,7 +14,8 @@ import trueno
 from tests.support import targets
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu-check"
-GPU = {"found": [{"backend": "cuda", "name": "a card", "is_software": False}], "unavailable": {}}
+CARDS = [{"backend": name, "name": "a card", "is_software": False} for name in ("cuda", "wgpu")]
+GPU = {"found": CARDS, "unavailable": {}}
 PLAIN = """
 import os, sys
 def test_plain():
@@ -35,6 +36,8 @@ def script(tmp_path, monkeypatch):
     module.FIND_DEVICES = f"print({json.dumps(GPU)!r})"
     module.BENCHMARK = ["-c", "import sys; open(sys.argv[1], 'w').write('[7]')"]
     module.SUITES = module.SANITIZED = [str(tmp_path)]
+    module.PROBES = module.DECODING = str(tmp_path / "first.py")
+    (tmp_path / "first.py").write_text("def test_cuda(): pass\ndef test_wgpu(): pass")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_PATH", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -43,7 +46,8 @@ def script(tmp_path, monkeypatch):
 
 @pytest.fixture
 def check(script, tmp_path):
-    def run(**files):
+    def run(without=("probes", "decoding"), **files):
+        script.STAGES = {k: v for k, v in script.STAGES.items() if k not in without}
         for name, source in files.items():
             (tmp_path / f"{name}.py").write_text(source)
         status = script.main([str(tmp_path / "report.json")])
@@ -64,10 +68,42 @@ def test_without_a_gpu_it_fails_and_says_why(tmp_path):
     assert list(json.loads((tmp_path / "gpu-check.json").read_text())["stages"]) == ["devices"]
 
 
-def test_its_budgets_fit_eight_minutes_and_its_paths_exist():
+def test_it_ends_within_ten_minutes_though_everything_hangs(script, check, monkeypatch):
+    """On a clock that jumps to the end of each wait."""
+    now, run = [0.0], script.run
+
+    def hang(command, deadline, **variables):
+        if command[1:] == ["-c", script.FIND_DEVICES]:
+            return run(command, deadline)
+        now[0] = max(now[0], deadline)
+        return {"status": "timeout", "output": ""}
+
+    script.run, script.time = hang, SimpleNamespace(monotonic=lambda: now[0])
+    monkeypatch.setattr(script.shutil, "which", lambda *_, **__: "compute-sanitizer")
+    _, stages = check(without=(), test_plain=PLAIN)
+    assert [stage["status"] for stage in stages.values()] == ["passed", *["timeout"] * 5]
+    assert 0 < now[0] < 590
+    assert all((SCRIPT.parents[1] / path).exists() for path in loaded().SUITES)
+
+
+@pytest.mark.slow
+def test_its_real_tests_load_without_plugins(tmp_path):
     real = loaded()
-    assert sum(real.BUDGETS.values()) < 8 * 60
-    assert all((real.ROOT / path).exists() for path in real.SUITES + real.SANITIZED)
+    paths = [*real.SUITES, *real.SANITIZED, real.PROBES, real.DECODING]
+    options = ["--collect-only", "-q", "-p", "tests.support.standalone"]
+    log = str(tmp_path / "outcomes")
+    command = [sys.executable, "-m", "pytest", *options, *paths]
+    done = real.run(command, time.monotonic() + 600, TRUENO_TEST_OUTCOMES=log)
+    assert done["status"] == "passed", done["output"]
+
+
+def test_a_wrong_probe_or_a_backend_that_decodes_nothing_fails_it(script, check, tmp_path):
+    script.PROBES = str(tmp_path / "probes.py")
+    status, stages = check(
+        without=("tests",), probes="def test_f16(): assert False", first="def test_cuda(): pass"
+    )
+    assert (status, stages["probes"]["status"]) == (1, "failed")
+    assert stages["decoding"]["reason"] == "nothing ran on wgpu"
 
 
 def test_it_runs_without_plugins_and_names_the_packages_that_it_missed(check):

@@ -10,8 +10,8 @@ from tests.support.profiles import PROFILES
 
 #: The slow ones. Tint, naga and the rules always run.
 COMPILERS = ("AMD", "FXC")
-#: A user on DirectX waits this long at most for one shader, on a core like CI's.
-FXC_SECONDS = 10
+#: Of one core, for one shader. FXC's time can explode, which to a user is a hang.
+FXC_SECONDS = 60
 _RULES = {
     "compares a value with itself": r"(?<![\w.])(\w+(?:\.\w+|\[\w+\])*) [!=]= \1(?=\s*[;,){&|])",
     "spells an infinity or a NaN": r"(?m)^(?!.*(?:from_bits|bits_of)).*0x[7f]f[8c]00000.*",

@@ -14,8 +14,7 @@ class Profile:
     buffer_bytes: int = 256 << 20
     #: wgpu's names.
     features: tuple[str, ...] = ("timestamp-query",)
-    #: Optional paths to treat as having failed their probes.
-    wrong: frozenset[str] = frozenset()
+    has_int8_dot: bool = True
 
     def request_device(self, adapter):
         limits = {
@@ -38,10 +37,10 @@ _LARGE = {"shared_bytes": 32768, "threads": 1024, "buffer_bytes": 2**31 - 1}
 PROFILES = {
     "webgpu": Profile(),
     "apple": Profile(**_LARGE, features=("timestamp-query", "subgroup", "shader-f16")),
-    # FXC has neither subgroups nor f16.
-    "directx": Profile(**_LARGE, storage_buffers=64),
+    # FXC has none of the optional paths.
+    "directx": Profile(**_LARGE, storage_buffers=64, has_int8_dot=False),
     # The least that Vulkan allows a uniform, and a driver that gets dot products wrong.
     "old-integrated": Profile(
-        uniform_bytes=16384, buffer_bytes=128 << 20, features=(), wrong=frozenset({"int8_dot"})
+        uniform_bytes=16384, buffer_bytes=128 << 20, features=(), has_int8_dot=False
     ),
 }

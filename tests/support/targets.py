@@ -82,7 +82,8 @@ def open_profile(name, **settings):
     adapters = usable_adapters()
     adapter = next((x for x in adapters if x.info["backend_type"] == "Vulkan"), adapters[0])
     device = trueno.adopt_device(PROFILES[name].request_device(adapter), **settings)
-    executor_of(device).driver.features -= PROFILES[name].wrong
+    if not PROFILES[name].has_int8_dot:
+        executor_of(device).driver.features -= {"int8_dot"}
     tiles.use_tiles(device, tiles.Tiles())
     return device
 

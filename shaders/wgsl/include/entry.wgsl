@@ -40,7 +40,7 @@ fn total(x: vec4<f32>) -> f32 {
 }
 
 #if "int8_dot" not in FEATURES
-// This hides the built-in, on a driver that gets it wrong.
+// This hides the built-in, on a driver that lacks it or gets it wrong.
 fn dot4I8Packed(a: u32, b: u32) -> i32 {
     let shifts = vec4(24u, 16u, 8u, 0u);
     let products = (bitcast<vec4<i32>>(vec4(a) << shifts) >> vec4(24u))

@@ -73,6 +73,8 @@ def probe_paths(device: Any, device_name: str) -> dict[str, bool]:
     path = _verdicts_path(device.adapter)
     verdicts = _stored(path)
     offered = [name for name, probe in PATHS.items() if probe.needs in (None, *device.features)]
+    if device.adapter.info["backend_type"] == "D3D12":
+        offered.remove("int8_dot")  # FXC has no such instruction.
     for name in [name for name in (_BASICS, *offered) if name not in verdicts]:
         verdicts[name] = _is_right(device, name)
         if not verdicts[_BASICS]:
