@@ -46,7 +46,7 @@ fn run(group: u32, thread: u32) {
         if start + i < end {
             logit = logits[row * params.columns + start + i];
         }
-        peak = select(peak, POISON, (bitcast<u32>(logit) & 0x7f800000u) == 0x7f800000u);
+        peak = select(peak, POISON, (bits_of(logit) & 0x7f800000u) == 0x7f800000u);
         tile[i] = clamped(logit);
     }
     workgroupBarrier();

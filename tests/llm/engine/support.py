@@ -2,9 +2,17 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
+import pytest
+
 import trueno
 from tests.support import targets
 from trueno.runtime.executor import executor_of
+
+
+def slow_on_cuda(*names):
+    """Targets for a test that takes the simulator through many kernels."""
+    slow = {"cuda": pytest.param("cuda", marks=pytest.mark.slow)}
+    return pytest.mark.parametrize("target", [slow.get(n, n) for n in targets.select(*names)])
 
 
 def load(path, target="cpu", **options):

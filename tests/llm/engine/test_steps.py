@@ -7,7 +7,7 @@ import pytest
 
 import trueno
 from benchmarks.engine_counts import SHAPE_8B
-from tests.llm.engine.support import device_held, load
+from tests.llm.engine.support import device_held, load, slow_on_cuda
 from tests.support import targets
 from tests.support.reference import mean_kl
 from trueno.bench.models import SAMPLED
@@ -59,8 +59,9 @@ def test_an_8b_model_takes_512_tokens_a_pass_and_one_submit_a_token():
     assert sizes.submits_for(1, LARGE, executor_of(device).limits.products_per_submit) == 1
 
 
-async def test_nothing_compiles_after_a_warm_load(gpu_target, path, capsys):
-    config = targets.shared_device(gpu_target).config
+@slow_on_cuda("vulkan", "cuda")
+async def test_nothing_compiles_after_a_warm_load(target, path, capsys):
+    config = targets.shared_device(target).config
     with trueno.open_device(config) as device, targets.tiled(device):
         model = trueno.llm.load(
             path, device, context=2048, cache_tokens=2048, warm=True, progress=True

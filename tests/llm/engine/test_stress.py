@@ -2,10 +2,38 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
-from tests.llm.engine.support import device_held, idle, load
+import numpy as np
+import pytest
+
+from tests.llm.engine.support import device_held, idle, load, slow_on_cuda
+from trueno.llm.synthetic import ModelShape, write_random_model
 
 PREFIX = list(range(100, 140))
+SMALL = ModelShape("llama", 2, 64, 64, 2, 1, 32, 300)
+WINDOWS = {"sliding_window": 20, "sliding_window_pattern": [True, False] * 2, "shared_kv_layers": 2}
+DELTA = {
+    "conv_kernel": 4,
+    "group_count": 1,
+    "state_size": 32,
+    "time_step_rank": 2,
+    "inner_size": 64,
+}
+KINDS = {
+    "full": SMALL,
+    "windows and shared KV": replace(
+        SMALL,
+        architecture="gemma4",
+        layers=4,
+        settings={f"attention.{key}": value for key, value in WINDOWS.items()},
+    ),
+    "recurrent": replace(
+        SMALL,
+        architecture="qwen35",
+        settings={"full_attention_interval": 2} | {f"ssm.{k}": v for k, v in DELTA.items()},
+    ),
+}
 
 
 def wishes(chance, count):
@@ -51,6 +79,21 @@ async def check_crowd(path, target, count):
         return model.stats
 
 
-async def test_each_request_gets_the_tokens_that_it_gets_alone(gpu_target, path):
-    stats = await check_crowd(path, gpu_target, 12)
-    assert stats.accepted_tokens and stats.shared_tokens
+@slow_on_cuda("cpu", "vulkan", "cuda")
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_request_gets_the_tokens_that_it_gets_alone(target, kind, tmp_path):
+    path = write_random_model(tmp_path / "model.gguf", KINDS[kind], dtype="f32")
+    stats = await check_crowd(path, target, 12)
+    can_go_back = kind != "recurrent"
+    assert (stats.guessed_tokens > 0, stats.shared_tokens > 0) == (can_go_back, can_go_back)
+    assert (stats.accepted_tokens > 0) == can_go_back
+
+
+def test_a_window_runs_far_past_the_size_of_its_pool(tmp_path):
+    shape = replace(SMALL, settings={"attention.sliding_window": 20})
+    path, ids = write_random_model(tmp_path / "m.gguf", shape, dtype="f32"), [*range(250)] * 4
+    with load(path, context=1024, max_sequences=1) as model:
+        assert model.stats.pages * 16 < len(ids)
+        # Two layers see 39 tokens back, and rotary embeddings know only distances.
+        logits = model.logits_sync(ids, 100)
+        np.testing.assert_allclose(logits[-200:], logits[50:250], atol=2e-3)
