@@ -4,9 +4,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 
-from benchmarks import arrays, counts, llama_cpp, resources
+from benchmarks import arrays, counts, llama_cpp, onnx_runtime, resources
 from trueno import Device, bench
-from trueno.bench import models
+from trueno.bench import models, networks
 from trueno.bench.plan import ModelFile, Plan, Scale
 from trueno.bench.report import Engine, Figure, Report, Skipped
 from trueno.cli import bench as command
@@ -19,7 +19,7 @@ _NEED_A_MODEL = {*models.SECTIONS, *resources.MODEL_SECTIONS}
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    command.add_arguments(parser, (*bench.SECTIONS, *resources.SECTIONS))
+    command.add_arguments(parser, (*bench.SECTIONS, *resources.SECTIONS, networks.SECTION))
     parser.add_argument("--no-peers", action="store_true", help="measure trueno alone")
     parser.add_argument("--counts", action="store_true", help="launches and bytes, and no times")
     arguments = parser.parse_args(argv)
@@ -40,6 +40,11 @@ def _time(arguments: Namespace) -> int:
     if not arguments.no_peers:
         llama_cpp.share_software_adapter()
     with command.opened_devices(arguments) as devices:
+        network = command.given_network(arguments)
+        if network and (arguments.profile or arguments.trace):
+            return command.publish_network(arguments, devices, network)
+        if network:
+            arguments.model, arguments.only = None, [networks.SECTION]
         given = command.given_models(arguments)
         if not given and _NEED_A_MODEL & set(arguments.only or arguments.sections):
             given = _real_model()
@@ -48,6 +53,9 @@ def _time(arguments: Namespace) -> int:
         def measure(report: Report) -> Iterator[Figure | Skipped]:
             yield from bench.measure(devices, plan)
             yield from resources.measure(devices, plan)
+            if plan.wants(networks.SECTION):
+                chosen, peer = [network] if network else [], not arguments.no_peers
+                yield from onnx_runtime.measure(devices, chosen, plan.scale.samples, peer)
             if not arguments.no_peers:
                 yield from arrays.measure(devices, plan)
                 yield from llama_cpp.measure(devices, plan)

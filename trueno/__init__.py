@@ -3,7 +3,7 @@
 Importing this package loads no GPU package and opens no device.
 """
 
-from trueno import llm, serve
+from trueno import llm, onnx, serve
 from trueno._version import __version__
 from trueno.backends.selection import adopt_device, list_devices, open_device
 from trueno.batch import BufferId, GpuCommandBatch
@@ -51,6 +51,7 @@ __all__ = [
     "jit",
     "list_devices",
     "llm",
+    "onnx",
     "open_device",
     "quantize",
     "serve",

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trueno import bench
-from trueno.bench import chart, models
+from trueno.bench import chart, models, networks
 from trueno.bench.plan import ModelFile, Plan, Scale, generated_model
 from trueno.bench.report import Figure, Report, Skipped
 from trueno.cli import options
@@ -17,11 +17,12 @@ from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.sources import resolve_model
 from trueno.llm.synthetic import SHAPES
 from trueno.runtime.device import Device
+from trueno.runtime.profile import Profile
 
 
 def add_arguments(parser: ArgumentParser, sections: Sequence[str] = bench.SECTIONS) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    add("model", nargs="?", metavar="MODEL", help=f"{options.MODEL_HELP}; or a FILE.onnx")
     options.add_quantize_option(parser)
     add("--quick", action="store_true", help="fewer formats, tokens and models")
     add("--only", type=_some_of(sections), metavar="SECTION,...", help=", ".join(sections))
@@ -32,9 +33,17 @@ def add_arguments(parser: ArgumentParser, sections: Sequence[str] = bench.SECTIO
         metavar="SHAPE,...",
         help=f"the models to generate: {', '.join(SHAPES)}, or none",
     )
+    add(
+        "--size",
+        type=_named_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help=f"a free size of an ONNX input (1 for its first axis, else {networks.DEFAULT_SIZE})",
+    )
     add("--json", type=_target, metavar="FILE", help="write the figures here")
     add("--chart", type=_target, metavar="FILE.svg", help="draw them here")
-    add("--profile", action="store_true", help="time each kernel of a decode step instead")
+    add("--profile", action="store_true", help="time each kernel of a step or a run instead")
     add("--trace", type=_target, metavar="FILE", help="write that profile as a Chrome trace")
     options.add_device_options(parser)
     parser.set_defaults(sections=sections)
@@ -42,6 +51,8 @@ def add_arguments(parser: ArgumentParser, sections: Sequence[str] = bench.SECTIO
 
 def run(arguments: Namespace) -> int:
     with opened_devices(arguments) as devices:
+        if workload := given_network(arguments):
+            return publish_network(arguments, devices, workload)
         plan = make_plan(arguments, devices, given_models(arguments))
         return publish(arguments, devices, plan, lambda report: bench.measure(devices, plan))
 
@@ -50,6 +61,33 @@ def run(arguments: Namespace) -> int:
 def opened_devices(arguments: Namespace) -> Iterator[list[Device]]:
     with ExitStack() as stack:
         yield [stack.enter_context(d) for d in bench.open_devices(options.configuration(arguments))]
+
+
+def given_network(arguments: Namespace) -> networks.Workload | None:
+    if not str(arguments.model).lower().endswith(".onnx"):
+        if arguments.size:
+            raise InvalidValueError("--size is for a MODEL that ends in .onnx")
+        return None
+    for option in ("quantize", "only", "shapes"):
+        if getattr(arguments, option):
+            raise InvalidValueError(f"--{option} is not for an ONNX model")
+    return networks.Workload(Path(arguments.model).stem, arguments.model, dict(arguments.size))
+
+
+def publish_network(
+    arguments: Namespace, devices: Sequence[Device], workload: networks.Workload
+) -> int:
+    if _profiles(arguments):
+        title = f"A run of {workload.name}"
+        _profile(devices, title, lambda device: networks.profile(device, workload), arguments.trace)
+        return 0
+    plan = Plan(Scale.of(software=False, quick=arguments.quick), sections=())
+
+    def measure(report: Report) -> Iterator[Figure]:
+        for device in devices:
+            yield from networks.measure(device, workload, plan.scale.samples)
+
+    return publish(arguments, devices, plan, measure)
 
 
 def given_models(arguments: Namespace) -> list[ModelFile]:
@@ -95,7 +133,9 @@ def publish(
                         partial.write_text(render(report), "utf-8")
             print(report.table(), flush=True)
     if _profiles(arguments):
-        _profile(devices, plan.models[0], arguments.trace)
+        file = plan.models[0]
+        title = f"A decode step of {file.name}"
+        _profile(devices, title, lambda device: models.profile_step(device, file), arguments.trace)
     elif not report.figures:
         raise InvalidValueError("nothing was measured; choose other sections or a model")
     return 0
@@ -105,10 +145,12 @@ def _profiles(arguments: Namespace) -> bool:
     return bool(arguments.profile or arguments.trace)
 
 
-def _profile(devices: Sequence[Device], file: ModelFile, trace: Path | None) -> None:
+def _profile(
+    devices: Sequence[Device], title: str, timed: Callable[[Device], Profile], trace: Path | None
+) -> None:
     for device in devices:
-        profile = models.profile_step(device, file)
-        print(f"\nA decode step of {file.name}: {profile.table()}", flush=True)
+        profile = timed(device)
+        print(f"\n{title}: {profile.table()}", flush=True)
         if trace:
             path = trace.with_stem(f"{trace.stem}-{device.info.backend}") if devices[1:] else trace
             profile.save_trace(path)
@@ -124,6 +166,13 @@ def _some_of(valid: Sequence[str]) -> Callable[[str], list[str]]:
         return chosen
 
     return names
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not (name and size.isdecimal()):
+        raise ArgumentTypeError(f"{text!r} is not NAME=N")
+    return name, int(size)
 
 
 def _target(text: str) -> Path:

@@ -1,12 +1,9 @@
 """The methods for matrix products, convolution and mixtures of experts."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
-from trueno.core.numbers import whole_number
 from trueno.graph.methods.base import Builder, Id, graph_of, queue
+from trueno.graph.methods.windows import Paddings, Setting, for_each_axis, paddings
 from trueno.graph.ops.convolution import Conv
 from trueno.graph.ops.elementwise import add
 from trueno.graph.ops.experts import Experts, Route
@@ -34,12 +31,12 @@ class ProductMethods(Builder[Id]):
         weight: Id,
         bias: Id | None = None,
         *,
-        stride: int | Sequence[int] = 1,
-        padding: int | Sequence[int | Sequence[int]] = 0,
-        dilation: int | Sequence[int] = 1,
+        stride: Setting = 1,
+        padding: Paddings = 0,
+        dilation: Setting = 1,
         groups: int = 1,
         transposed: bool = False,
-        output_padding: int | Sequence[int] = 0,
+        output_padding: Setting = 0,
     ) -> Id:
         """Convolves x (images, channels, one to three axes), as PyTorch and ONNX do.
 
@@ -49,13 +46,13 @@ class ProductMethods(Builder[Id]):
         """
         axes = len(graph_of(self).node(x).shape) - 2
         require(1 <= axes <= 3, f"conv: x has shape {x.shape}, not two axes and one to three more")
-        extra = _each("output_padding", output_padding, axes)
+        extra = for_each_axis("conv: output_padding", output_padding, axes)
         require(transposed or not any(extra), "conv: output_padding needs transposed=True")
-        pairs = (_each("padding", pair, 2) for pair in _entries("padding", padding, axes))
+        pairs = paddings("conv: padding", padding, axes)
         operation = Conv(
-            _each("stride", stride, axes),
+            for_each_axis("conv: stride", stride, axes),
             tuple((first, last - more) for (first, last), more in zip(pairs, extra, strict=True)),
-            _each("dilation", dilation, axes),
+            for_each_axis("conv: dilation", dilation, axes),
             groups,
             bool(transposed),
         )
@@ -108,13 +105,3 @@ class ProductMethods(Builder[Id]):
         split = queue(self, Reshape((groups, channels // groups, filters, *window)), weight)
         swapped = queue(self, Transpose((0, 2, 1, *range(3, len(split.shape)))), split)
         return queue(self, Reshape((groups * filters, channels // groups, *window)), swapped)
-
-
-def _entries(name: str, setting: Any, count: int) -> tuple[Any, ...]:
-    entries = tuple(setting) if np.iterable(setting) else (setting,) * count
-    require(len(entries) == count, f"conv: {name} is {setting!r}, but needs 1 number or {count}")
-    return entries
-
-
-def _each(name: str, setting: Any, count: int) -> tuple[int, ...]:
-    return tuple(whole_number(f"conv: {name}", x) for x in _entries(name, setting, count))

@@ -1,0 +1,54 @@
+"""ONNX models and PyTorch modules, run as trueno's own ops on any of its devices."""
+
+import os
+from functools import partial
+from typing import Any
+
+from trueno.backends.selection import given_or_default
+from trueno.core.errors import UnsupportedError
+from trueno.core.optional import require
+from trueno.onnx.network import Network, TensorInfo
+from trueno.onnx.pytorch import export
+from trueno.onnx.stages import Stages
+from trueno.onnx.weights import Weights
+from trueno.runtime.device import Device
+
+__all__ = ["Network", "TensorInfo", "from_torch", "load"]
+
+
+def load(source: str | os.PathLike[str] | bytes | Any, device: Device | None = None) -> Network:
+    """Read a model from a path, bytes, a `ModelProto`, or "org/repo/file.onnx" on the hub.
+
+    If it has ops that trueno lacks, the error names them all.
+    """
+    newest = require("onnx", "loading an ONNX model", "onnx").defs.onnx_opset_version()
+    from trueno.onnx.files import ModelFile
+    from trueno.onnx.reading import Reader, opsets_of
+    from trueno.onnx.tracing import trace_model
+
+    file = ModelFile(source)
+    reader, graph = Reader(file, opsets_of(file.model.opset_import)), file.model.graph
+    if (opset := reader.opsets.get("", 0)) > newest:
+        raise UnsupportedError(
+            f"{file.name} has opset {opset}, but the onnx package ends at {newest}: upgrade it"
+        )
+    body = reader.graph(graph)
+    inputs = [reader.declared(x) for x in graph.input if x.name in body.inputs]
+    outputs = [reader.declared(x) for x in graph.output]
+    reader.refuse_what_lacks()
+    if body.captured:
+        raise file.damaged(f"it reads {body.captured[0]!r} before anything makes it")
+    device = given_or_default(device)
+    stages = Stages(Weights(device), partial(trace_model, body, inputs))
+    return Network(device, inputs, outputs, stages)
+
+
+def from_torch(
+    module: Any, example_inputs: Any, device: Device | None = None, dynamic_shapes: Any = None
+) -> Network:
+    """Export a PyTorch module, as it is in `eval` mode, and load that.
+
+    `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments. The inputs
+    are named as in `forward`. `dynamic_shapes` is that of `torch.export.export`.
+    """
+    return load(export(module, example_inputs, dynamic_shapes), device)

@@ -1,0 +1,96 @@
+"""ONNX's element types, as NumPy dtypes, and the wider ones that stand in for them."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from trueno.core.dtypes import dtype_for
+from trueno.core.errors import OutOfRangeError
+from trueno.graph.op import Array, Tensor
+from trueno.graph.ops.words import held_within
+from trueno.graph.value import Value
+
+Element: TypeAlias = np.dtype[Any]
+
+INT32 = range(-(2**31), 2**31)
+
+
+@dataclass(eq=False)
+class Typed:
+    """An ONNX value. `data` is an array on the host, a handle, or a tuple of them: a sequence."""
+
+    data: Tensor
+    element: Element
+    #: Whether it follows from the model alone, whatever the inputs and their shapes.
+    is_constant: bool = False
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.data if isinstance(self.data, tuple) else (self.data,)
+
+
+def is_handle(x: object) -> bool:
+    return isinstance(x, Value)
+
+
+def is_float(element: Element) -> bool:
+    return "float" in element.name
+
+
+def is_integer(element: Element) -> bool:
+    return "int" in element.name
+
+
+def is_supported(element: Element) -> bool:
+    return is_float(element) or is_integer(element) or element == np.bool_
+
+
+def bits_of(element: Element) -> int:
+    """Of an integer type."""
+    return int(element.name.partition("int")[2])
+
+
+def values_of(element: Element) -> range:
+    """Of an integer type."""
+    count = 2 ** bits_of(element)
+    return range(count) if element.name.startswith("u") else range(-count // 2, count // 2)
+
+
+def is_wide(element: Element) -> bool:
+    """Whether it is an integer type with values that a device does not have."""
+    return is_integer(element) and values_of(element).stop > INT32.stop
+
+
+def widened(element: Element) -> Element:
+    """What holds it on the host."""
+    if element.itemsize >= 4 or element == np.bool_:
+        return element
+    return np.dtype(np.float32 if is_float(element) else np.int32)
+
+
+def held_as(x: Tensor, element: Element) -> Tensor:
+    """In the dtype that stands for `element`, on the host or the device."""
+    if is_handle(x):
+        return x.astype(dtype_for(widened(element)))
+    return np.asarray(x).astype(widened(element), copy=False)
+
+
+def fitted(x: Tensor, element: Element, estimate: Tensor = None) -> Tensor:
+    """Integers, as `element` would hold them."""
+    return held_within(x, values_of(element), element.name, estimate)
+
+
+def outlier(array: Array) -> int | None:
+    """An integer in `array` that a device cannot hold."""
+    if not (is_wide(array.dtype) and array.size):
+        return None
+    return next((n for n in (int(array.min()), int(array.max())) if n not in INT32), None)
+
+
+def check_fits(what: str, array: Array) -> Array:
+    if (value := outlier(array)) is not None:
+        raise OutOfRangeError(
+            f"{what} has the value {value}, but a device computes {array.dtype} in 32 bits"
+        )
+    return array

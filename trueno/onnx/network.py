@@ -1,0 +1,133 @@
+"""`Network`: a loaded ONNX model, as users see it."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueno.core.dtypes import dtype_for
+from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, StateError
+from trueno.graph.op import Array
+from trueno.onnx.elements import held_as, is_float, is_integer, values_of, widened
+from trueno.onnx.stages import Stages
+from trueno.quant.host import as_numbers
+from trueno.runtime.buffer import Buffer
+from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
+from trueno.runtime.worker import finished
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or an output, as the model declares it."""
+
+    name: str
+    #: A size that may change is a name, or None. The whole is None if even the rank may.
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, sizes))}]"
+
+
+class Network:
+    """What `load` and `from_torch` return. Tasks and threads may run it at the same time."""
+
+    def __init__(
+        self,
+        device: Device,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
+        stages: Stages,
+    ) -> None:
+        self.device, self.inputs, self.outputs = device, tuple(inputs), tuple(outputs)
+        self._stages: Stages | None = stages
+
+    async def run(self, inputs: Mapping[str, object] | None = None) -> dict[str, NDArray[Any]]:
+        """Run once, on arrays or `Buffer`s by name. New shapes are compiled for first."""
+        return await finished(self._run(inputs))
+
+    def run_sync(self, inputs: Mapping[str, object] | None = None) -> dict[str, NDArray[Any]]:
+        return self._run(inputs).result()
+
+    def close(self) -> None:
+        """Free its weights and programs, as dropping it does. The device stays open."""
+        self._stages = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        return f"Network(({inputs}) -> ({outputs}), on {self.device.info})"
+
+    def _run(self, inputs: Mapping[str, object] | None) -> Future[dict[str, Array]]:
+        stages, given = stages_of(self), {} if inputs is None else inputs
+        names = [info.name for info in self.inputs]
+        if not isinstance(given, Mapping):
+            raise InvalidTypeError(f"inputs must be a dict of {names}, not {type(given).__name__}")
+        for problem, wrong in (
+            ("unknown", [name for name in given if name not in names]),
+            ("missing", [name for name in names if name not in given]),
+        ):
+            if wrong:
+                raise InvalidValueError(
+                    f"{problem} input {', '.join(map(repr, wrong))}; the model takes "
+                    f"{', '.join(map(str, self.inputs)) or 'none'}"
+                )
+        feeds = {info.name: _checked(info, given[info.name]) for info in self.inputs}
+
+        def job() -> dict[str, Array]:
+            results = zip(self.outputs, stages.run(feeds), strict=True)
+            with np.errstate(all="ignore"):
+                return {info.name: x.astype(info.dtype, copy=False) for info, x in results}
+
+        return executor_of(self.device).worker.submit(job)
+
+
+def stages_of(network: Network) -> Stages:
+    if network._stages is None:
+        raise StateError("the network is closed")
+    return network._stages
+
+
+def _checked(info: TensorInfo, data: object) -> Array | Buffer:
+    if isinstance(data, Buffer):
+        if data.dtype != (dtype := dtype_for(widened(info.dtype))):
+            raise InvalidTypeError(f"input {info} takes a Buffer of {dtype}, not {data!r}")
+    else:
+        data = _converted(info, data)
+    fits = info.shape is None or (
+        len(info.shape) == len(data.shape)
+        and all(a == b for a, b in zip(info.shape, data.shape, strict=True) if isinstance(a, int))
+    )
+    if not fits:
+        raise InvalidValueError(f"input {info} cannot take shape {data.shape}")
+    return data
+
+
+def _converted(info: TensorInfo, data: object) -> Array:
+    """Floats are rounded to the input's type. Integers refuse to round or wrap."""
+    if not (isinstance(data, np.ndarray | np.generic) and data.dtype == info.dtype):
+        try:
+            data = as_numbers(data)
+        except InvalidTypeError as error:
+            raise InvalidTypeError(f"input {info.name!r}: {error}") from None
+    array = np.asarray(data)
+    if array.dtype != info.dtype and array.size and not is_float(info.dtype):
+        values = values_of(info.dtype) if is_integer(info.dtype) else range(2)
+        if array.dtype.kind == "f" and (fractions := array[array != np.trunc(array)]).size:
+            raise InvalidTypeError(f"input {info} cannot take the value {fractions[0]}")
+        for extreme in (array.min().item(), array.max().item()):
+            if not values.start <= extreme < values.stop:
+                raise OutOfRangeError(f"input {info} cannot take the value {extreme}")
+    with np.errstate(over="ignore"):
+        converted: Array = held_as(array.astype(info.dtype, copy=False), info.dtype)
+    return converted

@@ -1,0 +1,124 @@
+"""Walks a model for one run's shapes, computing on the host what is known, and queuing the rest."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trueno.core.errors import InvalidValueError, OutOfMemoryError, OutOfRangeError, TruenoError
+from trueno.graph.op import Tensor
+from trueno.graph.value import Value
+from trueno.onnx.elements import Element, Typed, fitted, held_as, is_integer, is_wide, widened
+from trueno.onnx.model import Body, Node
+from trueno.onnx.network import TensorInfo
+from trueno.onnx.ops.table import Call, Operator, Subgraph
+from trueno.onnx.patterns import recognized
+from trueno.onnx.stages import Trace
+
+# What NumPy and Python raise for shapes and attributes that make no sense.
+_NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
+
+
+def trace_model(body: Body, inputs: Sequence[TensorInfo], trace: Trace) -> list[Tensor]:
+    leaves = [Typed(trace.input(x.name, widened(x.dtype)), x.dtype) for x in inputs]
+    with np.errstate(all="ignore"):
+        return [x.data for x in _run_body(trace, body, {}, leaves)]
+
+
+def _run_body(
+    trace: Trace, body: Body, outer: Mapping[str, Any], inputs: Sequence[Typed | None]
+) -> list[Any]:
+    for constant in body.constants.values():
+        trace.weights.keep(constant.data)
+    scope = {name: outer[name] for name in body.captured} | body.constants
+    # A function's last inputs may be left out.
+    scope |= dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs, strict=False))
+    for node, finished in body.steps:
+        given = [scope[name] if name else None for name in node.inputs]
+        try:
+            scope.update(zip(node.outputs, _run_node(trace, node, scope, given), strict=False))
+        except _NONSENSE as error:
+            raise _named(error, node, given) from error
+        for name in finished:
+            scope.pop(name, None)
+    return [scope.get(name) for name in body.outputs]
+
+
+def _named(error: Exception, node: Node, given: Sequence[Typed | None]) -> Exception:
+    kinds = {IndexError: OutOfRangeError, MemoryError: OutOfMemoryError}
+    kind = next((own for base, own in kinds.items() if isinstance(error, base)), InvalidValueError)
+    shapes = ", ".join(f"{x.element}{list(getattr(x.data, 'shape', ()))}" for x in given if x)
+    return (type(error) if isinstance(error, TruenoError) else kind)(
+        f"{node} on ({shapes}): {error}"
+    )
+
+
+def _run_node(
+    trace: Trace, node: Node, scope: Mapping[str, Any], given: Sequence[Typed | None]
+) -> Sequence[Typed | None]:
+    if not isinstance(node.meaning, Operator):
+        return _run_body(trace, node.meaning(given), {}, given)
+    is_constant = not node.bodies and all(x.is_constant for x in given if x)
+    if is_constant and tuple(given) in node.folded:
+        return node.folded[tuple(given)]
+    results = _call(trace, node, node.meaning, scope, given)
+    if is_constant and all(isinstance(x.data, np.ndarray) for x in results):
+        node.folded[tuple(given)] = list(results)
+        for result in results:
+            result.is_constant = True
+            trace.weights.keep(result.data)
+    return [trace.watch(result) for result in results]
+
+
+def _call(
+    trace: Trace,
+    node: Node,
+    operator: Operator,
+    scope: Mapping[str, Any],
+    given: Sequence[Typed | None],
+) -> list[Typed]:
+    present = {n: (x, operator.input(n)) for n, x in enumerate(given) if x}
+    # All at once, since each reading may be a cut.
+    trace.known(*(x.data for x, parameter in present.values() if parameter.convert))
+    arguments: list[Any] = [None] * (max(present, default=-1) + 1)
+    for n, (x, parameter) in present.items():
+        if parameter.convert:
+            arguments[n] = parameter.convert(*trace.known(x.data))
+        else:
+            arguments[n] = x if parameter.is_typed else x.data
+    call = Call(trace, node.version, [x.element if x else None for x in given], len(node.outputs))
+    bodies = {
+        name: Subgraph(partial(_run_body, trace, x, scope), x.elements)
+        for name, x in node.bodies.items()
+    }
+    function = partial(operator.function, *[call] * operator.takes_call, **node.attributes | bodies)
+    made = function(*arguments)
+    made = made if isinstance(made, list) else [made]
+    if len(made) < len(node.outputs) and any(node.outputs[len(made) :]):
+        raise InvalidValueError(f"it has {len(made)} results, not {len(node.outputs)}")
+    results = [_typed(x, source, call) for x, source in zip(made, node.elements, strict=False)]
+    if operator.grows and is_integer(element := results[0].element):
+        estimate = None
+        if is_wide(element) and isinstance(results[0].data, Value):
+            # The same again in floats shows where the integers have wrapped.
+            floats = [
+                x.astype(np.float32) if n in operator.grows and hasattr(x, "astype") else x
+                for n, x in enumerate(arguments)
+            ]
+            estimate = function(*floats)
+        results[0].data = held_as(fitted(results[0].data, element, estimate), element)
+    return results
+
+
+def _typed(made: Any, source: Element | int | None, call: Call) -> Typed:
+    if isinstance(made, Typed):
+        made, element = made.data, made.element
+    else:
+        element = call.elements[source] if isinstance(source, int) else source
+    if element is None:
+        raise InvalidValueError("the type of its result is not given")
+    if isinstance(made, tuple):
+        return Typed(made, element)
+    made = held_as(made, element)
+    return Typed(recognized(made) if isinstance(made, Value) else made, element)
