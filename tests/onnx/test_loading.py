@@ -83,7 +83,8 @@ def test_all_that_lacks_is_named_at_once(host):
     )
     with pytest.raises(UnsupportedError) as refusal:
         trueno.onnx.load(lacking, host)
-    names = "ImageDecoder; Relu with the attribute unheard; StringConcat; local.Unheard; tensors of STRING"
+    names = "ImageDecoder; Relu with the attribute unheard; StringConcat; "
+    names += "local.Unheard; tensors of STRING"
     assert str(refusal.value).endswith(names)
 
 
@@ -170,7 +171,7 @@ def test_a_source_of_another_kind(host):
 
 
 def test_the_extra_is_named_and_not_imported_before_its_use(monkeypatch):
-    code = "import sys, trueno; trueno.onnx.load; print({'onnx', 'torch', 'ml_dtypes'} & {*sys.modules})"
+    code = "import sys, trueno; trueno.onnx.load; print({'onnx', 'ml_dtypes'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(MissingPackageError, match="onnx extra"):

@@ -99,7 +99,8 @@ def test_an_input_that_is_a_shape_needs_no_cut_and_is_not_taken_for_the_last(wgp
 
 COLLATZ = """(int64 n, int64 most) => (int64 last, int64[k] path) {
     go = Greater(n, one)
-    last, path = Loop(most, go, n) <body = step (int64 i, bool c, int64 v) => (bool more, int64 next, int64 seen) {
+    last, path = Loop(most, go, n) <body = step
+            (int64 i, bool c, int64 v) => (bool more, int64 next, int64 seen) {
         rest = Mod(v, two)
         odd = Equal(rest, one)
         next = If(odd) <then_branch = a () => (int64 p) { t = Mul(v, three) p = Add(t, one) },
@@ -125,7 +126,8 @@ def test_a_loop_gathers_a_sequence(wgpu, normal):
             rows = SplitToSequence(x)
             count = SequenceLength(rows)
             none = SequenceEmpty()
-            all = Loop(count, yes, none) <body = step (int64 i, bool c, seq(float[1,3]) s) => (bool d, seq(float[1,3]) t) {
+            all = Loop(count, yes, none) <body = step
+                (int64 i, bool c, seq(float[1,3]) s) => (bool d, seq(float[1,3]) t) {
                 d = Identity(c)
                 row = SequenceAt(rows, i)
                 e = Exp(row)
@@ -141,7 +143,8 @@ def test_a_loop_gathers_a_sequence(wgpu, normal):
 
 def test_an_endless_loop_is_refused(host):
     made = model(
-        """(float x) => (float y) { y = Loop("", yes, x) <body = step (int64 i, bool c, float v) => (bool d, float w) {
+        """(float x) => (float y) { y = Loop("", yes, x) <body = step
+            (int64 i, bool c, float v) => (bool d, float w) {
             d = Identity(c)
             w = Identity(v)
         }> }""",
@@ -226,7 +229,8 @@ def test_a_constant_past_32_bits_is_an_error_only_where_it_matters(host):
         )
 
     inputs = {"x": np.array([3]), "v": np.eye(4, dtype=np.float32)}
-    harmless = "y = Min(x, huge) n = Sub(x, one) ends = Concat <axis = 0> (n, huge) z = Slice(v, starts, ends)"
+    harmless = "y = Min(x, huge) n = Sub(x, one) "
+    harmless += "ends = Concat <axis = 0> (n, huge) z = Slice(v, starts, ends)"
     checked(with_huge(harmless), host, inputs)
     with pytest.raises(OutOfRangeError, match=f"Max node 'y'.*{TO_THE_END}"):
         trueno.onnx.load(with_huge("y = Max(x, huge) z = Neg(v)"), host).run_sync(inputs)
