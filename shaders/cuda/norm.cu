@@ -1,17 +1,21 @@
-// RMS norm, or layer norm if CENTERED, perhaps plus a RESIDUAL. A block owns a row, and its
-// threads take adjacent quads. The passes after the first find the row in L1.
+// RMS norm, or layer norm if CENTERED, and then perhaps a FUNCTION of it and of TERMS, each of
+// which is whole, like x, or one value. A block owns a row, and its threads take adjacent quads.
+// The passes after the first find the row in L1.
 #include "include/entry.cu"
 #include "include/quads.cu"
 #include "include/workgroup.cu"
+#if FUNCTION
+${FUNCTION.source("cuda", "mapped")}
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) row_norm(
     const float* __restrict__ x, const float* __restrict__ gamma,
 #if CENTERED
     const float* __restrict__ beta,
 #endif
-#if RESIDUAL
-    const float* __restrict__ residual,
-#endif
+#for term, _ in TERMS
+    const float* __restrict__ ${term},
+#endfor
     float* __restrict__ out, u32 columns, float eps
 ) {
     x += blockIdx.x * columns;
@@ -35,7 +39,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_norm(
     #pragma unroll 4
     for (u32 i = 4 * threadIdx.x; i < columns; i += 4 * THREADS) {
         const u32 left = columns - i;
-        const float4 scaled = (load_quad(x + i, left) - mean) * factor * load_quad(gamma + i, left);
-        store_quad(out + i, left, scaled${" + load_quad(beta + i, left)" * CENTERED}${" + load_quad(residual + blockIdx.x * columns + i, left)" * RESIDUAL});
+        float4 quad = (load_quad(x + i, left) - mean) * factor * load_quad(gamma + i, left)${" + load_quad(beta + i, left)" * CENTERED};
+#for term, whole in TERMS
+#if whole
+        const float4 ${term}_quad = load_quad(${term} + blockIdx.x * columns + i, left);
+#else
+        const float4 ${term}_quad = {*${term}, *${term}, *${term}, *${term}};
+#endif
+#endfor
+#for lane in "xyzw" if FUNCTION else ""
+        quad.${lane} = mapped(quad.${lane}${"".join(", %s_quad.%s" % (term, lane) for term, _ in TERMS)});
+#endfor
+        store_quad(out + i, left, quad);
     }
 }

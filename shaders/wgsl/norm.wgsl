@@ -1,10 +1,17 @@
-// RMS norm, or layer norm if CENTERED, perhaps plus a RESIDUAL.
+// RMS norm, or layer norm if CENTERED, and then perhaps a FUNCTION of it and of TERMS, each of
+// which is whole, like x, or one value.
 // A workgroup owns a row, and its threads take adjacent quads.
 struct Params { groups: u32, columns: u32, eps: f32 }
 
 #include "include/entry.wgsl"
-#include "include/quads.wgsl" READ = ["x", "gamma"] + ["beta"] * CENTERED + ["residual"] * RESIDUAL; WRITE = ["out"]
+#include "include/quads.wgsl" READ = ["x", "gamma"] + ["beta"] * CENTERED + [term for term, whole in TERMS if whole]; WRITE = ["out"]
 #include "include/workgroup.wgsl"
+#for term in [term for term, whole in TERMS if not whole]
+var<storage, read> ${term}: array<f32>;
+#endfor
+#if FUNCTION
+${FUNCTION.source("wgsl", "mapped")}
+#endif
 
 fn run(row: u32, thread: u32) {
     let columns = params.columns;
@@ -27,7 +34,13 @@ fn run(row: u32, thread: u32) {
 
     for (var i = 4u * thread; i < columns; i += 4u * THREADS) {
         let left = columns - i;
-        let scaled = (load_x(base + i, left) - mean) * factor * load_gamma(i, left);
-        store_out(base + i, left, scaled${" + load_beta(i, left)" * CENTERED}${" + load_residual(base + i, left)" * RESIDUAL});
+        var quad = (load_x(base + i, left) - mean) * factor * load_gamma(i, left)${" + load_beta(i, left)" * CENTERED};
+#for term, whole in TERMS
+        let ${term}_quad = ${"load_%s(base + i, left)" % term if whole else "vec4(%s[0])" % term};
+#endfor
+#for lane in "xyzw" if FUNCTION else ""
+        quad.${lane} = mapped(quad.${lane}${"".join(", %s_quad.%s" % (term, lane) for term, _ in TERMS)});
+#endfor
+        store_out(base + i, left, quad);
     }
 }

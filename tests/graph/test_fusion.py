@@ -164,3 +164,27 @@ def test_values_that_share_memory_are_never_alive_together(steps):
     for group in groups[1:]:
         uses = [[number for number, step in enumerate(steps) if value in step] for value in group]
         assert all(a[-1] < b[0] for a, b in itertools.pairwise(uses))
+
+
+@pytest.mark.parametrize("shape", [(3, 64), (2, 1027)])
+def test_a_norm_takes_the_maps_after_it(gpu, normal, shape):
+    x, gamma, gate, scale = normal(*shape), normal(shape[1]), normal(*shape), normal(1)
+
+    def build(b):
+        h = b.upload(x)
+        return (h + b.rms_norm(h, b.upload(gamma), 1e-5) * b.upload(gate)) * b.upload(scale) - 2
+
+    result, count = launches(gpu, build)
+    assert_close(result, (x + oracles.rms_norm(x, gamma, 1e-5) * gate) * scale - 2)
+    assert count == 1
+
+
+def test_attention_keeps_the_maps_after_a_head_s_norm(gpu, normal):
+    x, gamma, shift = normal(3, 64), normal(32), normal(6, 32)
+
+    def build(b):
+        h, cache = b.upload(x), trueno.KvCache(gpu, 16, kv_heads=2, head_dim=32, dtype="f32")
+        q = b.rms_norm(h.reshape(6, 32), b.upload(gamma)) + b.upload(shift)
+        return b.attention(q.reshape(3, 64), h, h, 2, cache=cache.at(b.upload([0, 1, 2], "i32")))
+
+    assert_close(compute(gpu, build, fused=True), compute(gpu, build))

@@ -36,7 +36,7 @@ def _head_norms(graph: Rewriter, node: TensorNode) -> None:
         joined = graph.private(inputs[place], node, Op.RESHAPE)
         norm = joined and graph.private(joined.inputs[0], joined, Op.RMS_NORM)
         heads = norm and graph.fusable(norm.inputs[0])
-        if not (joined and norm and heads) or heads.op is not Op.RESHAPE:
+        if not (joined and norm and heads) or norm.fused or heads.op is not Op.RESHAPE:
             continue
         is_by_head = heads.shape[-1] == node.operation.cache.head_dim
         if is_by_head and graph.shapes[heads.inputs[0]] == joined.shape:

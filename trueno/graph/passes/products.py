@@ -1,6 +1,7 @@
 """Fusion around products. Every number in `node.fused` is the index of a node."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trueno.graph.node import TensorNode, doing
@@ -65,12 +66,20 @@ class FusedProducts:
 
 
 @dataclass(frozen=True)
-class FusedResidual:
-    """An RMS norm, to which its one operand is added."""
+class FusedNormMaps:
+    """An RMS norm, and `steps` after it, which read `arguments`: the norm, then the `operands`."""
 
-    operands: tuple[int]
+    steps: tuple[TensorNode, ...]
+    arguments: tuple[int, ...]
     results: tuple[int]
-    label = "rms_norm + add"
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return self.arguments[1:]
+
+    @property
+    def label(self) -> str:
+        return " + ".join(["rms_norm", *(step.label for step in self.steps if not step.is_leaf)])
 
 
 def products_of(node: TensorNode) -> FusedProducts:
@@ -106,9 +115,13 @@ def _transposed(graph: Rewriter, node: TensorNode) -> None:
             graph.merge(node, absorbed, **doing(MulMat()), inputs=(x, view.inputs[0]))
 
 
-def _maps_after(graph: Rewriter, node: TensorNode) -> list[TensorNode]:
-    """The longest run of maps that follow from `node`, of which others read only the last."""
-    axes = row_axes(node, graph.shapes[node.inputs[1]])
+def _maps_after(
+    graph: Rewriter, node: TensorNode, fits: Callable[[Shape], object]
+) -> list[TensorNode]:
+    """The longest run of maps that follow from `node`, of which others read only the last.
+
+    `fits` says which shapes the kernel can read as their other operands.
+    """
     run, inside, terms, best = [node], {node.index}, set(), 1
     while len(run) <= _MAX_STEPS and run[-1].index not in graph.outputs:
         readers = set().union(*(graph.users[index] for index in inside)) - inside
@@ -119,10 +132,7 @@ def _maps_after(graph: Rewriter, node: TensorNode) -> list[TensorNode]:
             break
         outside = [i for i in step.inputs if i not in inside and not _is_scalar(graph, i)]
         terms.update(outside)
-        fit = all(
-            graph.dtypes[i] == "f32" and term_layout(graph.shapes[i], node.shape, axes)
-            for i in outside
-        )
+        fit = all(graph.dtypes[i] == "f32" and fits(graph.shapes[i]) for i in outside)
         if step.shape != node.shape or len(terms) > _MAX_TERMS or not fit:
             break
         run.append(step)
@@ -136,21 +146,29 @@ def _is_scalar(graph: Rewriter, index: int) -> bool:
     return index in graph.nodes and is_scalar(graph.nodes[index])
 
 
+def _operands(
+    graph: Rewriter, value: int, steps: list[TensorNode]
+) -> tuple[list[TensorNode], tuple[int, ...]]:
+    """The scalars and the other tensors that `steps` read besides `value` and each other."""
+    inside = {value, *(step.index for step in steps)}
+    outside = dict.fromkeys(i for step in steps for i in step.inputs if i not in inside)
+    scalars = [graph.nodes[i] for i in outside if _is_scalar(graph, i)]
+    return scalars, tuple(i for i in outside if not _is_scalar(graph, i))
+
+
 def _epilogue(graph: Rewriter, node: TensorNode) -> None:
     """A product, and the maps after it: a bias, a residual, an activation."""
     if node.fused or not isinstance(node.operation, MulMat | Matmul | Conv | Experts):
         return
-    if not (maps := _maps_after(graph, node)):
+    axes = row_axes(node, graph.shapes[node.inputs[1]])
+    if not (maps := _maps_after(graph, node, lambda term: term_layout(term, node.shape, axes))):
         return
     value, addend, steps = node.index, None, maps
     if maps[0].op is Op.ADD and graph.users[value] == {maps[0].index}:
         others = [i for i in maps[0].inputs if i != value and not _is_scalar(graph, i)]
         if others:
             value, addend, steps = maps[0].index, others[0], maps[1:]
-    inside = {value, *(step.index for step in steps)}
-    outside = dict.fromkeys(i for step in steps for i in step.inputs if i not in inside)
-    scalars = [graph.nodes[i] for i in outside if _is_scalar(graph, i)]
-    terms = tuple(i for i in outside if not _is_scalar(graph, i))
+    scalars, terms = _operands(graph, value, steps)
     last = maps[-1]
     product = Product(
         node.inputs[1], last.index, addend, (*scalars, *steps), (value, *terms), terms
@@ -219,17 +237,15 @@ def _norm(graph: Rewriter, node: TensorNode) -> None:
             graph.merge(user, absorbed, inputs=(x, *user.inputs[1:]), fused=fused)
 
 
-def _norm_and_residual(graph: Rewriter, node: TensorNode) -> None:
-    """The norm that some networks put between a product and the residual stream."""
-    if node.op is not Op.ADD:
+def _norm_and_maps(graph: Rewriter, node: TensorNode) -> None:
+    """A norm that no product took, and the maps after it: a residual, a gate, a scale."""
+    if node.op is not Op.RMS_NORM or node.fused:
         return
-    for index, other in (node.inputs, node.inputs[::-1]):
-        norm = graph.private(index, node, Op.RMS_NORM)
-        if norm and not norm.fused and other != index and graph.shapes[other] == norm.shape:
-            fused = FusedResidual((other,), (node.index,))
-            return graph.merge(
-                node, [norm], **doing(norm.operation), inputs=norm.inputs, fused=fused
-            )
+    if maps := _maps_after(graph, node, lambda term: term == node.shape or math.prod(term) == 1):
+        *absorbed, last = node, *maps
+        scalars, terms = _operands(graph, node.index, maps)
+        fused = FusedNormMaps((*scalars, *maps), (node.index, *terms), (last.index,))
+        graph.merge(last, absorbed, **doing(node.operation), inputs=node.inputs, fused=fused)
 
 
-RULES = (_transposed, _epilogue, _gate, _siblings, _norm, _norm_and_residual)
+RULES = (_transposed, _epilogue, _gate, _siblings, _norm, _norm_and_maps)

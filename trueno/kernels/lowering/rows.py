@@ -1,11 +1,14 @@
 """Softmax and the norms, in which a workgroup owns a row."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from trueno.core.numbers import ceil_div
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.rows import LayerNorm, LogSoftmax, RmsNorm, Softmax
+from trueno.graph.passes.products import FusedNormMaps
+from trueno.kernels.ir.function import Function
 from trueno.kernels.lowering.part import Lower, Part
 from trueno.kernels.templates import Shader
 from trueno.runtime.buffer import Buffer
@@ -23,15 +26,21 @@ class RowLowering(Part):
 
     def _norm(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
         buffers = dict(zip(("out", "x", "gamma", "beta"), (out, *inputs), strict=False))
-        if node.fused:
-            buffers["residual"] = self.recorder.buffer(*node.fused.operands)
-        defines = {"CENTERED": "beta" in buffers, "RESIDUAL": "residual" in buffers}
-        _by_rows(self.recorder, "norm", buffers, node.operation.eps, **defines)
+        function, terms = None, {}
+        if isinstance(fused := node.fused, FusedNormMaps):
+            function = Function.of(fused.steps, fused.arguments)
+            terms = {f"term{n}": self.recorder.buffer(i) for n, i in enumerate(fused.operands)}
+        defines = {
+            "CENTERED": "beta" in buffers,
+            "FUNCTION": function,
+            "TERMS": tuple((name, term.size > 1) for name, term in terms.items()),
+        }
+        _by_rows(self.recorder, "norm", buffers | terms, node.operation.eps, **defines)
 
 
 def rms_norm(recorder: Recorder, out: Buffer, x: Buffer, gamma: Buffer, eps: float) -> None:
     buffers = {"x": x, "gamma": gamma, "out": out}
-    _by_rows(recorder, "norm", buffers, eps, CENTERED=False, RESIDUAL=False)
+    _by_rows(recorder, "norm", buffers, eps, CENTERED=False, FUNCTION=None, TERMS=())
 
 
 def row_threads(columns: int) -> int:
@@ -40,7 +49,7 @@ def row_threads(columns: int) -> int:
 
 
 def _by_rows(
-    recorder: Recorder, name: str, buffers: dict[str, Buffer], eps: float, **defines: bool
+    recorder: Recorder, name: str, buffers: dict[str, Buffer], eps: float, **defines: Any
 ) -> None:
     columns = buffers["x"].shape[-1]
     threads = row_threads(columns)

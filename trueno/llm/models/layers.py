@@ -56,14 +56,13 @@ class Parameters:
 
     def norm(self, x: NodeId, name: str, size: int | None = None) -> NodeId:
         """RMSNorm over each row, or over each head of `size` values."""
-        return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]))
+        return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]), size)
 
-    def norm_by(self, x: NodeId, gain: NodeId) -> NodeId:
+    def norm_by(self, x: NodeId, gain: NodeId, size: int | None = None) -> NodeId:
         eps = self._trace.model.settings.number("attention.layer_norm_rms_epsilon")
-        if gain.shape == x.shape[-1:]:
+        if size is None:
             return self.g.rms_norm(x, gain, eps)
-        heads = self.g.reshape(x, (-1, *gain.shape))
-        return self.g.reshape(self.g.rms_norm(heads, gain, eps), x.shape)
+        return self.g.reshape(self.g.rms_norm(self.g.reshape(x, (-1, size)), gain, eps), x.shape)
 
 
 class Layer(Parameters):

@@ -82,7 +82,7 @@ def keys_and_values(layer: Layer, h: NodeId) -> tuple[NodeId, NodeId]:
     if layer.sliding or layer.has("attn_v.weight"):
         v = layer.linear(h, "attn_v", layer.kv_heads * layer.head_dim)
     ones = layer.g.constant(np.ones(layer.head_dim))
-    return layer.head_norm(k, "attn_k_norm"), layer.norm_by(v, ones)
+    return layer.head_norm(k, "attn_k_norm"), layer.norm_by(v, ones, layer.head_dim)
 
 
 def mixture(layer: Layer, x: NodeId) -> NodeId:

@@ -66,7 +66,8 @@ def gated_delta(layer: Layer, h: NodeId) -> NodeId:
             qkv, decay, strength, kernel, bias, rate, key_heads=key_heads, state=state
         ),
     )
-    gated = layer.norm(recalled, "ssm_norm", inner // heads) * layer.g.silu(gate)
+    recalled, gate = (x.reshape(-1, inner // heads) for x in (recalled, gate.silu()))
+    gated = (layer.norm(recalled, "ssm_norm") * gate).reshape(-1, inner)
     return layer.linear(gated, "ssm_out", layer.width)
 
 
