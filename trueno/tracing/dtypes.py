@@ -7,7 +7,7 @@ import numpy as np
 
 from trueno.core.dtypes import dtype_for
 from trueno.graph.op import Tensor
-from trueno.graph.ops.indexing import Require
+from trueno.graph.ops.words import held_within
 
 _GIVE_INDICES = {np.argmax, np.argmin, np.argsort, np.argpartition, np.searchsorted}
 _GIVE_INDICES |= {np.count_nonzero, np.bincount, np.digitize, np.histogram}
@@ -65,19 +65,12 @@ def is_wider_than_a_device(dtype: np.dtype[Any]) -> bool:
 
 
 def held_to(value: Tensor, dtype: np.dtype[Any], estimate: Tensor = None) -> Tensor:
-    """`value` as `dtype` would hold it. A narrow integer wraps as in NumPy. A wide one makes the
-    run fail if it is far from `estimate`, a float, since then the device's 32 bits have wrapped."""
-    if dtype.kind in "iu" and value.dtype == "f32":
-        estimate = value
-    value = value.astype(dtype_for(dtype))
-    if dtype.kind not in "iu" or dtype == np.int32:
-        return value
-    if not is_wider_than_a_device(dtype):
-        limits = np.iinfo(dtype)
-        return (value - limits.min & limits.max - limits.min) + limits.min
-    if estimate is None:
-        return value
-    estimate = estimate.astype("f32")
-    fits = (abs(estimate - value) < 2**30) & (abs(estimate) <= 2**31)
-    problem = f"a device computes {dtype} in 32 bits, and a result that does not fit there became"
-    return Require(problem)(value, fits & (value >= 0) if dtype.kind == "u" else fits)
+    """`value` as `dtype` would hold it. `estimate` is the same in floats, if it may not fit."""
+    converted = value.astype(dtype_for(dtype))
+    if dtype.kind not in "iu":
+        return converted
+    limits, estimate = np.iinfo(dtype), value if value.dtype == "f32" else estimate
+    if is_wider_than_a_device(dtype) and estimate is None:
+        return converted
+    floats = estimate if estimate is None else estimate.astype("f32")
+    return held_within(converted, range(limits.min, limits.max + 1), str(dtype), floats)
