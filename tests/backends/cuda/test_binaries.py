@@ -9,6 +9,8 @@ from tests.backends.cuda.test_attention import gated_delta
 from tests.support import targets
 from tests.support.plans import layer, product
 from trueno.backends.cuda.fp8 import FP8_MATMUL
+from trueno.check.cases.sampling import operands
+from trueno.graph.ops.sampling import Sample
 from trueno.kernels.templates import Shader, shader_folder
 from trueno.quant.formats import FORMATS
 
@@ -34,6 +36,7 @@ def every_op(device):
             *(g.attention(q, q, q, cache=view) for q, view in steps),
             *(g.attention(x, x, x, 4), gated_delta(device, 40)(g, tensor)),
             *(g.mul_mat(x, tensor((64, 256), dtype)) for dtype in ("q4_k", "q2_k", "f16")),
+            *Sample()(tensor((8, 5003)), *(g.constant(x, "i32") for x in operands(5003))),
             g.conv(tensor((1, 512, 4, 4)), tensor((8, 512, 3, 3))),
             g.experts(x, *g.route(tensor((40, 64)), 2), *[tensor((64, 256, 256), "q4_0")] * 3),
             g.get_rows(tensor((64, 256), "q6_k"), ids),
@@ -91,14 +94,15 @@ def test_the_q4_k_gemv_streams_16_byte_loads_into_dp4a(cuda, architecture):
     assert binary.resources["REG"] <= 128
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
 @pytest.mark.parametrize("dtype", QUANTIZED)
 def test_the_gemm_runs_on_tensor_cores_and_does_not_spill(cuda, architecture, dtype):
     _, gemm = kernels(cuda, product(dtype, 512, 4096, 4096), architecture)
     binary = compiled(gemm, architecture)
     assert binary.resources["STACK"] == binary.resources["LOCAL"] == 0
     assert binary.count("IMMA") >= 8
-    assert not binary.count(r"IDP\.4A")
+    # Q2_K adds up each half of a group of activations as it stages them.
+    assert binary.count(r"IDP\.4A") == 8 * (dtype == "q2_k")
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

@@ -194,7 +194,7 @@ class ProductKernels:
         return epilogue if epilogue.addend else replace(epilogue, addend=self.recorder.once(_zero))
 
     def _meets_int8(self, source: Activations, matrix: Matrix) -> bool:
-        # One token's weights cost more to make floats of than to multiply as bytes, on any device.
+        # For one token, emulating the dot product costs no more than making floats of the weights.
         pays = self.shapes.has_int8_dot() or self._tokens_of_a_matrix(source, matrix) < 2
         return matrix.is_quantized and self.recorder.device.config.activations == "int8" and pays
 
