@@ -60,3 +60,15 @@ def test_replace_mul_mat(run, backend):
 def test_embeddings_find_the_closest_document(run, monkeypatch):
     monkeypatch.setenv("TRUENO_CACHE", str(CACHE / "trueno"))
     assert "Llamas" in run("embeddings", "cpu", "South American wildlife").splitlines()[0]
+
+
+def test_onnx_model(run):
+    same, alike, other = (float(line[:4]) for line in run("onnx_model", "cpu").splitlines()[-3:])
+    assert same == 1 and alike > 0.6 > other
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_module(run):
+    assert re.search(
+        r"\(5, 10\) in [34] launches; as in PyTorch: True", run("torch_module", "wgpu")
+    )

@@ -1,9 +1,11 @@
 import json
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from tests.cli.support import ON_NUMPY
+from tests.onnx.support import model
 from tests.support.tools import TINY_SCALE
 from trueno.bench.plan import Scale
 
@@ -46,3 +48,19 @@ def test_a_profile_is_a_table_and_a_trace(cli, tmp_path):
 def test_a_mistake_is_refused_before_anything_is_measured(cli, flags, cause):
     status, out, err = cli("bench", *flags)
     assert status and not out and cause in err
+
+
+def test_an_onnx_model_is_measured_or_profiled_at_the_sizes_given(cli, tmp_path):
+    made = model(
+        "(int64[batch,words] ids) => (float[batch,words] y) { y = Gather(w, ids) }",
+        w=np.float32([1, 2]),
+    )
+    (path := tmp_path / "lookup.onnx").write_bytes(made.SerializeToString())
+    done = cli("bench", path, "--size", "words=7", *ON_NUMPY)
+    assert done.status == 0 and "lookup on 1x7" in done.out and "runs/s" in done.out
+    assert "gather" in cli("bench", path, "--profile", *ON_NUMPY).out
+    done = cli("bench", path, "--size", "tokens=7", *ON_NUMPY)
+    assert (
+        done.status
+        and "no size called 'tokens'; its inputs are ids: int64[batch, words]" in done.err
+    )

@@ -22,7 +22,7 @@ OLDEST_OPSET = 7
 _MOST_NESTING = 32
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 # Hints and sizes that follow from the inputs. Every sum is in float32 anyway.
-_IGNORED_ATTRIBUTES = ("stash_type", "hidden_size", "consumed_inputs")
+_IGNORED_ATTRIBUTES = ("stash_type", "hidden_size")
 
 
 def has_function(schema: Any) -> bool:
@@ -219,20 +219,23 @@ class _Expansion:
         for name, attribute in self._given.items():
             call.attribute.add().CopyFrom(attribute)
             call.attribute[-1].name = name
-        described = [
-            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.element), x.data.shape)
-            if x
-            else onnx.TypeProto()
-            for x in inputs
-        ]
         content = schema.get_context_dependent_function_with_opset_version(
             max(schema.context_dependent_function_opset_versions),
             call.SerializeToString(),
-            [x.SerializeToString() for x in described],
+            [_described(x).SerializeToString() for x in inputs],
         )
         if not content:
             raise InvalidValueError("ONNX defines no meaning for these attributes and inputs")
         return bytes(content)
+
+
+def _described(value: Typed | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    code = helper.np_dtype_to_tensor_dtype(value.element)
+    if isinstance(value.data, tuple):
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
+    return helper.make_tensor_type_proto(code, value.data.shape)
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -17,8 +17,7 @@ from trueno.core.dtypes import dtype_for
 from trueno.graph.graph import Graph
 from trueno.graph.handle import NodeId
 from trueno.graph.node import TensorNode, TensorOp
-from trueno.graph.op import Array, FurtherResult, Tensor
-from trueno.graph.passes.steps import Steps, prune
+from trueno.graph.op import Array, Tensor
 from trueno.graph.value import Value
 from trueno.onnx.elements import Typed, check_fits
 from trueno.onnx.weights import Weights
@@ -142,9 +141,6 @@ class Trace(Graph):
         stage, values = self._run.done[self._cuts]
         self._cuts += 1
         for index, buffer in stage.kept.items():
-            if isinstance(self.nodes[index].operation, FurtherResult):
-                (first,) = self.nodes[index].inputs
-                self.nodes[first] = replace(self.nodes[first], further_results=())
             leaf = TensorNode(index, TensorOp.NONE, buffer.shape, buffer.dtype, value=buffer)
             self.nodes[index] = leaf
         return values
@@ -155,17 +151,34 @@ class Trace(Graph):
             return Stage(sources, is_last)
         handles = (x for value in self._in_use for x in value.parts if isinstance(x, Value))
         kept = sorted({int(x) for x in handles if not (is_last or self.nodes[x].is_leaf)})
-        outputs = {str(index): index for index in (*read, *kept)}
-        nodes, weights, inputs = list(self.nodes), [], {}
-        for node in prune(Steps(nodes, outputs)).nodes:
+        nodes, places = self._needed_for([*read, *kept])
+        outputs = {str(index): places[index] for index in (*read, *kept)}
+        inputs = {node.name: node.index for node in nodes if node.name is not None}
+        weights = []
+        for node in nodes:
             if isinstance(node.value, np.ndarray) and node.size > 1:
                 weights.append(self.weights.buffer(node.value, node.dtype))
                 nodes[node.index] = replace(node, value=weights[-1])
-            elif node.name is not None:
-                inputs[node.name] = node.index
         device = self.weights.device
         plan = Plan(device.dispatcher_type(device), nodes, inputs, outputs, pool=self._pool)
         return Stage(sources, is_last, plan, {i: plan.outputs[str(i)] for i in kept}, weights)
+
+    def _needed_for(self, results: Sequence[int]) -> tuple[list[TensorNode], dict[int, int]]:
+        """A graph of its own, so that a long loop's stages do not each walk all before them."""
+        needed, waiting = set[int](), list(results)
+        while waiting:
+            if (node := self.nodes[waiting.pop()]).index not in needed:
+                needed.add(node.index)
+                waiting += (*node.inputs, *node.further_results)
+        places = {index: place for place, index in enumerate(sorted(needed))}
+
+        def moved(node: TensorNode) -> TensorNode:
+            inputs, further = (
+                tuple(map(places.__getitem__, x)) for x in (node.inputs, node.further_results)
+            )
+            return replace(node, index=places[node.index], inputs=inputs, further_results=further)
+
+        return [moved(self.nodes[index]) for index in places], places
 
 
 class Stages:
@@ -193,6 +206,3 @@ class Stages:
     def latest(self) -> list[Plan]:
         """The programs of the last run."""
         return [stage.plan for stage in next(reversed(self._recent.values()), []) if stage.plan]
-
-    def clear(self) -> None:
-        self._recent.clear()

@@ -10,7 +10,7 @@ from trueno.graph.op import Tensor
 from trueno.graph.ops import activations, functions
 from trueno.graph.ops.indexing import Require
 from trueno.graph.rules import require
-from trueno.onnx.elements import INT32, Typed, bits_of, fitted, is_handle, is_wide
+from trueno.onnx.elements import INT32, Typed, bits_of, fitted, held_as, is_handle, is_wide
 from trueno.onnx.ops.table import ALL, apply, op, together
 
 _UNARY: dict[str, Callable[..., Any]] = {
@@ -75,12 +75,16 @@ def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     if not is_handle(exponent) and exponent.size == 1 and exponent.ndim <= base.ndim:
         # As a number, a small whole exponent becomes multiplications.
-        number = exponent.item()
-        return base ** (int(number) if number in range(9) else float(number))
-    if has_floats(base) or not has_floats(exponent):
+        number = float(exponent.item())
+        if has_floats(base) or (number.is_integer() and number >= 0):
+            return base ** (number if has_floats(base) else int(number))
+    if has_floats(base):
         return base**exponent
-    # A float power can fall just short of the whole number that it should be.
-    return base**exponent * (1 + 2.0**-20)
+    # Whole powers of integers are exact. The others must not fall just short of a whole number.
+    is_whole = (exponent >= 0) & np.equal(exponent, np.floor(exponent))
+    exact = base ** held_as(np.where(is_whole, exponent, 0), np.dtype(np.int64))
+    nearly = held_as(base ** (exponent * 1.0) * (1 + 2.0**-20), np.dtype(np.int64))
+    return np.where(is_whole, exact, nearly)
 
 
 @op("Log1p")

@@ -56,9 +56,8 @@ def resize(
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
-    # Opset 10 had no region, and shrank by rounding up.
-    if call.version < 11 and roi:
-        scales, nearest_mode = roi, "floor" if min(roi) >= 1 else "ceil"
+    # Opset 10 had no region.
+    scales = roi if call.version < 11 and roi else scales
     axes = [axis_index(axis, x.shape) for axis in axes or range(x.ndim)]
     olds, transform = [x.shape[axis] for axis in axes], coordinate_transformation_mode
     require(mode in ("nearest", *FILTERS), f"mode is {mode!r}")
@@ -87,7 +86,8 @@ def resize(
         if transform == "tf_crop_and_resize":
             outside = outside | along((places < 0) | (places > old - 1), axis, x.ndim)
         if mode == "nearest":
-            x = np.take(x, _ROUNDINGS[nearest_mode](places).astype(int).clip(0, old - 1), axis)
+            rounding = _ROUNDINGS["ceil" if call.version < 11 and scale < 1 else nearest_mode]
+            x = np.take(x, rounding(places).astype(int).clip(0, old - 1), axis)
         else:
             weigh, radius = FILTERS[mode]
             weigh = partial(weigh, slope=cubic_coeff_a) if mode == "cubic" else weigh
