@@ -39,7 +39,7 @@ class GpuCommandBatch(OpMethods[BufferId]):
     """Queue ops, `execute` them together, and `read` the results. It runs on every backend."""
 
     def __init__(self, device: Device | None = None) -> None:
-        self.device = given_or_default(device)
+        self.device = given_or_default(device, prefers_native=False)
         self._executor = executor_of(self.device)
         super().__init__(Graph(BufferId, admit=partial(_admit, self._executor)))
         self._unsent: dict[int, HostTensor | Buffer] = {}

@@ -105,7 +105,7 @@ def test_a_feed_forward_block_fuses_around_its_products(device, rng, normal, tok
         return b.add(linear(b.mul(b.silu(linear(h, 0)), linear(h, 1)), 2), residual)
 
     def linear(x, i):
-        x = x if device.info.backend == "cpu" else oracles.as_int8(x)[0]
+        x = x if targets.is_numpy(device) else oracles.as_int8(x)[0]
         return x @ oracles.weights(weights[i]).T + biases[i]
 
     h = oracles.rms_norm(x, gamma, 1e-6)

@@ -26,7 +26,7 @@ async def test_operators_methods_and_numpys_functions_queue_ops(device, normal):
     await batch.execute(outputs=[z])
     expected = np.maximum(oracles.wide(a) @ b.T + 1, 0)[:, ::2]
     assert_close(await batch.read(z), np.log(np.where(expected, expected, 1)).sum(1)[:, None], 1e-4)
-    assert device.info.backend == "cpu" or device.stats.launches - before == 2
+    assert targets.is_numpy(device) or device.stats.launches - before == 2
 
 
 def test_arrays_scalars_and_other_dtypes_join_in(device, normal):

@@ -19,7 +19,8 @@ HARDWARE_ONLY = os.environ.get("TRUENO_TEST_HARDWARE") == "1"
 PROFILE = os.environ.get("TRUENO_TEST_PROFILE")
 
 TARGETS = {
-    "cpu": {"backend": "cpu"},
+    "cpu": {"backend": "cpu", "adapter": "NumPy"},
+    "native": {"backend": "cpu", "adapter": "native"},
     "vulkan": {"backend": "wgpu", "adapter": "Vulkan"},
     # A software adapter defaults to its own tiles, so this runs the ones that real GPUs get, within
     # the lowest limits that WebGPU allows.
@@ -41,6 +42,10 @@ def has_nvidia_gpu():
 
 def is_simulated(device):
     return device.info.backend == "cuda" and not has_nvidia_gpu()
+
+
+def is_numpy(device):
+    return device.info.name == "NumPy"
 
 
 def prepare():

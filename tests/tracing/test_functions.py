@@ -71,7 +71,7 @@ def check(device, expression):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("expression", EXPRESSIONS)
-@pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
+@pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan"))
 def test_an_expression_gives_numpys_result(name, expression):
     check(targets.shared_device(name), expression)
 

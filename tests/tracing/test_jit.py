@@ -119,7 +119,7 @@ def reads_constants(x, i, offsets=TABLE[:6]):
     "function",
     [assigns_through_views, assigns_by_indices_and_masks, fills_arrays_of_its_own, reads_constants],
 )
-@pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
+@pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan"))
 def test_assignments_and_constants_act_as_in_numpy(name, rng, function):
     x, i = rng.standard_normal((5, 6)), np.array([3, -1, 0, 3])
     assert_as_numpy(targets.shared_device(name), function, x, i)
@@ -218,7 +218,7 @@ def test_what_cannot_run_is_refused_at_the_users_line(cpu, message):
         (lambda n: n[n > 5].max(), [1], "needs a value"),
     ],
 )
-@pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
+@pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan"))
 def test_values_that_a_device_would_get_wrong_fail_the_run(name, function, values, message):
     function = trueno.jit(function, device=targets.shared_device(name))
     with pytest.raises(trueno.TruenoError, match=message):

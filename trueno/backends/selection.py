@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from trueno.backends.cpu import is_native
 from trueno.core.config import Config, resolve_config
 from trueno.core.errors import DeviceError, InvalidTypeError, OutOfMemoryError, TruenoError
 from trueno.runtime.device import Device
@@ -14,7 +15,7 @@ from trueno.runtime.driver import DeviceInfo
 from trueno.runtime.executor import executor_of
 
 _BACKENDS = ("cuda", "wgpu", "cpu")
-_default_devices: dict[Config, Device] = {}
+_default_devices: dict[tuple[Config, bool], Device] = {}
 _default_lock = threading.Lock()
 
 
@@ -48,22 +49,35 @@ def open_device(config: Config | str | None = None, **settings: Any) -> Device:
 
     `config` is a `Config` or a backend's name. `settings` are fields of `Config`.
     """
-    chosen = resolve_config(config, **settings)
+    return _open(resolve_config(config, **settings), prefers_native=False)
+
+
+def open_fastest(config: Config | str | None = None, **settings: Any) -> Device:
+    """For work with no kernel of a user's: native code goes before a software adapter."""
+    return _open(resolve_config(config, **settings), prefers_native=True)
+
+
+def _open(chosen: Config, prefers_native: bool) -> Device:
     found = DeviceList()
     failures = []
-    for info in _candidates(chosen, found):
+    candidates = _candidates(chosen, found)
+    for info in (
+        _native_first(candidates) if prefers_native and chosen.adapter is None else candidates
+    ):
         try:
             device: Device = _module(info.backend).open_device(info, chosen)
         except (DeviceError, OutOfMemoryError) as error:
             failures.append(f"{info.name} failed to open: {error}")
             continue
-        if chosen.backend == "auto" and info.is_software:
+        if _is_fallback(chosen, info):
             reasons = [f"{name}: {why}" for name, why in found.unavailable.items()]
-            notes = [f"no GPU is in use: running on {info.name}", *failures, *reasons]
-            warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=2)
+            other = ' on the CPU (--backend wgpu, or backend="wgpu", takes a software adapter)'
+            other *= prefers_native and is_native(info)
+            notes = [f"no GPU is in use: running on {info.name}{other}", *failures, *reasons]
+            warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=3)
         elif failures:
             notes = [f"running on {info.name}", *failures]
-            warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=2)
+            warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=3)
         return device
     raise DeviceError(_no_device(chosen, found, failures))
 
@@ -76,17 +90,18 @@ def adopt_device(gpu_device: object, config: Config | None = None, **settings: A
     return device
 
 
-def given_or_default(device: Device | None) -> Device:
+def given_or_default(device: Device | None, prefers_native: bool = True) -> Device:
     """`device`, or else the one that the environment configures, opened once and shared."""
     if device is None:
         config = resolve_config()
         with _default_lock:
-            if (
-                config not in _default_devices
-                or executor_of(_default_devices[config]).worker.is_stopped
-            ):
-                _default_devices[config] = open_device(config)
-            return _default_devices[config]
+            # With a GPU or a named backend there is no choice, and so one device for all.
+            for (own, preferred), known in _default_devices.items():
+                is_same = preferred == prefers_native or not _is_fallback(own, known.info)
+                if own == config and is_same and not executor_of(known).worker.is_stopped:
+                    return known
+            opened = _default_devices[config, prefers_native] = _open(config, prefers_native)
+            return opened
     if not isinstance(device, Device):
         raise InvalidTypeError(f"device must come from trueno.open_device, not be {device!r}")
     return device
@@ -109,14 +124,30 @@ def _look(backend: str, found: DeviceList) -> list[DeviceInfo]:
 def _candidates(config: Config, found: DeviceList) -> Iterator[DeviceInfo]:
     """Best first. A backend is loaded only once those before it have failed."""
     for backend in _BACKENDS if config.backend == "auto" else (config.backend,):
-        for info in _look(backend, found):
-            if _is_named(info, config) and not (config.require_gpu and info.is_software):
+        present = _look(backend, found)
+        named = [info for info in present if _is_named(info, config)]
+        # An adapter that is set for the GPU backends does not bar the CPU.
+        for info in named or present * (config.backend == "cpu"):
+            if not (config.require_gpu and info.is_software):
                 yield info
 
 
+def _native_first(candidates: Iterator[DeviceInfo]) -> Iterator[DeviceInfo]:
+    slower = []
+    for info in candidates:
+        if info.is_software and not is_native(info):
+            slower.append(info)
+        else:
+            yield info
+    yield from slower
+
+
+def _is_fallback(config: Config, info: DeviceInfo) -> bool:
+    return config.backend == "auto" and info.is_software
+
+
 def _is_named(info: DeviceInfo, config: Config) -> bool:
-    # NumPy has no adapters, so an adapter that is set for the GPU backends does not bar it.
-    if config.adapter is None or config.backend == "cpu":
+    if config.adapter is None:
         return True
     if isinstance(config.adapter, int):
         return info.index == config.adapter

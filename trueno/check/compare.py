@@ -48,7 +48,7 @@ def check(device: Device, cases: Iterable[Case]) -> Iterator[Outcome]:
 
 
 def open_reference() -> Device:
-    return open_device("cpu", require_gpu=False, fuse=False)
+    return open_device("cpu", adapter="NumPy", require_gpu=False, fuse=False)
 
 
 def evaluate(device: Device, build: Build) -> list[NDArray[Any]]:

@@ -4,6 +4,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from itertools import groupby
 
+from trueno.backends.cpu import NUMPY
 from trueno.backends.selection import open_device
 from trueno.check.cases import all_cases
 from trueno.check.compare import Outcome, check
@@ -22,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     started, outcomes = time.perf_counter(), list[Outcome]()
     with open_device(options.configuration(arguments)) as device:
-        if device.info.backend == "cpu":
+        if device.info.name == NUMPY:
             warn("NumPy is the reference itself, so this shows only that every case runs")
         # First, so that it is on the screen even if a driver takes the process down.
         for name, value in (describe_host() | describe_device(device)).items():

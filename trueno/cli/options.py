@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from trueno.backends.selection import open_device
+from trueno.backends.selection import open_fastest
 from trueno.cli.console import warn
 from trueno.core.config import BACKENDS, Config, resolve_config
 from trueno.core.errors import InvalidValueError
@@ -85,7 +85,7 @@ def opened_all(arguments: Namespace, sources: Iterable[str], warm: bool) -> Iter
     """The models, on one device."""
     # A missing model should be one line, not a remark on the device and then the error.
     with warnings.catch_warnings(record=True) as remarks:
-        device = open_device(configuration(arguments))
+        device = open_fastest(configuration(arguments))
     settings = {n: v for n in _LOAD_SETTINGS if (v := getattr(arguments, n, None)) is not None}
     with device, ExitStack() as stack:
         models = [

@@ -73,7 +73,7 @@ class Tuner:
         clock: Callable[[Program], float] | None = None,
     ) -> None:
         if device.info.backend == "cpu":
-            raise UnsupportedError("NumPy has no tiles to tune; choose the wgpu or cuda backend")
+            raise UnsupportedError("the CPU has no tiles to tune; choose the wgpu or cuda backend")
         self._device, self._choices = device, choices
         self._sizes, self._clock = sizes or Sizes.of(device), clock or device_seconds
         #: The best so far.

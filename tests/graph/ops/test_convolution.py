@@ -43,7 +43,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", targets.select("cpu", "vulkan", "vulkan-gpu-tiles", "cuda"))
+@pytest.mark.parametrize(
+    "name", targets.select("cpu", "native", "vulkan", "vulkan-gpu-tiles", "cuda")
+)
 def test_conv_is_pytorchs(name, normal, case):
     x, w, options = CASES[case]
     x, w = normal(*x), normal(*w) / np.float32(np.prod(w[1:]) ** 0.5)
@@ -80,7 +82,7 @@ def test_a_bias_a_residual_and_an_activation_need_no_launch(device, normal):
     before = device.stats.launches
     result = compute(device, build, fused=True)
     assert_close(result, np.maximum(torchs(x, w, bias, padding=1) + skip, 0))
-    assert device.info.backend == "cpu" or device.stats.launches - before == 1
+    assert targets.is_numpy(device) or device.stats.launches - before == 1
 
 
 def test_a_nan_reaches_only_the_windows_that_hold_it(gpu, normal):

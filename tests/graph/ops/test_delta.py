@@ -8,7 +8,7 @@ from tests.support import targets
 from tests.support.guards import assert_close, compute
 
 
-@pytest.fixture(params=targets.select("cpu", "vulkan", "vulkan-gpu-tiles", "cuda"))
+@pytest.fixture(params=targets.select("cpu", "native", "vulkan", "vulkan-gpu-tiles", "cuda"))
 def target(request):
     """OpenGL would compile the same kernels again, so only one test runs on it."""
     return request.param

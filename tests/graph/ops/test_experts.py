@@ -85,7 +85,7 @@ def test_a_nan_logit_reaches_the_weights_and_leaves_the_ids_valid(device, normal
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 70])
-@pytest.mark.parametrize("name", [*targets.select("cpu"), *GPUS])
+@pytest.mark.parametrize("name", [*targets.select("cpu", "native"), *GPUS])
 def test_experts_in_exact_mode(name, rng, tokens):
     mixture = Mixture(rng, tokens, activation="gpt_oss", biased=True)
     device = targets.shared_device(name, activations="f32")
@@ -95,7 +95,7 @@ def test_experts_in_exact_mode(name, rng, tokens):
 @pytest.mark.parametrize("activation", GLUS)
 def test_each_activation(rng, activation):
     mixture = Mixture(rng, 1, formats=("f32", "f16", "bf16"), activation=activation)
-    for name in targets.select("cpu", "vulkan"):
+    for name in targets.select("cpu", "native", "vulkan"):
         assert_near(compute(targets.shared_device(name), mixture.build), mixture.expected(), 1e-5)
 
 
@@ -136,7 +136,7 @@ def test_stacks_above_the_binding_limit_are_split(gpu_target, rng, tokens):
 def test_an_expert_out_of_range_is_an_error(rng, gpu_target, tokens, wrong):
     mixture = Mixture(rng, tokens, activation="gpt_oss", biased=True)
     mixture.ids[-1, 1] = wrong
-    for name in [*targets.select("cpu"), gpu_target]:
+    for name in [*targets.select("cpu", "native"), gpu_target]:
         with pytest.raises(IndexError, match=f"experts: id {wrong} is out of range.* 0 to 4"):
             compute(targets.shared_device(name, activations="f32"), mixture.build)
 

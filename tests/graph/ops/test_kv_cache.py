@@ -26,7 +26,7 @@ def as_stored(x, dtype):
     return x.astype(np.float16 if dtype == "f16" else float)
 
 
-@pytest.fixture(params=targets.select("cpu", "vulkan", "vulkan-gpu-tiles", "cuda"))
+@pytest.fixture(params=targets.select("cpu", "native", "vulkan", "vulkan-gpu-tiles", "cuda"))
 def target(request):
     """OpenGL would compile the same kernels again, so only one test runs on it."""
     return request.param

@@ -17,7 +17,7 @@ SIZES = (1, 3, 63, 65, 257)
 
 
 def meets_int8(device, tokens):
-    if device.info.backend == "cuda" or tokens == 1:
+    if device.info.backend != "wgpu" or tokens == 1:
         return True
     return tiles.tiles_of(device).int8_dot and "int8_dot" in executor_of(device).driver.features
 
@@ -31,7 +31,7 @@ def on_tensor_cores(device, x, dtype):
 def assert_product(device, result, x, packed):
     """Within float32 rounding of the exact product, of x as the device's kernel rounds it."""
     w, slack = oracles.weights(packed), np.zeros_like(x)
-    if device.info.backend != "cpu" and device.config.activations == "int8":
+    if not targets.is_numpy(device) and device.config.activations == "int8":
         if FORMATS[packed.dtype].is_quantized and meets_int8(device, x.size // x.shape[-1]):
             x, slack = oracles.as_int8(x)
         elif on_tensor_cores(device, x, packed.dtype):

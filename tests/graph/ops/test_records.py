@@ -76,7 +76,7 @@ def plainly(batch, x):
 @pytest.mark.parametrize("name", OWN)
 def test_a_record_gives_its_numpy_meaning(exact_device, name):
     # Each new kernel costs the simulator a second or two.
-    counts = {"cpu": 30, "wgpu": 3, "cuda": 1}
+    counts = {"cpu": 30 if targets.is_numpy(exact_device) else 5, "wgpu": 3, "cuda": 1}
     check_record(exact_device, name, range(counts[exact_device.info.backend]))
 
 
@@ -145,7 +145,7 @@ def test_a_new_elementwise_op_runs_broadcasts_and_fuses(device, normal, new_ops)
 
     expected = np.tanh(np.maximum(2.0 * a - b, 0)).sum(-1)
     assert_close(compute(device, build, fused=True), expected)
-    assert device.stats.launches - before == (4 if device.info.backend == "cpu" else 1)
+    assert device.stats.launches - before == (4 if targets.is_numpy(device) else 1)
 
 
 def test_a_new_op_of_two_results_is_decomposed_where_it_has_no_kernel(device, normal, new_ops):

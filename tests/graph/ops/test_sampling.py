@@ -8,7 +8,9 @@ from tests.support.guards import assert_close, compute
 from trueno.graph.ops.sampling import DRAWN, EDIT, NOT_FINITE, NOTHING_ALLOWED, Sample
 from trueno.llm.engine.sampling import Sampler, Sampling
 
-pytestmark = pytest.mark.parametrize("target", targets.select("cpu", "vulkan", "opengl", "cuda"))
+pytestmark = pytest.mark.parametrize(
+    "target", targets.select("cpu", "native", "vulkan", "opengl", "cuda")
+)
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 301).astype(np.float32)
 #: Whole numbers, so that every filter ends within a run of equal logits.

@@ -139,7 +139,7 @@ def test_a_fault_in_the_engine_itself_leaves_nobody_waiting(path, monkeypatch):
             model.generate_sync([1])
 
 
-@pytest.mark.parametrize("name", targets.select("cpu", "vulkan"))
+@pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan"))
 @pytest.mark.slow
 async def test_300_unruly_requests_end_with_every_page_free(path, name):
     model, alone = load(path, name, cache_tokens=256, warm=True), load(path, warm=True)

@@ -1,153 +1,45 @@
-"""The NumPy backend: the reference for the others, and the last resort without an adapter.
+"""The CPU: native code where the `cpu` extra is installed, and NumPy."""
 
-It holds weights as float32, and its products are exact whatever `activations` says.
-"""
-
-import math
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
 
+from trueno.backends.cpu.llvm.processor import Processor, host_processors, llvm
+from trueno.backends.cpu.reference import NumpyDispatch, NumpyDriver
 from trueno.core.config import Config
-from trueno.core.dtypes import DTYPES
-from trueno.core.errors import InvalidValueError, OutOfMemoryError
-from trueno.core.host import host_memory_bytes
-from trueno.graph.custom import Kernel
-from trueno.graph.node import TensorNode
-from trueno.graph.op import Op
-from trueno.quant.array import QuantizedArray
-from trueno.quant.host import Shape
-from trueno.runtime.buffer import Buffer, memory_of
+from trueno.core.errors import MissingPackageError
 from trueno.runtime.device import Device
-from trueno.runtime.dispatch import RecordingDispatch, recorder_of
-from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
+from trueno.runtime.driver import DeviceInfo
 
-_WEIGHTS = DTYPES["f32"]
+#: The name of the device that is the reference for all others.
+NUMPY = "NumPy"
 
 
 def find_devices() -> list[DeviceInfo]:
-    return [DeviceInfo("cpu", "NumPy", is_software=True, driver=np.__version__)]
+    found = [(NUMPY, np.__version__)]
+    with suppress(MissingPackageError):
+        found[:0] = [_described(processor) for processor in host_processors()[:1]]
+    return [DeviceInfo("cpu", name, True, n, driver) for n, (name, driver) in enumerate(found)]
+
+
+def is_native(info: DeviceInfo) -> bool:
+    return info.backend == "cpu" and info.name != NUMPY
 
 
 def open_device(info: DeviceInfo, config: Config) -> Device:
-    return Device(config, lambda: CpuDriver(info), CpuDispatch)
+    if info.name == NUMPY:
+        return Device(config, lambda: NumpyDriver(info), NumpyDispatch)
+    return open_native(config, host_processors()[0])
 
 
-@dataclass(frozen=True)
-class _Meaning(Builtin):
-    """An op's own NumPy. Its launch has the inputs, and then the results, in order."""
+def open_native(config: Config, processor: Processor, threads: int | None = None) -> Device:
+    from trueno.backends.cpu.dispatch import NativeDispatch
+    from trueno.backends.cpu.driver import NativeDriver
 
-    operation: Op = field(compare=False)
-
-
-class CpuDispatch(RecordingDispatch):
-    """Every op is the NumPy meaning in its record."""
-
-    def _compute(self, node: TensorNode, out: Buffer | tuple[Buffer, ...], *inputs: Buffer) -> None:
-        buffers = {f"in{n}": x for n, x in enumerate(inputs)}
-        buffers |= {f"out {n}": x for n, x in enumerate(out if isinstance(out, tuple) else [out])}
-        recorder_of(self).launch(_Meaning(node.label, 1, node.operation), 1, buffers, {})
-
-    dispatch_mul_mat = dispatch_matmul = dispatch_get_rows = _compute
-    dispatch_rms_norm = dispatch_layer_norm = dispatch_softmax = dispatch_reduce = _compute
-    dispatch_add = dispatch_mul = dispatch_silu = dispatch_unary = dispatch_binary = _compute
-    dispatch_rope = dispatch_attention = dispatch_copy = dispatch_layout = dispatch_op = _compute
+    name, driver = _described(processor)
+    info = DeviceInfo("cpu", name, is_software=True, driver=driver)
+    return Device(config, lambda: NativeDriver(info, processor, threads), NativeDispatch)
 
 
-class CpuDriver(Driver):
-    language = "numpy"
-
-    def __init__(self, info: DeviceInfo) -> None:
-        self.info = info
-        memory = host_memory_bytes()
-        self.limits = Limits(binding_bytes=memory or 2**40, memory_bytes=memory)
-
-    def allocate(self, nbytes: int, zeroed: bool) -> Bytes:
-        try:
-            return np.zeros(nbytes, np.uint8)
-        except MemoryError:
-            raise OutOfMemoryError(f"the host has no {nbytes:,} bytes to spare") from None
-
-    def write(self, handle: Bytes, data: Bytes) -> None:
-        handle[: data.size] = data
-
-    def packed_bytes(self, dtype: str, shape: Shape) -> int:
-        return _WEIGHTS.size * math.prod(shape)
-
-    def pack(self, weights: QuantizedArray) -> Bytes:
-        return weights.dequantize().reshape(-1).view(np.uint8)
-
-    def share(self, handle: Bytes, shape: Shape, dtype: str, owner: object) -> NDArray[Any]:
-        stored = DTYPES.get(dtype, _WEIGHTS).stored
-        return handle[: stored.size * math.prod(shape)].view(stored.numpy).reshape(shape)
-
-    def compile(self, kernel: Kernel | Builtin) -> None:
-        return None
-
-    def record(
-        self, launches: Sequence[Launch], pipelines: Sequence[Any]
-    ) -> list[Callable[[], None]]:
-        return [self._bind(launch) for launch in launches]
-
-    def submit(
-        self,
-        recording: Any = None,
-        before: Sequence[Copy] = (),
-        after: Sequence[Copy] = (),
-        reads: Sequence[tuple[Bytes, int]] = (),
-    ) -> Callable[[], list[Bytes]]:
-        self._copy(before)
-        self.time(recording or [])
-        self._copy(after)
-        arrays = [handle[:nbytes].copy() for handle, nbytes in reads]
-        return lambda: arrays
-
-    def time(self, recording: list[Callable[[], None]]) -> list[float]:
-        seconds = []
-        # Like a GPU, give infinities and NaNs without a warning.
-        with np.errstate(all="ignore"):
-            for step in recording:
-                started = time.perf_counter()
-                step()
-                seconds.append(time.perf_counter() - started)
-        return seconds
-
-    def _copy(self, copies: Sequence[Copy]) -> None:
-        for copy in copies:
-            source = copy.source[copy.source_offset :][: copy.nbytes]
-            self.write(copy.target[copy.target_offset :], source)
-
-    def _bind(self, launch: Launch) -> Callable[[], None]:
-        kernel, name = launch.kernel, launch.kernel.name
-        scalars = {key: v for key, v in launch.params.items() if key not in ("size", "groups")}
-        arrays = {
-            key: self.share(memory_of(buffer).handle, buffer.shape, buffer.dtype, None)
-            for key, buffer in launch.buffers.items()
-        }
-        kinds = {key: DTYPES.get(x.dtype, _WEIGHTS).numpy for key, x in launch.buffers.items()}
-        outs = {key: arrays.pop(key) for key in list(arrays) if key.partition(" ")[0] == "out"}
-
-        def compute() -> Any:
-            inputs = {key: x.astype(kinds[key], copy=False) for key, x in arrays.items()}
-            if isinstance(kernel, _Meaning):
-                return kernel.operation.numpy(*inputs.values())
-            assert isinstance(kernel, Kernel) and kernel.numpy
-            return kernel.numpy(**inputs, **scalars)
-
-        def run() -> None:
-            try:
-                result = compute()
-            except MemoryError as error:
-                raise OutOfMemoryError(f"{name}: {error}") from None
-            for out, value in zip(
-                outs.values(), result if len(outs) > 1 else [result], strict=True
-            ):
-                if np.shape(value) != out.shape:
-                    raise InvalidValueError(f"{name} gave shape {np.shape(value)}, not {out.shape}")
-                out[...] = value
-
-        return run
+def _described(processor: Processor) -> tuple[str, str]:
+    return f"native {processor.name}", "LLVM {}.{}.{}".format(*llvm().llvm_version_info)

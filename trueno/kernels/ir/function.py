@@ -50,6 +50,10 @@ class Function:
 
     def source(self, language: str, name: str) -> str:
         """Its scalars are part of the text."""
+        return PRINTERS[language]().function(name, *self.expression())
+
+    def expression(self) -> tuple[list[Expr], Expr]:
+        """A symbol for each argument, and the result in terms of those."""
         arguments = [Expr("symbol", "f32") for _ in range(self.arguments)]
         values = list(arguments)
         for step in self.steps:
@@ -59,4 +63,4 @@ class Function:
                     values.append(Expr("copy", dtype, (parameter(np.frombuffer(raw)[0], dtype),)))
                 case Indexed() as op, tuple(inputs):
                     values.append(op.element((ORIGIN,), *(_Known(values[n]) for n in inputs)))
-        return PRINTERS[language]().function(name, arguments, values[-1])
+        return arguments, values[-1]

@@ -22,12 +22,12 @@ for _module in pkgutil.iter_modules(__path__):
 _PARTS = tuple(Part.__subclasses__())
 
 
-class GpuDispatch(RecordingDispatch):
-    def __init__(self, device: Device, own_parts: Iterable[type[Part]] = ()) -> None:
-        """`own_parts` are a backend's subclasses of the shared parts, which they replace."""
+class ComposedDispatch(RecordingDispatch):
+    """Each node goes to the one of `parts` that lowers its record."""
+
+    def __init__(self, device: Device, parts: Iterable[type[Part]]) -> None:
         super().__init__(device)
-        own = tuple(own_parts)
-        self._parts = [next((x for x in own if issubclass(x, part)), part) for part in _PARTS]
+        self._parts = list(parts)
 
     def supports(self, node: TensorNode) -> bool:
         return node.op is TensorOp.CUSTOM or self._lowering(node) is not None
@@ -61,3 +61,11 @@ class GpuDispatch(RecordingDispatch):
     def _table(self, recorder: Recorder) -> dict[type, tuple[Part, Lower]]:
         parts = [part(recorder) for part in self._parts]
         return {op: (part, lower) for part in parts for op, lower in part.lowerings().items()}
+
+
+class GpuDispatch(ComposedDispatch):
+    def __init__(self, device: Device, own_parts: Iterable[type[Part]] = ()) -> None:
+        """`own_parts` are a backend's subclasses of the shared parts, which they replace."""
+        own = tuple(own_parts)
+        parts = [next((x for x in own if issubclass(x, part)), part) for part in _PARTS]
+        super().__init__(device, parts)

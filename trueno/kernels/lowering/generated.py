@@ -50,19 +50,19 @@ class GeneratedKernels(Part):
         return len(node.inputs) <= MAX_OPERANDS
 
     def _map(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        steps, operands = self._chain(node, inputs)
+        steps, operands = chain_of(self.recorder, node, inputs)
         kernel, chain = map_kernel(steps, operands)
         bound = {name: operands[index] for name, index in chain.buffers.items()}
         launch(self.recorder, kernel, {**bound, "out": out})
 
     def _reduce(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        steps, operands = self._chain(node, inputs)
+        steps, operands = chain_of(self.recorder, node, inputs)
         op: Reduction = node.operation
         specs = Chain(Kernel("", 1, 1), steps, operands).inputs
         window, start = op.window(*specs), op.start(specs[0].dtype)
         length = math.prod(window)
         stage = Stage(node.size, length, is_adjacent(steps, operands, window))
-        _check_count(node, max(stage.threads, length + stage.span))
+        check_count(node, max(stage.threads, length + stage.span))
         kernel = stage.kernel()
         chain = Chain(kernel, steps, operands)
 
@@ -82,15 +82,17 @@ class GeneratedKernels(Part):
             _write_later_stage(kernel, stage, op, start, finish)
         launch(self.recorder, kernel, bound | {"out0": out})
 
-    def _chain(
-        self, node: TensorNode, inputs: Sequence[Buffer]
-    ) -> tuple[Sequence[TensorNode], dict[int, Buffer]]:
-        for step in steps_of(node):
-            _check_count(step, step.size)
-        if node.fused:
-            return steps_of(node), {i: self.recorder.buffer(i) for i in node.fused.operands}
-        # A subclass may have passed buffers of its own.
-        return [replace(node, inputs=tuple(range(len(inputs))))], dict(enumerate(inputs))
+
+def chain_of(
+    recorder: Recorder, node: TensorNode, inputs: Sequence[Buffer]
+) -> tuple[Sequence[TensorNode], dict[int, Buffer]]:
+    """The steps of a node with a generated kernel, and what they read."""
+    for step in steps_of(node):
+        check_count(step, step.size)
+    if node.fused:
+        return steps_of(node), {i: recorder.buffer(i) for i in node.fused.operands}
+    # A subclass may have passed buffers of its own.
+    return [replace(node, inputs=tuple(range(len(inputs))))], dict(enumerate(inputs))
 
 
 def _write_later_stage(
@@ -104,7 +106,7 @@ def _write_later_stage(
     write_reduction(kernel, stage, op, start, term, finish)
 
 
-def _check_count(node: TensorNode, count: int) -> None:
+def check_count(node: TensorNode, count: int) -> None:
     if count > _MOST_VALUES:
         raise OutOfMemoryError(
             f"{node!r} works through {count:,} values; a kernel counts to {_MOST_VALUES:,}"

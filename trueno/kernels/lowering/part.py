@@ -1,4 +1,4 @@
-"""`Part`: what a GPU dispatcher is composed of."""
+"""`Part`: what a dispatcher is composed of."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping

@@ -1,0 +1,179 @@
+"""The native backend's threads, cache and choice, and how it shares a launch list with NumPy."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+
+import trueno
+from tests.support import oracles, targets
+from tests.support.guards import assert_close, compute
+from trueno.backends import cpu, selection
+from trueno.backends.cpu import open_native
+from trueno.backends.cpu.llvm import compiler
+from trueno.backends.cpu.llvm.processor import host_processors
+from trueno.backends.cpu.pool import Pool, usable_threads
+from trueno.quant.random import random_weights
+
+
+def opened(threads):
+    return open_native(trueno.Config("cpu"), host_processors()[0], threads)
+
+
+def layers(rng, normal):
+    g = trueno.ComputeGraph()
+    x = g.input("x", (70, 256))
+    for _ in range(8):
+        w = g.constant(random_weights(rng, "q4_k", (256, 256), 0.1))
+        x = x + g.mul_mat(g.rms_norm(x, g.constant(normal(256))), w).tanh()
+        x = x + g.attention(x, x, x, 4, 4) - x.mean(0)
+    g.output("y", x)
+    return g
+
+
+def test_any_number_of_threads_gives_the_same_bits_in_one_native_call(rng, normal, monkeypatch):
+    g, x, results, calls = layers(rng, normal), normal(70, 256), [], []
+    run = Pool.run
+    for threads in (1, 2, 7):
+        with opened(threads) as device, monkeypatch.context() as patch:
+            program = device.compile(g)
+            patch.setattr(Pool, "run", lambda *given: calls.append(1) or run(*given))
+            results += [program.run_sync({"x": x}).outputs["y"] for _ in range(5)]
+    assert len(calls) == len(results)
+    assert np.isfinite(results[0]).all() and results[0].std() > 0.1
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def test_threads_sleep_when_idle_and_end_with_the_device(rng, normal):
+    before = set(threading.enumerate())
+    with opened(3) as device:
+        device.compile(layers(rng, normal)).run_sync({"x": normal(70, 256)})
+        own = set(threading.enumerate()) - before
+        assert sum(thread.name == "trueno-cpu" for thread in own) == 2
+        if hasattr(time, "pthread_getcpuclockid"):
+            clocks = [time.pthread_getcpuclockid(thread.ident) for thread in own]
+            used = sum(map(time.clock_gettime, clocks))
+            time.sleep(0.3)
+            assert sum(map(time.clock_gettime, clocks)) - used < 0.02
+    assert not any(thread.is_alive() for thread in own)
+
+
+@pytest.mark.parametrize(
+    ("files", "variable", "expected"),
+    [
+        ({}, "", 8),
+        ({}, "3", 3),
+        ({}, "many", 8),
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, "64", 8),
+        ({"sys/fs/cgroup/cpu.max": "150000 100000"}, "", 2),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "300000 100000"}, "", 3),
+        ({f"sys/fs/cgroup/cpu/cpu.cfs_{x}_us": "100000" for x in ("quota", "period")}, "", 1),
+        (
+            {
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "1",
+            },
+            "",
+            8,
+        ),
+        (
+            {
+                f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n // 2}"
+                for n in range(16)
+            },
+            "",
+            4,
+        ),
+    ],
+)
+def test_threads_follow_affinity_quotas_and_cores(tmp_path, monkeypatch, files, variable, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n", "utf-8")
+    assert usable_threads(tmp_path) == expected
+
+
+def test_code_is_kept_on_disk_and_made_again_if_damaged(tmp_path, monkeypatch, normal):
+    monkeypatch.setenv("TRUENO_CACHE", str(tmp_path))
+    x, machine_code, made = normal(70), compiler.machine_code, []
+    monkeypatch.setattr(compiler, "machine_code", lambda *x: made.append(x) or machine_code(*x))
+
+    def compilations():
+        """As in a new process."""
+        made.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "_loaded", {})
+            with opened(1) as device:
+                assert_close(compute(device, lambda b: b.upload(x).tanh()), np.tanh(x))
+        return len(made)
+
+    assert (compilations(), compilations()) == (2, 0)
+    first, second = (tmp_path / "cpu").iterdir()
+    whole = first.read_bytes()
+    for damaged in (b"", whole[:-40], whole[:99] + b"\xff\xfe" + whole[101:], second.read_bytes()):
+        first.write_bytes(damaged)
+        assert (compilations(), compilations()) == (1, 0)
+    monkeypatch.setenv("TRUENO_CACHE", str(first))  # No folder can be made there.
+    assert compilations() == 2
+
+
+def test_a_numpy_kernel_runs_between_native_ones_and_reads_packed_weights(rng, normal):
+    product = trueno.CustomOp(
+        "product", inputs=("x", "w"), shape=lambda x, w: (x[0], w[0]), numpy=lambda x, w: x @ w.T
+    )
+    x, w = normal(3, 64), random_weights(rng, "q5_0", (37, 64))
+
+    def build(batch):
+        return batch.custom(product, batch.upload(x).tanh(), batch.upload(w)).relu()
+
+    expected = np.maximum(np.tanh(x) @ oracles.weights(w).T, 0)
+    assert_close(compute(targets.shared_device("native"), build, fused=True), expected)
+
+
+def test_cpu_is_native_and_numpy_is_an_adapter_of_it():
+    def name(**settings):
+        with trueno.open_device("cpu", **settings) as device:
+            return device.info.name
+
+    assert name() == name(adapter="RTX 4090") == name(adapter=7) != "NumPy"
+    assert name(adapter="numpy") == name(adapter=1) == "NumPy"
+
+
+def test_without_the_extra_cpu_is_numpy():
+    program = (
+        "import sys; sys.modules['llvmlite'] = None; import trueno;"
+        "print(trueno.open_device('cpu').info.name, trueno.jit(lambda x: x + 1)(__import__('numpy').ones(1)))"
+    )
+    settings = os.environ | {"TRUENO_BACKEND": "cpu"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=settings, text=True)
+    assert printed.split() == ["NumPy", "[2.]"]
+
+
+@pytest.mark.parametrize("has_extra", [True, False])
+def test_with_no_gpu_only_the_librarys_own_work_moves_to_the_cpu(monkeypatch, has_extra):
+    look = selection._look
+    monkeypatch.setattr(selection, "_default_devices", {})
+    monkeypatch.setattr(
+        selection,
+        "_look",
+        lambda *given: [x for x in look(*given) if x.is_software and x.backend != "cuda"],
+    )
+    if not has_extra:
+        monkeypatch.setattr(cpu, "host_processors", lambda: ())
+    with warnings.catch_warnings(record=True) as remarks:
+        warnings.simplefilter("always")
+        device = selection.given_or_default(None)
+        (remark,) = (str(remark.message) for remark in remarks)
+        assert trueno.GpuCommandBatch().device.info.backend == "wgpu"
+        assert trueno.open_device().info.backend == "wgpu"
+    assert device.info.backend == ("cpu" if has_extra else "wgpu")
+    assert ("--backend wgpu" in remark) == has_extra
+    assert "\n" not in remark
+    assert selection.given_or_default(None) is device

@@ -1,0 +1,1 @@
+"""The CPU's kernels. Each is a function that writes a `Routine`, beside the `Part` that uses it."""

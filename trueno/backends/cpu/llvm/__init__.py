@@ -1,0 +1,1 @@
+"""From Python that describes a routine to machine code for the processor, through LLVM."""

@@ -1,0 +1,157 @@
+"""NumPy as a device: the reference for the others, and the last resort without an adapter.
+
+It holds weights as float32, and its products are exact whatever `activations` says.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueno.core.dtypes import DTYPES
+from trueno.core.errors import InvalidValueError, OutOfMemoryError
+from trueno.core.host import host_memory_bytes
+from trueno.graph.custom import Kernel
+from trueno.graph.node import TensorNode
+from trueno.graph.op import Op
+from trueno.quant.array import QuantizedArray
+from trueno.quant.host import Shape
+from trueno.runtime.buffer import Buffer, memory_of
+from trueno.runtime.dispatch import RecordingDispatch, recorder_of
+from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
+from trueno.runtime.recorder import Recorder
+
+_WEIGHTS = DTYPES["f32"]
+
+
+@dataclass(frozen=True)
+class _Meaning(Builtin):
+    """An op's own NumPy. Its launch has the inputs, and then the results, in order."""
+
+    operation: Op = field(compare=False)
+
+
+def launch_meaning(
+    recorder: Recorder, node: TensorNode, out: Buffer | tuple[Buffer, ...], *inputs: Buffer
+) -> None:
+    buffers = {f"in{n}": x for n, x in enumerate(inputs)}
+    buffers |= {f"out {n}": x for n, x in enumerate(out if isinstance(out, tuple) else [out])}
+    recorder.launch(_Meaning(node.label, 1, node.operation), 1, buffers, {})
+
+
+class NumpyDispatch(RecordingDispatch):
+    """Every op is the NumPy meaning in its record."""
+
+    def _compute(self, node: TensorNode, out: Buffer | tuple[Buffer, ...], *inputs: Buffer) -> None:
+        launch_meaning(recorder_of(self), node, out, *inputs)
+
+    dispatch_mul_mat = dispatch_matmul = dispatch_get_rows = _compute
+    dispatch_rms_norm = dispatch_layer_norm = dispatch_softmax = dispatch_reduce = _compute
+    dispatch_add = dispatch_mul = dispatch_silu = dispatch_unary = dispatch_binary = _compute
+    dispatch_rope = dispatch_attention = dispatch_copy = dispatch_layout = dispatch_op = _compute
+
+
+def _quietly() -> np.errstate:
+    """Like a GPU, give infinities and NaNs without a warning."""
+    return np.errstate(all="ignore")
+
+
+class NumpyDriver(Driver):
+    language = "numpy"
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        memory = host_memory_bytes()
+        self.limits = Limits(binding_bytes=memory or 2**40, memory_bytes=memory)
+
+    def allocate(self, nbytes: int, zeroed: bool) -> Bytes:
+        try:
+            return np.zeros(nbytes, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError(f"the host has no {nbytes:,} bytes to spare") from None
+
+    def write(self, handle: Bytes, data: Bytes) -> None:
+        handle[: data.size] = data
+
+    def packed_bytes(self, dtype: str, shape: Shape) -> int:
+        return _WEIGHTS.size * math.prod(shape)
+
+    def pack(self, weights: QuantizedArray) -> Bytes:
+        return weights.dequantize().reshape(-1).view(np.uint8)
+
+    def share(self, handle: Bytes, shape: Shape, dtype: str, owner: object) -> NDArray[Any]:
+        stored = DTYPES.get(dtype, _WEIGHTS).stored
+        return handle[: stored.size * math.prod(shape)].view(stored.numpy).reshape(shape)
+
+    def compile(self, kernel: Kernel | Builtin) -> None:
+        return None
+
+    def record(
+        self, launches: Sequence[Launch], pipelines: Sequence[Any]
+    ) -> list[Callable[[], None]]:
+        return [self.bind(launch) for launch in launches]
+
+    def submit(
+        self,
+        recording: Any = None,
+        before: Sequence[Copy] = (),
+        after: Sequence[Copy] = (),
+        reads: Sequence[tuple[Bytes, int]] = (),
+    ) -> Callable[[], list[Bytes]]:
+        self._copy(before)
+        with _quietly():
+            for step in recording or []:
+                step()
+        self._copy(after)
+        arrays = [handle[:nbytes].copy() for handle, nbytes in reads]
+        return lambda: arrays
+
+    def time(self, recording: list[Callable[[], None]]) -> list[float]:
+        seconds = []
+        with _quietly():
+            for step in recording:
+                started = time.perf_counter()
+                step()
+                seconds.append(time.perf_counter() - started)
+        return seconds
+
+    def _copy(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            source = copy.source[copy.source_offset :][: copy.nbytes]
+            self.write(copy.target[copy.target_offset :], source)
+
+    def bind(self, launch: Launch) -> Callable[[], None]:
+        """A launch of NumPy, ready to run."""
+        kernel, name = launch.kernel, launch.kernel.name
+        scalars = {key: v for key, v in launch.params.items() if key not in ("size", "groups")}
+        arrays = {
+            key: self.share(memory_of(buffer).handle, buffer.shape, buffer.dtype, None)
+            for key, buffer in launch.buffers.items()
+        }
+        kinds = {key: DTYPES.get(x.dtype, _WEIGHTS).numpy for key, x in launch.buffers.items()}
+        outs = {key: arrays.pop(key) for key in list(arrays) if key.partition(" ")[0] == "out"}
+
+        def compute() -> Any:
+            inputs = {key: x.astype(kinds[key], copy=False) for key, x in arrays.items()}
+            if isinstance(kernel, _Meaning):
+                return kernel.operation.numpy(*inputs.values())
+            assert isinstance(kernel, Kernel) and kernel.numpy
+            return kernel.numpy(**inputs, **scalars)
+
+        def run() -> None:
+            try:
+                result = compute()
+            except MemoryError as error:
+                raise OutOfMemoryError(f"{name}: {error}") from None
+            for out, value in zip(
+                outs.values(), result if len(outs) > 1 else [result], strict=True
+            ):
+                if np.shape(value) != out.shape:
+                    raise InvalidValueError(f"{name} gave shape {np.shape(value)}, not {out.shape}")
+                out[...] = value
+
+        return run
