@@ -59,7 +59,7 @@ def threads_of(device: trueno.Device) -> int:
 
 
 def gemv(device: trueno.Device, samples: int) -> Iterator[Figure]:
-    """Over far more matrices than the caches hold, against the best plain read of the same bytes."""
+    """Over far more matrices than the caches hold, against the best plain read of those bytes."""
     for dtype in ("q4_k", "q6_k", "q4_0", "q5_0", "q8_0", "f16"):
         weights = random_weights(rng, dtype, _MATRIX)
         buffers = [device.upload(weights) for _ in range(_ROTATION_BYTES // weights.nbytes)]
@@ -211,9 +211,8 @@ def start(device: trueno.Device, file: ModelFile) -> Iterator[Figure]:
 
 
 def networks(device: trueno.Device, samples: int) -> Iterator[Figure]:
-    from tests.onnx.real import onnx_runtime
-
     from benchmarks.onnx_runtime import workloads
+    from tests.onnx.real import onnx_runtime
 
     runtime = onnx_runtime()
     options = runtime.SessionOptions()

@@ -121,12 +121,7 @@ def members(name, cls):
 
 
 def entries():
-    for module in (
-        trueno,
-        trueno.llm,
-        trueno.serve,
-        *[getattr(trueno, "onnx", None)] * hasattr(trueno, "onnx"),
-    ):
+    for module in (trueno, trueno.llm, trueno.serve, trueno.onnx):
         prefix = f"{module.__name__}.".removeprefix("trueno.")
         for name in module.__all__:
             yield from describe(prefix + name, getattr(module, name))

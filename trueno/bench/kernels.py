@@ -9,10 +9,10 @@ from trueno.bench.report import Engine, Figure, Skipped, or_skipped
 from trueno.bench.timing import replay_seconds
 from trueno.check.plain_read import PATTERNS
 from trueno.check.random_batch import RandomBatch, clones
+from trueno.core.numbers import ceil_div
 from trueno.quant.formats import FORMATS
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
-from trueno.runtime.memory import ceil_div
 
 SECTIONS = ("bandwidth", "gemv", "gemm")
 _READ_BYTES = 128 << 20

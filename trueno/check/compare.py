@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trueno.backends.selection import open_device
 from trueno.batch import BufferId
-from trueno.check.cases import Build, Case
+from trueno.check.case import Build, Case
 from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import TruenoError
 from trueno.kernels.tiles import Tiles, tiles_of, use_tiles

@@ -8,10 +8,9 @@ from functools import cache
 from typing import Any, Protocol
 
 from trueno.core.numbers import check_fields
-from trueno.core.numbers import whole_number as whole_number
 from trueno.graph.custom import CustomOp
 from trueno.graph.op import RECORDS, FurtherResult, Op
-from trueno.graph.value import Resident as Resident
+from trueno.graph.value import Resident
 from trueno.quant.host import Shape
 from trueno.quant.tensor import HostTensor
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from trueno.backends.selection import given_or_default
 from trueno.core.errors import InvalidValueError, OutOfMemoryError
+from trueno.core.numbers import whole_number
 from trueno.graph.cache import CACHE_DTYPES, ROPE_POSITIONS
-from trueno.graph.node import whole_number
 from trueno.llm.encoder import Encoder
 from trueno.llm.engine.engine import Engine
 from trueno.llm.engine.pages import PagePool

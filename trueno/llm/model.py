@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError, StateError
-from trueno.graph.node import whole_number
+from trueno.core.numbers import whole_number
 from trueno.llm.engine.engine import Engine
 from trueno.llm.engine.requests import Generation, Logits, Request, Scoring
 from trueno.llm.engine.sampling import Sampling

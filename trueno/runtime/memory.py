@@ -9,8 +9,6 @@ from typing import Any
 from weakref import WeakSet
 
 from trueno.core.errors import StateError
-from trueno.core.numbers import ceil_div as ceil_div
-from trueno.core.numbers import round_up as round_up
 from trueno.runtime.worker import Worker
 
 #: Kernels load 16 bytes at a time, so every allocation is a whole number of those.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trueno.batch import BufferId
-from trueno.check.cases import EXACT, ROTATED
+from trueno.check.case import EXACT, ROTATED
 from trueno.check.random_batch import RandomBatch
 from trueno.runtime.device import Device
 

@@ -148,8 +148,8 @@ def test_cpu_is_native_and_numpy_is_an_adapter_of_it():
 
 def test_without_the_extra_cpu_is_numpy():
     program = (
-        "import sys; sys.modules['llvmlite'] = None; import trueno;"
-        "print(trueno.open_device('cpu').info.name, trueno.jit(lambda x: x + 1)(__import__('numpy').ones(1)))"
+        "import sys; sys.modules['llvmlite'] = None; import numpy, trueno;"
+        "print(trueno.open_device('cpu').info.name, trueno.jit(lambda x: x + 1)(numpy.ones(1)))"
     )
     settings = os.environ | {"TRUENO_BACKEND": "cpu"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=settings, text=True)

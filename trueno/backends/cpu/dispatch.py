@@ -15,7 +15,7 @@ from trueno.core.dtypes import DTYPES
 from trueno.graph.custom import Kernel
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
-from trueno.kernels.lowering import ComposedDispatch
+from trueno.kernels.lowering.composed import ComposedDispatch
 from trueno.kernels.lowering.part import Lower, Part
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device

@@ -88,7 +88,7 @@ def replay(processor: Processor) -> Routine:
         kernel, slots, done = launch.of("ptr")[0], launch.of("ptr")[1], taken + 1
         tasks, grain = launch[2], launch[3]
         mine, spins = code.variable(0, "i64"), code.variable(0, "i64")
-        with code.repeat(lambda: read(taken) < tasks):  # noqa: B023
+        with code.repeat(lambda: read(taken) < tasks):
             # Long runs first, which stream well, and short ones to finish together.
             share = ((tasks - read(taken)).max(0) // (2 * threads - 1)).max(grain)
             first = add(taken, share)
@@ -98,7 +98,7 @@ def replay(processor: Processor) -> Routine:
                 mine.value += end - first
         with code.when(mine.value > 0):
             add(done, mine.value)
-        with code.repeat(lambda: read(done) < tasks):  # noqa: B023
+        with code.repeat(lambda: read(done) < tasks):
             pause(code)
             spins.value += 1
             with code.when(spins.value > _SPINS):

@@ -2,7 +2,7 @@
 
 from trueno.backends.cuda.attention import CudaAttention
 from trueno.backends.cuda.products import CudaProducts
-from trueno.kernels.lowering import GpuDispatch
+from trueno.kernels.lowering.gpu import GpuDispatch
 from trueno.runtime.device import Device
 
 

@@ -8,8 +8,9 @@ import cupy
 import numpy as np
 
 from trueno.backends.cuda.memory import Block
+from trueno.core.numbers import round_up
 from trueno.runtime.driver import Bytes
-from trueno.runtime.memory import ALIGNMENT, round_up
+from trueno.runtime.memory import ALIGNMENT
 
 _runtime = cupy.cuda.runtime
 _SEGMENTS, _SEGMENT_BYTES = 3, 2 << 20

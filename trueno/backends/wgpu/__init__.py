@@ -5,7 +5,7 @@ from trueno.backends.wgpu.adapters import find_devices
 from trueno.backends.wgpu.driver import WgpuDriver
 from trueno.backends.wgpu.probes import PATHS
 from trueno.core.config import Config
-from trueno.kernels.lowering import GpuDispatch
+from trueno.kernels.lowering.gpu import GpuDispatch
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
 

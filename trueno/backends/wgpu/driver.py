@@ -23,11 +23,12 @@ from trueno.backends.wgpu.probes import probe_paths
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import DeviceError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from trueno.core.host import host_memory_bytes
+from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.custom import Kernel
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import memory_of
 from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
-from trueno.runtime.memory import ALIGNMENT, ceil_div, round_up
+from trueno.runtime.memory import ALIGNMENT
 
 _Usage = wgpu.BufferUsage
 _TENSOR_USAGE = _Usage.STORAGE | _Usage.UNIFORM | _Usage.COPY_SRC | _Usage.COPY_DST

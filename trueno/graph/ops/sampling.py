@@ -153,4 +153,4 @@ def _mix(x: Array) -> Array:
     """MurmurHash3's finalizer: each bit of the input flips about half of the output's."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> np.uint32(16))
+    return np.asarray(x ^ x >> 16)

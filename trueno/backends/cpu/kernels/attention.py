@@ -18,6 +18,7 @@ from trueno.backends.cpu.llvm.instructions import exp
 from trueno.backends.cpu.llvm.printer import computed
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Pointer, Value
+from trueno.core.dtypes import DTYPES
 from trueno.core.numbers import ceil_div
 from trueno.graph.cache import PADDING, PAGE_TOKENS, ROPE_POSITIONS, Rotary
 from trueno.graph.node import TensorNode
@@ -64,7 +65,7 @@ class _Attend:
             first = code.variable(task % tiles * form.rows)
             end, self._head = (first.value + form.rows).min(rows), task // tiles * form.heads
             # The rows of one sequence at a time.
-            with code.repeat(lambda: first.value < end):  # noqa: B023
+            with code.repeat(lambda: first.value < end):
                 self._row, self._sequence = first.value, seen[2 * first.value].to("i64")
                 for row in code.range(self._row, end):
                     first.value = seen[2 * row].equals(self._sequence).where(row + 1, first.value)
@@ -208,7 +209,8 @@ class AttentionKernels(NativePart):
         return {Attention: self._attention, Rope: self._rope}
 
     def supports(self, node: TensorNode) -> bool:
-        return node.shape[-1] <= MAX_HEAD_DIM * node.operation.heads
+        op: Attention | Rope = node.operation
+        return node.shape[-1] <= MAX_HEAD_DIM * op.heads
 
     def _rope(self, node: TensorNode, out: Buffer, x: Buffer, positions: Buffer) -> None:
         op, columns = node.operation, x.shape[-1]
@@ -251,7 +253,7 @@ class AttentionKernels(NativePart):
             *self._task_shape(op, rows, has_runs and rows > 1),
             caps=bool(op.soft_cap),
             has_sinks=op.has_sinks,
-            mask=mask and ("f32" if mask.dtype == "f32" else "i32"),
+            mask=None if mask is None else DTYPES[mask.dtype].stored.name,
         )
         tasks = ceil_div(rows, form.rows) * op.heads // form.heads
         self.launch(_attend(self.processor, form), tasks, 64 * head_dim, given)

@@ -135,7 +135,7 @@ def rope(processor: Processor, turning: Turning) -> Routine:
 
 @cache
 def store(processor: Processor, pages: Pages, turning: Turning, names: str, normed: str) -> Routine:
-    """A task is a row of those of q, k and v that `names` has. `normed` have their heads normalized.
+    """A task is a row of those of q, k and v in `names`. `normed` have their heads normalized.
 
     q goes to `queries`, with the scale. `seen` gets the row's sequence, and its position if all is
     well with it, or else that of padding.

@@ -101,7 +101,7 @@ def _convolve(processor: Processor, past: int) -> Routine:
 
 @cache
 def _rule(processor: Processor, width: int) -> Routine:
-    """It takes `width` of a head's values at a time, whose state stays in the cache for both passes."""
+    """Takes `width` of a head's values at a time, whose state stays cached for both passes."""
     code = Code("delta_rule", processor)
     heads, key_heads, key_dim, value_dim = map(
         code.integer, ("heads", "key_heads", "key_dim", "value_dim")

@@ -37,8 +37,8 @@ def _route(processor: Processor, normalizes: bool) -> Routine:
         above = code.variable(FIRST, "i64")
 
         def later(at: Value) -> Value:
-            own = ranks(code, reader(code, logits)(at), at)  # noqa: B023
-            return (own < above.value).where(own, LAST)  # noqa: B023
+            own = ranks(code, reader(code, logits)(at), at)
+            return (own < above.value).where(own, LAST)
 
         for n in code.range(0, choices):
             above.value = row_max(code, experts, later, "i64")

@@ -6,7 +6,7 @@ row. A reduction whose terms are adjacent in memory has its steps in the lanes i
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from trueno.backends.cpu.kernels.part import NativePart
 from trueno.backends.cpu.llvm.code import Code
@@ -35,7 +35,8 @@ _ONE_STAGE = 256
 Term = Callable[[Index, Index], State]
 
 
-class _Vector(NamedTuple):
+@dataclass(frozen=True)
+class _Vector:
     """The results from `first` on, of which `count` or more exist."""
 
     place: Index
@@ -180,12 +181,13 @@ def _store(
         code.store(out, value.spread(code.lanes), count)
 
 
-class _Stage(NamedTuple):
+@dataclass(frozen=True)
+class _Stage:
     """`count` results of `length` steps. It stores a state for each chunk of the steps."""
 
     op: Reduction
     start: State
-    count: int  # type: ignore[assignment]
+    count: int
     length: int
     #: Of a row of results, if those are the lanes.
     width: int | None

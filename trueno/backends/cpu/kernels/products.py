@@ -122,7 +122,7 @@ class Multiplier(NativePart):
             given["records"] = self.recorder.scratch((depth // GROUP, tokens, RECORD_WORDS), "i32")
         if as_floats or as_records:
             kernel = prepare(self.processor, bool(norm), bool(order), as_floats, as_records)
-            gains = (
+            gains: Given = (
                 {"gamma": self.recorder.buffer(norm.gamma), "eps": float(norm.eps)} if norm else {}
             )
             self.launch(kernel, tokens, depth, {**given, **gains, "x": x, "order": order})

@@ -105,5 +105,6 @@ class RowKernels(NativePart):
         given |= {"eps": float(getattr(op, "eps", 0)), **dict(zip(("gamma", "beta"), gains))}  # noqa: B905
         if node.fused:
             given["residual"] = self.recorder.buffer(node.fused.operands[0])
-        kernel = _rows(self.processor, type(op), bool(node.fused))
+        kind: type = type(op)
+        kernel = _rows(self.processor, kind, bool(node.fused))
         self.launch(kernel, x.size // columns, columns, given)

@@ -7,7 +7,6 @@ operand is a `Source`, which brings its panel's columns side by side.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from trueno.backends.cpu.kernels.weights import GROUP, Block, Run, decode, unpack
 from trueno.backends.cpu.llvm.code import LINE_BYTES, Code, Routine
@@ -26,11 +25,12 @@ _DEPTH = 512
 CONV_AXES = 3
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)
+class Tile:
     """`count` rows of the left operand from `left` on, times the right one's matrix `matrix`."""
 
     left: Value
-    count: Value  # type: ignore[assignment]
+    count: Value
     matrix: Value
     #: The first of the panel's columns, and how many the result has.
     column: Value

@@ -108,7 +108,7 @@ def products(
 def prepare(
     processor: Processor, norms: bool, gathers: bool, as_floats: bool, as_records: bool
 ) -> Routine:
-    """A task makes a row of the left operand from that of `x`, or from the one that `order` names."""
+    """A task makes a row of the left operand from that of `x`, or the one that `order` names."""
     code = Code("prepare", processor)
     depth = code.integer("depth")
     for token in code.tasks():

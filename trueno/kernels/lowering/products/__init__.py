@@ -1,7 +1,7 @@
 """Matrix products, convolution, experts and lookups: from nodes to their kernels' operands."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trueno.core.numbers import ceil_div
@@ -106,7 +106,8 @@ class ProductLowering(Part):
     ) -> None:
         gate, up, down, *biases = stacks
         (experts, width, hidden_width), choices = down.shape, ids.shape[-1]
-        addends = [Term(bias, *bias.shape) for bias in biases] or [None] * 3
+        addends: Sequence[Term | None] = [Term(b, experts, b.shape[1]) for b in biases]
+        addends = addends or [None] * 3
         hidden = self.recorder.scratch((ids.size, hidden_width))
         each = self.recorder.scratch((ids.size // choices, choices, width))
         glu = Function(2, ((Glu(node.operation.activation), (1, 0)),))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trueno.core.numbers import ceil_div
@@ -26,7 +26,8 @@ _LEAST_SPAN, _LEAST_F32_SPAN = 256, 1536
 _NO_BATCH = Strided((), {"x": (), "w": ()})
 
 
-class TokenTiles(NamedTuple):
+@dataclass(frozen=True)
+class TokenTiles:
     """How a launch finds the tokens of each of its `count` tiles. See include/tokens."""
 
     count: int
