@@ -1,4 +1,4 @@
-"""What differs between Linux, macOS and Windows. `test_windows.py` also runs this under Wine,
+"""What differs between Linux, macOS and Windows. `test_platforms.py` also runs this under Wine,
 where there is no conftest and no plugin."""
 
 import _thread
@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import trueno
+from trueno.backends.cpu.reference import NumpyDriver
 from trueno.core.files import atomic_path
 from trueno.core.host import host_memory_bytes
 from trueno.llm.synthetic import write_random_model
@@ -53,6 +54,11 @@ def test_a_tensor_larger_than_the_hosts_memory_is_refused():
     g.output("y", g.relu(g.input("x", (host_memory_bytes() // 2**20, 2**20))))
     with trueno.open_device("cpu") as device, pytest.raises(MemoryError):
         device.compile(g)
+
+
+def test_the_cpu_runs_native_code():
+    with trueno.open_device("cpu") as device:
+        assert device.info.name.startswith("native")
 
 
 def test_any_text_passes_through_pipes_and_paths(model, folder):
@@ -104,9 +110,7 @@ def test_a_closed_models_file_can_be_replaced(tmp_path):
 @pytest.mark.parametrize("waiting_for", ["a batch", "a model"])
 def test_ctrl_c_ends_a_wait_for_the_device(model, monkeypatch, waiting_for):
     """`interrupt_main` wakes no thread that waits for a lock, which is how Windows behaves."""
-    from trueno.backends.cpu import CpuDriver
-
-    released, submit = threading.Event(), CpuDriver.submit
+    released, submit = threading.Event(), NumpyDriver.submit
 
     def stuck(*arguments, **options):
         monkeypatch.undo()
@@ -118,7 +122,7 @@ def test_ctrl_c_ends_a_wait_for_the_device(model, monkeypatch, waiting_for):
     with trueno.open_device("cpu") as device, trueno.llm.load(model, device) as loaded:
         batch, timed_out = trueno.GpuCommandBatch(device), []
         batch.relu(batch.upload([1, -2]))
-        monkeypatch.setattr(CpuDriver, "submit", stuck)
+        monkeypatch.setattr(NumpyDriver, "submit", stuck)
         with pytest.raises(KeyboardInterrupt):
             batch.execute_sync() if waiting_for == "a batch" else loaded.generate_sync("a")
         released.set()

@@ -1,11 +1,15 @@
-"""Every instruction set that this machine runs gives NumPy's results, and Arm's compile."""
+"""Every instruction set that this machine runs gives NumPy's results, and so do Arm's, emulated."""
+
+import re
 
 import numpy as np
 import pytest
 
 import trueno
 from tests.backends.cpu.levels import BY_NAME, outcomes
+from tests.compilers.tools import ROOT, installed, run
 from tests.graph.ops.test_products import assert_product
+from tests.support import CACHE
 from tests.support.guards import apply, compute
 from trueno.backends.cpu import driver, open_native, pool
 from trueno.backends.cpu.kernels.part import driver_of
@@ -102,3 +106,17 @@ def test_arm_code_compiles(monkeypatch, name, triple):
     is_sdot = (words & 0xFFE0FC00 == 0x4E809400) | (words & 0xFFC0F400 == 0x4F80E000)
     assert len(made) > 50
     assert (is_sdot.sum() > 100) == (name == "Arm dot product")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", ["Arm dot product", "Neon"])
+def test_every_check_passes_on_an_emulated_arm(tmp_path, name):
+    qemu = installed("/usr/bin/qemu-aarch64"), "-L", installed("/usr/aarch64-linux-gnu")
+    python, packages = installed(CACHE / "arm/python/bin/python3"), CACHE / "arm/packages"
+    printed = run(
+        *(*qemu, python, "-m", "tests.backends.cpu.levels", name),
+        PYTHONPATH=f"{packages}:{ROOT}",
+        TRUENO_CACHE=tmp_path,
+    )
+    assert re.search(r"^(\d{3}) of \1 cases passed", printed, re.MULTILINE), printed

@@ -74,7 +74,8 @@ class Conv(Op):
             reads, writes = zip(*map(self._pairs, range(len(tap)), tap, x.shape[3:], shape[2:]))  # noqa: B905
             part = x[(..., *reads)]
             pixels = part.shape[3:]
-            product = w[:, :, :, *tap] @ part.reshape(*part.shape[:3], int(np.prod(pixels)))
+            place: tuple[Any, ...] = (..., *tap)
+            product = w[place] @ part.reshape(*part.shape[:3], int(np.prod(pixels)))
             out[(..., *writes)] += product.reshape(*product.shape[:3], *pixels)
         return out.reshape(shape)
 

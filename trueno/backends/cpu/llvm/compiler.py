@@ -1,17 +1,25 @@
 """Compiles routines, keeps their machine code on disk, and loads it."""
 
 import hashlib
+import sys
 import threading
 from contextlib import suppress
 from functools import cache
 from itertools import count
 from typing import Any
 
+from trueno._version import __version__
 from trueno.backends.cpu.llvm.processor import Processor, llvm
 from trueno.core.errors import DeviceError, TruenoError
 from trueno.core.files import atomic_path, cache_directory
 
 _DIGEST_BYTES = 32
+#: JITLink keeps a routine's code and constants together. LLVM's older linker, the only one on
+#: Windows, may put them gigabytes apart, and then aborts unless addresses have all 64 bits.
+_HAS_JITLINK = sys.platform != "win32"
+_ADDRESSING = (
+    {"reloc": "pic", "codemodel": "small"} if _HAS_JITLINK else {"codemodel": "jitdefault"}
+)
 _lock = threading.Lock()
 #: By the name of its file. The code stays as long as the process.
 _loaded: dict[str, Any] = {}
@@ -21,7 +29,8 @@ _libraries = map(str, count())
 def address_of(text: str, processor: Processor) -> int:
     """Of the function `run` in a module of LLVM's assembly."""
     binding = llvm()
-    identity = repr((binding.llvm_version_info, binding.get_process_triple(), processor, text))
+    versions = __version__, binding.llvm_version_info
+    identity = repr((versions, binding.get_process_triple(), processor, text))
     name = hashlib.sha256(identity.encode()).hexdigest()[:32]
     with _lock:
         if name not in _loaded:
@@ -77,7 +86,7 @@ def _machine(processor: Processor, triple: str) -> Any:
     binding.initialize_all_asmprinters()
     features = [*processor.features, *["fast-gather"] * ("avx2" in processor.features)]
     return binding.Target.from_triple(triple).create_target_machine(
-        features=",".join(f"+{name}" for name in features), reloc="pic", codemodel="small", jit=True
+        features=",".join(f"+{name}" for name in features), jit=True, **_ADDRESSING
     )
 
 
@@ -86,4 +95,4 @@ def _jit() -> Any:
     binding = llvm()
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler()
+    return binding.create_lljit_compiler(use_jit_link=_HAS_JITLINK)
