@@ -166,7 +166,8 @@ async def test_36_ffn_batches_compile_three_pipelines_and_upload_no_weights(devi
         await batch.execute_with_cache(cache)
         assert_close(await batch.read(y), oracles.silu(oracles.wide(x) @ gate) * (x @ up) @ down)
     assert len(cache) == device.stats.compilations - before.compilations == 3
-    assert device.stats.bytes_uploaded - before.bytes_uploaded == 36 * x.nbytes
+    tile_table = 16 * device.info.name.startswith("native")
+    assert device.stats.bytes_uploaded - before.bytes_uploaded == 36 * (x.nbytes + tile_table)
 
 
 async def test_tasks_and_threads_share_a_device(device, normal):

@@ -32,7 +32,7 @@ def test_every_backend(run):
     found = re.findall(
         r"\((\w+)[^(]*\): (\d) launches, norm ([\d.]+)", run("every_backend", "auto")
     )
-    assert {row[:2] for row in found} == {("cuda", "1"), ("wgpu", "1"), ("cpu", "4")}
+    assert {row[:2] for row in found} == {("cuda", "1"), ("wgpu", "1"), ("cpu", "2"), ("cpu", "4")}
     assert [float(row[2]) for row in found] == pytest.approx(
         [float(found[-1][2])] * len(found), 0.01
     )

@@ -24,6 +24,7 @@ constexpr u32 TILE = 128, DEPTH = 4, CHUNKS = 4;
 constexpr u32 GROUP_COLUMNS = ${32 if INT8 else 16};
 
 // A step's groups of one row or token. A token's scales also spread adjacent lines over the banks.
+// In the tile of weights, their place has the last bits of that token's sums.
 struct Line {
     uint4 halves[DEPTH][2];
     float4 x_scales;
@@ -99,6 +100,10 @@ struct Stage {
                 sums[0] = x_pairs[i].x * dot16({ONES, ONES, ONES, ONES}, (x_tile->halves[0] + at)[0]);
                 sums[1] = x_pairs[i].y - sums[0];
             }
+#if MMA
+            if (Format::OFFSET) reinterpret_cast<u32*>(w_tile)[scale_place + 4 * i * TILE / 2 * LINE] =
+                rounded_bf16_pair(Format::HALVES ? rest_of(-sums[0]) : -sums[0], rest_of(-sums[Format::HALVES]));
+#endif
             #pragma unroll
             for (u32 half = 0; half <= Format::HALVES; half++) {
                 mine(shared.w_scales[half], i) = half ? unit.scale.y : unit.scale.x;

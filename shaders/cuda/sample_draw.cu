@@ -20,10 +20,17 @@ __device__ Rank first_of(Rank a, Rank b) { return is_before(b, a) ? b : a; }
 // their lowest score. `next` is the highest score of the others.
 struct Tally { Rank best; float mass = 0; u32 count = 0; float lowest = POISON, next = LOWEST; };
 
+struct Neighbour {
+    u32 distance;
+
+    template <class T>
+    __device__ T operator()(T value) const { return __shfl_xor_sync(WHOLE_WARP, value, distance); }
+};
+
 __device__ Tally across_warp(Tally a) {
     #pragma unroll
     for (u32 distance = WARP / 2; distance; distance /= 2) {
-        const auto other = [=](auto value) { return __shfl_xor_sync(WHOLE_WARP, value, distance); };
+        const Neighbour other{distance};
         a = {first_of(a.best, {other(a.best.score), other(a.best.token)}), a.mass + other(a.mass),
              a.count + other(a.count), fminf(a.lowest, other(a.lowest)), fmaxf(a.next, other(a.next))};
     }

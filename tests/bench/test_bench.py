@@ -57,7 +57,7 @@ def test_steps_can_be_queued_ahead_and_timed_on_every_gpu_backend(gpu, tiny):
     with trueno.llm.load(tiny.path, gpu, context=128) as model:
         before = gpu.stats.submits
         assert timing.steady_seconds(lambda: models.decode_step(model, 128), samples=1) > 0
-        assert models._Runner(model, TINY_SCALE).host_seconds() > 0
+        assert models._Runner(model, TINY_SCALE).host_seconds(1, {}) > 0
         assert gpu.stats.submits - before >= 3 + 2 * (TINY_SCALE.decode_tokens + 1)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import trueno
 
 ROOT = Path(__file__).resolve().parents[2]
-ON_NUMPY = ("--backend", "cpu")
+ON_CPU = ("--backend", "cpu")
 ENDLESS = ("--ignore-eos", "--max-tokens", "4000")
 PATIENCE = 120
 

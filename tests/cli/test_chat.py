@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from tests.cli.support import ENDLESS, ON_NUMPY, PATIENCE, library_answer, started, user
+from tests.cli.support import ENDLESS, ON_CPU, PATIENCE, library_answer, started, user
 
 
 @pytest.fixture
 def chat(cli, tiny, monkeypatch):
     def run(lines, *flags):
         monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
-        return cli("chat", tiny, *ON_NUMPY, *flags)
+        return cli("chat", tiny, *ON_CPU, *flags)
 
     return run
 
@@ -53,7 +53,7 @@ def test_on_a_terminal_ctrl_c_stops_the_answer_and_ctrl_d_leaves(tiny):
         return seen
 
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    with started("chat", tiny, *ENDLESS, *ON_NUMPY, variables={"TERM": "dumb"}, **streams) as chat:
+    with started("chat", tiny, *ENDLESS, *ON_CPU, variables={"TERM": "dumb"}, **streams) as chat:
         os.close(terminal)
         wait_for(rb"\n> ")
         for question in (b"first", b"second"):

@@ -35,8 +35,8 @@ def test_tune_stores_its_result_unless_told_not_to(cli, monkeypatch, tmp_path):
     small = partial(Tuner, choices={"inline_tokens": (0,)}, sizes=TINY_SIZES, clock=lambda _: 1.0)
     monkeypatch.setattr(tune, "Tuner", small)
     assert "inline_tokens=0" in cli("tune", "--dry-run", *ON_WGPU).out
-    assert not list(tmp_path.rglob("*.json"))
-    assert cli("tune", *ON_WGPU).out.endswith(f"stored: {next(tmp_path.rglob('*.json'))}\n")
+    assert not list(tmp_path.rglob("tuning/*"))
+    assert cli("tune", *ON_WGPU).out.endswith(f"stored: {next(tmp_path.rglob('tuning/*'))}\n")
 
 
 def test_numpy_has_nothing_to_tune(cli):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import trueno
-from tests.cli.support import ON_NUMPY
+from tests.cli.support import ON_CPU
 from tests.llm.encoders import RERANKER, save
 from tests.support import targets
 from trueno.llm.convert.weights import convert
@@ -24,7 +24,7 @@ def paths(tmp_path_factory):
 
 @pytest.fixture
 def vectors(paths):
-    return trueno.llm.load(paths[0], targets.shared_device("cpu")).embed_sync(TEXTS)
+    return trueno.llm.load(paths[0], targets.shared_device("native")).embed_sync(TEXTS)
 
 
 def records(text):
@@ -34,7 +34,7 @@ def records(text):
 def test_arguments_and_standard_input_give_exact_lines(cli, paths, vectors, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\n".join(TEXTS).encode())))
     for texts in (TEXTS, []):
-        found = records(cli("embed", paths[0], *ON_NUMPY, *texts).out)
+        found = records(cli("embed", paths[0], *ON_CPU, *texts).out)
         assert [record["text"] for record in found] == TEXTS
         assert np.array_equal(np.float32([record["embedding"] for record in found]), vectors)
 
@@ -42,15 +42,15 @@ def test_arguments_and_standard_input_give_exact_lines(cli, paths, vectors, monk
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_becomes_an_array(cli, paths, vectors, tmp_path, encoding):
     (source := tmp_path / "in.txt").write_bytes("\r\n\r\n".join([*TEXTS, ""]).encode(encoding))
-    done = cli("embed", paths[0], "--input", source, "--output", tmp_path / "out.npy", *ON_NUMPY)
+    done = cli("embed", paths[0], "--input", source, "--output", tmp_path / "out.npy", *ON_CPU)
     assert (done.status, done.out) == (0, "")
     assert np.array_equal(np.load(tmp_path / "out.npy"), vectors)
 
 
 def test_a_reranker_scores_json_lines_and_keeps_their_keys(cli, paths, tmp_path):
     (source := tmp_path / "in.jsonl").write_text('"a\\nstorm"\n\n{"id": 7, "text": "bread"}\n')
-    done = cli("embed", paths[1], "--input", source, "--query", QUERY, *ON_NUMPY)
-    reranker = trueno.llm.load(paths[1], targets.shared_device("cpu"))
+    done = cli("embed", paths[1], "--input", source, "--query", QUERY, *ON_CPU)
+    reranker = trueno.llm.load(paths[1], targets.shared_device("native"))
     first, second = map(pytest.approx, reranker.rerank_sync(QUERY, ["a\nstorm", "bread"]))
     assert records(done.out) == [
         {"line": 1, "text": "a\nstorm", "score": first},
@@ -71,8 +71,8 @@ def test_a_slip_is_one_line_and_writes_nothing(cli, paths, tiny, tmp_path):
         (("embed", tiny, "a"), "trueno run"),
         (("run", paths[0], "-p", "a"), "trueno embed"),
     ):
-        done = cli(*arguments, *ON_NUMPY)
+        done = cli(*arguments, *ON_CPU)
         assert (done.status, done.out) == (1, "")
         assert cause in done.err.splitlines()[-1]
     assert not out[1].exists()
-    assert cli("embed", paths[0], "--input", long, "--truncate", *out, *ON_NUMPY).status == 0
+    assert cli("embed", paths[0], "--input", long, "--truncate", *out, *ON_CPU).status == 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import trueno
-from tests.cli.support import ON_NUMPY, PATIENCE, library_answer, started, user
+from tests.cli.support import ON_CPU, PATIENCE, library_answer, started, user
 from trueno.cli.prompt_files import IN_FLIGHT, ResultFile
 
 RELEASED = Path(__file__).with_name("released")
@@ -27,7 +27,7 @@ def answer(cli, tiny, tmp_path):
     def run(content, *flags):
         path = tmp_path / "prompts.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return cli("run", tiny, "--prompts", path, "--max-tokens", 5, *ON_NUMPY, *flags)
+        return cli("run", tiny, "--prompts", path, "--max-tokens", 5, *ON_CPU, *flags)
 
     return run
 
@@ -96,7 +96,7 @@ def test_a_broken_array_is_one_error_that_names_its_line(answer):
 
 
 def test_prompts_can_come_through_a_pipe(answer, tiny):
-    arguments = ("run", tiny, "--prompts", "-", "--max-tokens", 5, *ON_NUMPY)
+    arguments = ("run", tiny, "--prompts", "-", "--max-tokens", 5, *ON_CPU)
     with started(*arguments, stdin=subprocess.PIPE) as process:
         out, _ = process.communicate(CLEAN.encode(), PATIENCE)
     assert results(out.decode()) == results(answer(CLEAN).out)
@@ -170,7 +170,7 @@ def test_results_of_release_0_1_are_resumed(answer, tmp_path):
 
 def test_ctrl_c_leaves_whole_results(tiny, tmp_path):
     (path := tmp_path / "prompts.jsonl").write_text('"a"\n' * 100_000)
-    with started("run", tiny, "--prompts", path, "--max-tokens", 2, *ON_NUMPY) as process:
+    with started("run", tiny, "--prompts", path, "--max-tokens", 2, *ON_CPU) as process:
         first = process.stdout.readline()
         process.send_signal(signal.SIGINT)
         out = first + process.stdout.read()

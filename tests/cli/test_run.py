@@ -7,22 +7,22 @@ import sys
 import pytest
 
 import trueno
-from tests.cli.support import ENDLESS, ON_NUMPY, PATIENCE, library_answer, started, user
+from tests.cli.support import ENDLESS, ON_CPU, PATIENCE, library_answer, started, user
 from tests.llm.dictation import dictate
 from tests.llm.small import small
 from trueno.llm.synthetic import write_random_model
 
 
 def test_stdout_is_the_answer_to_the_templated_prompt_and_nothing_else(cli, tiny):
-    done = cli("run", tiny, "-p", "hello", "--max-tokens", 12, *ON_NUMPY)
+    done = cli("run", tiny, "-p", "hello", "--max-tokens", 12, *ON_CPU)
     assert (done.status, done.out) == (0, library_answer(tiny, [user("hello")], max_tokens=12))
-    assert "NumPy (cpu, not a GPU)" in done.err and "tokens/s" in done.err
+    assert "(cpu, not a GPU)" in done.err and "tokens/s" in done.err
 
 
 def test_a_dash_reads_the_prompt_from_standard_input(cli, tiny, monkeypatch):
     def piped(text, *flags):
         monkeypatch.setattr(sys, "stdin", io.StringIO(text))
-        return cli("run", tiny, "-p", "-", "--max-tokens", 8, *flags, *ON_NUMPY)
+        return cli("run", tiny, "-p", "-", "--max-tokens", 8, *flags, *ON_CPU)
 
     assert piped("one\ntwo\n").out == library_answer(tiny, [user("one\ntwo")], max_tokens=8)
     assert piped("one\n", "--raw").out == library_answer(tiny, "one\n", max_tokens=8)
@@ -30,7 +30,7 @@ def test_a_dash_reads_the_prompt_from_standard_input(cli, tiny, monkeypatch):
 
 
 def test_raw_and_system_change_what_the_model_sees(cli, tiny):
-    run = ("run", tiny, "-p", "hello", "--max-tokens", 12, *ON_NUMPY)
+    run = ("run", tiny, "-p", "hello", "--max-tokens", 12, *ON_CPU)
     chat = [{"role": "system", "content": "be brief"}, user("hello")]
     assert cli(*run, "--raw").out == library_answer(tiny, "hello", max_tokens=12)
     assert cli(*run, "--system", "be brief").out == library_answer(tiny, chat, max_tokens=12)
@@ -48,7 +48,7 @@ def test_raw_and_system_change_what_the_model_sees(cli, tiny):
 def test_sampling_flags_mean_what_the_library_means(cli, tiny, option):
     options = {"max_tokens": 24, "temperature": 1.5, "seed": 7, **option}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    done = cli("run", tiny, "-p", "hello", "--raw", *flags, *ON_NUMPY)
+    done = cli("run", tiny, "-p", "hello", "--raw", *flags, *ON_CPU)
     assert done.out == library_answer(tiny, "hello", **options)
 
 
@@ -58,7 +58,7 @@ def test_schemas_grammars_and_tools_may_be_files(cli, tiny, tmp_path):
 
     def run(flag, content, *more):
         (path := tmp_path / "given").write_text(content, "utf-8-sig")
-        return cli("run", tiny, "-p", "hi", flag, path, *more, *ON_NUMPY).out
+        return cli("run", tiny, "-p", "hi", flag, path, *more, *ON_CPU).out
 
     assert run("--json-schema", json.dumps(schema)) == '{"n": 7}'
     assert run("--grammar", 'start: "é"') == "é"
@@ -68,13 +68,13 @@ def test_schemas_grammars_and_tools_may_be_files(cli, tiny, tmp_path):
 
 def test_bias_and_logprobs(cli, tiny):
     flags = ("--logit-bias", "33=100", "--logprobs", 2, "--max-tokens", 3, "--temp", 1)
-    done = cli("run", tiny, "-p", "hi", *flags, *ON_NUMPY)
+    done = cli("run", tiny, "-p", "hi", *flags, *ON_CPU)
     assert done.out == "!!!" and len(re.findall(r"(?m)^'!' -\d.*\(.*, .*\)$", done.err)) == 3
 
 
 def test_the_files_own_sampling_applies_only_when_asked_and_flags_beat_it(cli, tmp_path):
     path = small(tmp_path, {"general.sampling.temp": 2.0, "general.sampling.top_k": 5})
-    run = ("run", path, "-p", "a", "--raw", "--max-tokens", 16, "--seed", 1, *ON_NUMPY)
+    run = ("run", path, "-p", "a", "--raw", "--max-tokens", 16, "--seed", 1, *ON_CPU)
     assert cli(*run).out == library_answer(path, "a", max_tokens=16)
     expected = library_answer(path, "a", max_tokens=16, seed=1, temperature=2, top_k=50)
     assert cli(*run, "--model-defaults", "--top-k", 50).out == expected
@@ -86,16 +86,16 @@ def test_template_variables_and_split_reasoning(cli, tmp_path, monkeypatch):
     path = small(tmp_path, {"tokenizer.chat_template": template})
     dictate(monkeypatch, b"hm</think>ok")
     flags = ("--template", "think=True", "--split-reasoning", "--max-tokens", 12)
-    done = cli("run", path, "-p", "a", *flags, *ON_NUMPY)
+    done = cli("run", path, "-p", "a", *flags, *ON_CPU)
     assert done.out == "ok" and done.err.startswith("hm\n")
 
 
 def test_a_model_with_no_template_says_so_and_continues_the_text(cli, tmp_path):
     base = write_random_model(tmp_path / "base.gguf", metadata={"tokenizer.chat_template": None})
-    done = cli("run", base, "-p", "hello", "--max-tokens", 8, *ON_NUMPY)
+    done = cli("run", base, "-p", "hello", "--max-tokens", 8, *ON_CPU)
     assert done.out == library_answer(base, "hello", max_tokens=8)
     assert done.err.startswith("trueno: warning: random llama has no chat template")
-    assert "--raw" in cli("chat", base, *ON_NUMPY).err
+    assert "--raw" in cli("chat", base, *ON_CPU).err
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_a_model_with_no_template_says_so_and_continues_the_text(cli, tmp_path):
         (["--backend", "metal"], "auto, wgpu, cuda, cpu"),
         (["--config", "absent.toml"], "absent.toml"),
         (["--temperature", "-1"], "temperature"),
-        (["--quantize", "q4_0", *ON_NUMPY], "is a GGUF file"),
-        (["--context", "4", *ON_NUMPY], "the context holds 4"),
+        (["--quantize", "q4_0", *ON_CPU], "is a GGUF file"),
+        (["--context", "4", *ON_CPU], "the context holds 4"),
         (["--json-schema", "{type}"], "--json-schema is not JSON"),
         (["--grammar", "absent.gbnf"], "absent.gbnf"),
         (["--logit-bias", "word=1"], "an id in logit_bias"),
@@ -125,12 +125,12 @@ def test_a_missing_model_is_one_line_whatever_the_device(cli):
 
 def test_a_flag_beats_the_config_file(cli, tiny, tmp_path):
     (config := tmp_path / "trueno.toml").write_text('backend = "cpu"\nadapter = "no such card"')
-    assert cli("devices", "--config", config).out.endswith("chosen: NumPy (cpu, not a GPU)\n")
+    assert cli("devices", "--config", config).out.endswith("(cpu, not a GPU)\n")
     assert "no such card" in cli("devices", "--config", config, "--backend", "wgpu").err
 
 
 def test_devices_lists_what_the_library_finds(cli):
-    assert cli("devices", *ON_NUMPY).out.startswith(repr(trueno.list_devices()))
+    assert cli("devices", *ON_CPU).out.startswith(repr(trueno.list_devices()))
 
 
 def test_version(cli):
@@ -144,7 +144,7 @@ def test_convert_writes_a_model_that_runs(cli, tmp_path):
     assert (
         cli("convert", tmp_path / "folder", tmp_path / "m.gguf", "--quantize", "Q8_0").status == 0
     )
-    run = ("-p", "hello", "--raw", "--max-tokens", 4, *ON_NUMPY)
+    run = ("-p", "hello", "--raw", "--max-tokens", 4, *ON_CPU)
     answer = cli("run", tmp_path / "m.gguf", *run).out
     assert answer and answer == cli("run", tmp_path / "folder", "--quantize", "q8_0", *run).out
 
@@ -155,7 +155,7 @@ def test_convert_writes_a_model_that_runs(cli, tmp_path):
     ids=["closed pipe", "Ctrl-C"],
 )
 def test_a_run_that_is_cut_off_ends_quietly(tiny, disturb, status):
-    with started("run", tiny, "-p", "hello", *ENDLESS, *ON_NUMPY) as process:
+    with started("run", tiny, "-p", "hello", *ENDLESS, *ON_CPU) as process:
         process.stdout.read(1)
         disturb(process)
         assert process.wait(PATIENCE) == status
@@ -165,7 +165,7 @@ def test_a_run_that_is_cut_off_ends_quietly(tiny, disturb, status):
 def test_a_stdout_that_cannot_encode_the_answer_gets_replacements(tiny):
     expected = library_answer(tiny, [user("🦙")], max_tokens=32)
     assert not expected.isascii()
-    arguments = ("run", tiny, "-p", "🦙", "--max-tokens", 32, *ON_NUMPY)
+    arguments = ("run", tiny, "-p", "🦙", "--max-tokens", 32, *ON_CPU)
     with started(*arguments, variables={"PYTHONIOENCODING": "ascii"}) as process:
         out, _ = process.communicate(timeout=PATIENCE)
     assert (process.returncode, out) == (0, expected.encode("ascii", "replace"))

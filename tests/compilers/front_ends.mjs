@@ -40,4 +40,5 @@ for (const path of paths) {
   }
   console.log(JSON.stringify(result));
 }
-process.exit(0);
+// Dawn keeps the process alive, and a pipe may not have taken all the lines yet.
+process.stdout.write("", () => process.exit(0));

@@ -38,5 +38,13 @@ def test_the_table_is_current():
     assert written[rows] == made[rows]
 
 
+def test_an_op_that_runs_by_its_function_has_one_in_every_opset():
+    schemas = [x for x in onnx.defs.get_all_schemas_with_history() if not x.domain]
+    expanded = {x.name for x in schemas if has_function(x)} - OPERATORS.keys()
+    for name in expanded:
+        for opset in range(11, onnx.defs.onnx_opset_version() + 1):
+            assert not onnx.defs.has(name, opset) or has_function(onnx.defs.get_schema(name, opset))
+
+
 if __name__ == "__main__":
     PAGE.write_text(SECTION.sub("\n".join([*table(), ""]), PAGE.read_text("utf-8")), "utf-8")

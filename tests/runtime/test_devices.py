@@ -37,7 +37,7 @@ def test_import_loads_no_gpu_package():
 
 
 @without_gpus
-def test_auto_ends_on_numpy_with_a_warning_and_a_named_backend_never_falls_back():
+def test_auto_ends_on_the_cpu_with_a_warning_and_a_named_backend_never_falls_back():
     done = python(
         "import trueno\n"
         "print(trueno.open_device().info.backend, sorted(trueno.list_devices().unavailable))\n"
@@ -47,7 +47,7 @@ def test_auto_ends_on_numpy_with_a_warning_and_a_named_backend_never_falls_back(
     )
     assert "cpu ['cuda', 'wgpu']" in done.stdout
     assert "mesa-vulkan-drivers" in done.stdout
-    assert "no GPU is in use: running on NumPy" in done.stderr
+    assert "no GPU is in use: running on native" in done.stderr
 
 
 @without_gpus

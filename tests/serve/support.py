@@ -11,7 +11,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.cli.support import ON_NUMPY, PATIENCE, started
+from tests.cli.support import ON_CPU, PATIENCE, started
 
 KEY = "key-of-this-test"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
@@ -52,7 +52,7 @@ def eventually(check):
 @contextmanager
 def serving(folder, *arguments):
     log, variables = folder / "server.log", {"TRUENO_API_KEY": KEY}
-    command = ("serve", *arguments, "--port", 0, *ON_NUMPY)
+    command = ("serve", *arguments, "--port", 0, *ON_CPU)
     with log.open("wb") as sink, started(*command, variables=variables, stderr=sink) as process:
 
         def announced():

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import trueno
-from tests.cli.support import ON_NUMPY, ROOT, user
+from tests.cli.support import ON_CPU, ROOT, user
 from tests.llm.small import small
 from tests.serve.support import AUTHORIZED, KEY
 from tests.support import targets
@@ -189,7 +189,7 @@ def test_a_wider_address_with_no_key_is_warned_of():
     [(["a=x", "a=y"], "two models are called"), (["x", "--api-key", ""], "not empty")],
 )
 def test_a_mistake_in_the_command_is_one_line(capsys, flags, cause):
-    assert main(["serve", *flags, *ON_NUMPY]) == 1 and cause in capsys.readouterr().err
+    assert main(["serve", *flags, *ON_CPU]) == 1 and cause in capsys.readouterr().err
 
 
 def test_importing_trueno_loads_none_of_the_servers_packages():

@@ -39,6 +39,12 @@ __device__ void mma_bf16(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
 }
 
+// The same over 8 columns.
+__device__ void mma_bf16(float (&sums)[4], uint2 a, u32 b) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a.x), "r"(a.y), "r"(b));
+}
+
 __device__ u32 rounded_bf16_pair(float low, float high) {
     u32 word;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -48,6 +54,12 @@ __device__ u32 rounded_bf16_pair(float low, float high) {
 // Two bf16 that add up to `value`, to 17 bits.
 __device__ u32 split_bf16(float value) {
     return rounded_bf16_pair(value - __uint_as_float(rounded_bf16_pair(0, value)), value);
+}
+
+// What `split_bf16` leaves out.
+__device__ float rest_of(float value) {
+    const u32 pieces = split_bf16(value);
+    return value - __uint_as_float(pieces & 0xffff0000) - __uint_as_float(pieces << 16);
 }
 
 // Starts a copy that bypasses the registers, of 16 bytes or else of zeros.

@@ -17,6 +17,7 @@ struct Part {
     // Of eight lines' factors, lane 4g + t takes group t of line g.
     int w_factor = kept(4 * first_row + lane), x_factor = kept(4 * first_token + lane);
 #if MMA
+    int x_rest = kept(4 * ((first_token + lane / 4) * LINE + 2 * DEPTH) + lane % 4);
     uint4 magic = magic_words();
 #endif
 
@@ -33,16 +34,18 @@ struct Sums {
 
 #if INT8
 // An offset times a sum of activations is a small product of its own, over a step's groups. Tensor
-// cores take that too, in bf16 pairs, which spares each sum an instruction for each group.
+// cores take that too, which spares each sum an instruction for each group. In bf16 pieces, largest
+// first, an offset is a + b and a sum c + d + e. The products ad + ac, bc + ae and bd keep float32's bits.
 __device__ float as_factor(float value) { return ${"__uint_as_float(split_bf16(value))" if MMA else "value"}; }
 #endif
 
 #if MMA
 // A warp's rows, in registers.
 struct Rows {
+    const Line* weights;
     uint4 fragments[DEPTH][2];
 
-    __device__ Rows(const Line* tile, Part part) {
+    __device__ Rows(const Line* tile, Part part) : weights(tile) {
         const uint4* mine = tile->halves[0] + part.w_place;
         #pragma unroll
         for (u32 i = 0; i < 2 * DEPTH; i++) fragments[i / 2][i % 2] = load_fragments(mine + (i % 2 * 16 * LINE + i / 2 * 2));
@@ -59,14 +62,15 @@ struct Rows {
         #pragma unroll 1
         for (u32 half = 0; half <= Format::HALVES; half++) {
             float4 scales[4];
-            uint4 split_offsets[2];
+            uint4 offsets[2];
+            uint2 low_offsets[2];
             #pragma unroll
             for (u32 r = 0; r < 4; r++) scales[r] = shared.w_scales[half][part.row(r)];
             #pragma unroll
             for (u32 m = 0; m < 2 * Format::OFFSET; m++) {
-                // In both orders, so that each piece of an offset meets each piece of a sum.
                 const u32* pieces = reinterpret_cast<const u32*>(shared.w_offsets[half]) + part.w_factor + 64 * m;
-                split_offsets[m] = {pieces[0], pieces[32], __byte_perm(pieces[0], 0, 0x1032), __byte_perm(pieces[32], 0, 0x1032)};
+                offsets[m] = {__byte_perm(pieces[0], 0, 0x3232), __byte_perm(pieces[32], 0, 0x3232), pieces[0], pieces[32]};
+                low_offsets[m] = {pieces[0] & 0xffff, pieces[32] & 0xffff};
             }
             #pragma unroll
             for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
@@ -76,7 +80,10 @@ struct Rows {
                 for (u32 block = 0; block < 4 * Format::OFFSET; block++) {
                     const u32 m = block / 2, n = block % 2;
                     const u32 pieces = (reinterpret_cast<const u32*>(shared.x_sums[half]) + part.x_factor)[128 * chunk + 32 * n];
-                    mma_bf16(sums[chunk].blocks[m][n], split_offsets[m], pieces, pieces);
+                    u32 ends = reinterpret_cast<const u32*>(weights)[part.x_rest + 4 * (32 * chunk + 8 * n) * LINE];
+                    if (Format::HALVES) ends = __byte_perm(pieces, ends, half ? 0x7632 : 0x5432);
+                    mma_bf16(sums[chunk].blocks[m][n], offsets[m], pieces, ends);
+                    mma_bf16(sums[chunk].blocks[m][n], low_offsets[m], pieces);
                 }
             }
             #pragma unroll

@@ -125,16 +125,17 @@ def test_code_is_kept_on_disk_and_made_again_if_damaged(tmp_path, monkeypatch, n
 
 
 def test_a_numpy_kernel_runs_between_native_ones_and_reads_packed_weights(rng, normal):
-    product = trueno.CustomOp(
-        "product", inputs=("x", "w"), shape=lambda x, w: (x[0], w[0]), numpy=lambda x, w: x @ w.T
-    )
-    x, w = normal(3, 64), random_weights(rng, "q5_0", (37, 64))
+    device = targets.shared_device("native")
+    product = trueno.Kernel("product", numpy=lambda x, w: x @ w.T)
 
-    def build(batch):
-        return batch.custom(product, batch.upload(x).tanh(), batch.upload(w)).relu()
+    class Own(device.dispatcher_type):
+        def dispatch_mul_mat(self, node, out, x, weight):
+            self.emit(product, {"x": x, "w": weight, "out": out})
 
-    expected = np.maximum(np.tanh(x) @ oracles.weights(w).T, 0)
-    assert_close(compute(targets.shared_device("native"), build, fused=True), expected)
+    g, x, w = trueno.ComputeGraph(), normal(3, 64), random_weights(rng, "q5_0", (37, 64))
+    g.output("y", g.mul_mat(g.input("x", x.shape).tanh(), g.constant(w)).relu())
+    found = device.compile(g, dispatcher=Own).run_sync({"x": x}).outputs["y"]
+    assert_close(found, np.maximum(np.tanh(x) @ oracles.weights(w).T, 0))
 
 
 def test_cpu_is_native_and_numpy_is_an_adapter_of_it():

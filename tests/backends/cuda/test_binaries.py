@@ -126,7 +126,7 @@ def test_exact_half_weights_stay_in_float32_and_do_not_spill(architecture):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(("dtype", "most"), [("q4_0", 12), ("q8_0", 12), ("q4_k", 13.5)])
+@pytest.mark.parametrize(("dtype", "most"), [("q4_0", 12), ("q8_0", 12), ("q4_k", 14)])
 def test_the_gemms_whole_loop_is_few_instructions_for_each_imma(cuda, architecture, dtype, most):
     _, gemm = kernels(cuda, product(dtype, 512, 4096, 4096), architecture)
     loop = compiled(gemm, architecture).loop("IMMA")

@@ -80,7 +80,7 @@ async def test_nothing_compiles_after_a_warm_load(target, path, capsys):
 
 def test_the_plans_of_a_warm_model_share_their_temporaries(path):
     def bytes_of(**options):
-        with trueno.open_device("cpu") as device:
+        with targets.open_target("cpu") as device:
             model = trueno.llm.load(path, device, context=1024, cache_tokens=1024, **options)
             model.generate_sync([1] * 512, max_tokens=1)
             return device.stats.bytes_in_use

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import OutOfMemoryError
 from trueno.graph.expr import Index, unflatten
 from trueno.graph.node import TensorNode
@@ -109,5 +110,6 @@ def _write_later_stage(
 def check_count(node: TensorNode, count: int) -> None:
     if count > _MOST_VALUES:
         raise OutOfMemoryError(
-            f"{node!r} works through {count:,} values; a kernel counts to {_MOST_VALUES:,}"
+            f"{node!r}, of {DTYPES[node.dtype].stored.size * node.size:,} bytes, "
+            f"works through {count:,} values; a kernel counts to {_MOST_VALUES:,}"
         )

@@ -181,3 +181,30 @@ def pad(
 def trilu(x: Tensor, k: Int | None = None, *, upper: int) -> Tensor:
     most = sum(x.shape[-2:])
     return (np.triu if upper else np.tril)(x, max(-most, min(k or 0, most)))
+
+
+# ONNX has functions for these two only from opset 28 on.
+@op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (images, channels, height, width), side = x.shape, blocksize
+    require(side > 0 and channels % side**2 == 0, f"{channels} channels make no blocks of {side}")
+    depth = channels // side**2
+    if _is_depth_last(mode):
+        x = x.reshape(images, side, side, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(images, depth, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(images, depth, height * side, width * side)
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (images, channels, height, width), side = x.shape, blocksize
+    require(side > 0 and height % side == width % side == 0, f"it has no blocks of {side}")
+    x = x.reshape(images, channels, height // side, side, width // side, side)
+    x = x.transpose((0, 3, 5, 1, 2, 4) if _is_depth_last(mode) else (0, 1, 3, 5, 2, 4))
+    return x.reshape(images, channels * side**2, height // side, width // side)
+
+
+def _is_depth_last(mode: str) -> bool:
+    require(mode in ("DCR", "CRD"), f"there is no mode {mode!r}")
+    return mode == "DCR"

@@ -53,7 +53,7 @@ class _Row:
                         peak = row_max(code, columns, self._raw)
                         total = row_sum(code, columns, lambda at: exp(self._raw(at) - peak))
                         ranked[0], above = token.value, code.variable(FIRST, "i64")
-                        for n in code.range(0, self._setting("logprobs") + 1):
+                        for n in code.range(0, self._setting("logprobs").min(columns) + 1):
                             with code.when(n > 0):
                                 above.value = self._next_raw(above.value)
                                 ranked[n] = id_of(above.value)
