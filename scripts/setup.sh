@@ -76,6 +76,8 @@ install_extras() {
     say "installing trueno with the extras: ${stale[*]}"
     .venv/bin/python -m pip install --quiet --disable-pip-version-check \
         --editable ".[$(IFS=, && echo "${stale[*]}")]" >&2
+    # pip compiles what it copies, but not an editable install.
+    .venv/bin/python -m compileall -q trueno >&2 || true
     for extra in "${stale[@]}"; do
         echo "$checksum" >".venv/.installed-$extra"
     done

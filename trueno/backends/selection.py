@@ -1,15 +1,17 @@
 """Finds devices, and opens the one that a configuration asks for."""
 
 import importlib
+import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 from trueno.backends.cpu import is_native
 from trueno.core.config import Config, resolve_config
 from trueno.core.errors import DeviceError, InvalidTypeError, OutOfMemoryError, TruenoError
+from trueno.core.host import has_no_gpu
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
 from trueno.runtime.executor import executor_of
@@ -60,10 +62,13 @@ def open_fastest(config: Config | str | None = None, **settings: Any) -> Device:
 def _open(chosen: Config, prefers_native: bool) -> Device:
     found = DeviceList()
     failures = []
-    candidates = _candidates(chosen, found)
-    for info in (
-        _native_first(candidates) if prefers_native and chosen.adapter is None else candidates
-    ):
+    candidates = _candidates(chosen, found, _BACKENDS)
+    if prefers_native and chosen.adapter is None:
+        # Loading the GPU packages takes longer than a small model's answer.
+        is_futile = has_no_gpu() and not {"cupy", "wgpu"} & sys.modules.keys()
+        backends = sorted(_BACKENDS, key=lambda name: is_futile and name != "cpu")
+        candidates = _native_first(_candidates(chosen, found, backends))
+    for info in candidates:
         try:
             device: Device = _module(info.backend).open_device(info, chosen)
         except (DeviceError, OutOfMemoryError) as error:
@@ -71,7 +76,7 @@ def _open(chosen: Config, prefers_native: bool) -> Device:
             continue
         if _is_fallback(chosen, info):
             reasons = [f"{name}: {why}" for name, why in found.unavailable.items()]
-            other = ' on the CPU (--backend wgpu, or backend="wgpu", takes a software adapter)'
+            other = ' (--backend wgpu, or backend="wgpu", takes a software adapter)'
             other *= prefers_native and is_native(info)
             notes = [f"no GPU is in use: running on {info.name}{other}", *failures, *reasons]
             warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=3)
@@ -121,9 +126,9 @@ def _look(backend: str, found: DeviceList) -> list[DeviceInfo]:
     return devices
 
 
-def _candidates(config: Config, found: DeviceList) -> Iterator[DeviceInfo]:
+def _candidates(config: Config, found: DeviceList, order: Sequence[str]) -> Iterator[DeviceInfo]:
     """Best first. A backend is loaded only once those before it have failed."""
-    for backend in _BACKENDS if config.backend == "auto" else (config.backend,):
+    for backend in order if config.backend == "auto" else (config.backend,):
         present = _look(backend, found)
         named = [info for info in present if _is_named(info, config)]
         # An adapter that is set for the GPU backends does not bar the CPU.
@@ -139,7 +144,7 @@ def _native_first(candidates: Iterator[DeviceInfo]) -> Iterator[DeviceInfo]:
             slower.append(info)
         else:
             yield info
-    yield from slower
+    yield from sorted(slower, key=lambda info: info.backend == "cpu")
 
 
 def _is_fallback(config: Config, info: DeviceInfo) -> bool:

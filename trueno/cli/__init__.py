@@ -1,6 +1,7 @@
 """The `trueno` command. Each module here is one subcommand, with `add_arguments` and `run`."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 
 from trueno._version import __version__
@@ -12,6 +13,8 @@ _COMMANDS = (run, chat, serve, embed, convert, inspect, devices, check, bench, t
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    # Loading makes many objects and little garbage, so frequent collections only slow the start.
+    gc.set_threshold(50_000)
     arguments = _parser().parse_args(argv)
     return exit_status(lambda: arguments.run(arguments))
 

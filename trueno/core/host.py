@@ -12,6 +12,8 @@ T = TypeVar("T")
 #: On Windows, Ctrl-C does not end a wait for a lock or a queue. So a thread that a user may want to
 #: interrupt waits this many seconds at a time.
 WAIT_SLICE = 0.1
+#: How the names in /dev start through which Linux's drivers reach a GPU, WSL's and phones' too.
+_GPU_FILES = ("dri", "dxg", "galcore", "kfd", "kgsl", "mali", "nvgpu", "nvhost", "nvidia", "pvr")
 
 
 class InterruptibleFuture(Future[T]):
@@ -32,3 +34,11 @@ def host_memory_bytes() -> int | None:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (ValueError, OSError):
         return None
+
+
+def has_no_gpu(devices: str = "/dev") -> bool:
+    """Whether that is certain without asking a driver, which it can be only on Linux."""
+    with suppress(OSError):
+        names = os.listdir(devices)
+        return sys.platform == "linux" and not any(x.startswith(_GPU_FILES) for x in names)
+    return False

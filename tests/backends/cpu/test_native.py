@@ -178,3 +178,15 @@ def test_with_no_gpu_only_the_librarys_own_work_moves_to_the_cpu(monkeypatch, ha
     assert ("--backend wgpu" in remark) == has_extra
     assert "\n" not in remark
     assert selection.given_or_default(None) is device
+
+
+@pytest.mark.parametrize("present", ["dri", "nvidia0", "dxg", "null"])
+def test_the_gpu_packages_are_loaded_only_where_a_gpu_may_be(tmp_path, present):
+    (tmp_path / present).touch()
+    program = (
+        "import sys, numpy, trueno; from trueno.core.host import has_no_gpu;"
+        "has_no_gpu.__defaults__ = (sys.argv[1],); sys.modules['cupy_backends'] = None;"
+        "trueno.jit(lambda x: x + 1)(numpy.ones(1)); print('wgpu' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
+    assert printed.split() == [str(present != "null" or sys.platform != "linux")]

@@ -10,6 +10,7 @@ from trueno.backends.cpu.kernels.generated import GeneratedKernels
 from trueno.backends.cpu.kernels.products import ProductKernels
 from trueno.backends.cpu.kernels.rows import RowKernels
 from trueno.backends.cpu.kernels.sampling import SamplingKernels
+from trueno.backends.cpu.kernels.sorting import SortingKernels
 from trueno.backends.cpu.reference import launch_meaning
 from trueno.core.dtypes import DTYPES
 from trueno.graph.custom import Kernel
@@ -42,7 +43,7 @@ class _Meanings(Part):
 
 
 _PARTS = (
-    *(GeneratedKernels, RowKernels, ProductKernels, ExpertKernels),
+    *(GeneratedKernels, RowKernels, SortingKernels, ProductKernels, ExpertKernels),
     *(AttentionKernels, DeltaKernels, SamplingKernels, _Meanings),
 )
 

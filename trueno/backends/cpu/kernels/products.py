@@ -14,6 +14,7 @@ from trueno.backends.cpu.kernels.sums import (
     CONV_AXES,
     RECORD_WORDS,
     Columns,
+    Halves,
     Int8,
     Packed,
     Rows,
@@ -87,10 +88,10 @@ class Multiplier(NativePart):
     def source_of(self, weights: Buffer) -> Source:
         if weights.dtype == "f32":
             return Rows()
+        if not FORMATS[weights.dtype].is_quantized:
+            return Halves(weights.dtype)
         is_exact = self.recorder.executor.config.activations == "f32"
-        if is_exact or not FORMATS[weights.dtype].is_quantized:
-            return Packed(weights.dtype)
-        return Int8(weights.dtype)
+        return Packed(weights.dtype) if is_exact else Int8(weights.dtype)
 
     def ending(self, node: TensorNode, product: Product, out: Buffer, axes: int = 1) -> Ending:
         """`out` is the node's own result. Those of its siblings have other buffers."""

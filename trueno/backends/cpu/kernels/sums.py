@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
 
-from trueno.backends.cpu.kernels.weights import GROUP, Block, Run, decode, unpack
+from trueno.backends.cpu.kernels.weights import GROUP, Block, Run, decode, float_column, unpack
 from trueno.backends.cpu.llvm.code import LINE_BYTES, Code, Routine
 from trueno.backends.cpu.llvm.instructions import ROUNDER, dot, quotient, takes_signed
 from trueno.backends.cpu.llvm.processor import Processor
@@ -22,6 +22,8 @@ RECORD_WORDS = 12
 _STEP, _SUMS = 8, 9
 #: The columns of float32 that are brought side by side at once. Whole blocks of any format.
 _DEPTH = 512
+#: More rows at once can fall into one set of the first cache, and evict each other.
+_HEIGHT = 8
 CONV_AXES = 3
 
 
@@ -130,19 +132,19 @@ class Floats(Source):
 
 
 @cache
-def _floats(processor: Processor) -> Routine:
+def _floats(processor: Processor, dtype: str = "f32") -> Routine:
+    """`block` has a panel's values for each step."""
     code, panel = Code("floats", processor), processor.panel
     left, stride, block, steps, tokens, sums = code.arguments(
-        "*f32", "i64", "*f32", "i64", "i64", "*f32"
+        "*f32", "i64", "*i8", "i64", "i64", "*f32"
     )
     done = code.variable(0, "i64")
-    # More than eight rows can fall into one set of the first cache, and evict each other.
-    for height in (min(8, processor.accumulators // 2), 2, 1):
+    for height in (min(_HEIGHT, processor.accumulators // 2), 2, 1):
         for token in code.range(done.value, tokens - (height - 1), height):
             rows = [left + (token + n) * stride for n in range(height)]
             totals = [code.variable(0, "f32", panel) for _ in rows]
             for step in code.range(0, steps):
-                values = (block + step * panel).load(panel)
+                values = float_column(code, dtype, block, step)
                 for row, total in zip(rows, totals, strict=True):
                     total.value += values * row[step]
             for n, total in enumerate(totals):
@@ -161,6 +163,22 @@ class Packed(Floats):
     ) -> None:
         weights = _panel_of(code, self.dtype, right, tile)
         code.call(unpack(code.processor, self.dtype), weights, first, steps, block)
+
+
+@dataclass(frozen=True)
+class Halves(Packed):
+    """Weights of 16 bits. Few tokens wait for memory, so they multiply each as it arrives."""
+
+    def add(self, code: Code, right: Pointer, tile: Tile, sums: Pointer) -> None:
+        with code.when(tile.count > _HEIGHT):
+            super().add(code, right, tile, sums)
+        with code.when(tile.count <= _HEIGHT):
+            depth, weights = code.integer("depth"), _panel_of(code, self.dtype, right, tile)
+            for first in code.range(0, depth, _DEPTH):
+                left = code.buffer("left") + tile.left * depth + first
+                block = weights.of("i16") + first * code.processor.panel
+                sizes = (depth - first).min(_DEPTH), tile.count
+                code.call(_floats(code.processor, self.dtype), left, depth, block, *sizes, sums)
 
 
 @dataclass(frozen=True)

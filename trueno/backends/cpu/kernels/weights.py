@@ -237,6 +237,16 @@ def decode(dtype: str, block: Block, group: Whole) -> list[Run]:
     return decoder(block, group)
 
 
+def float_column(code: Code, dtype: str, weights: Pointer, column: Value) -> Value:
+    """Of a panel in a format that has no blocks, as float32."""
+    size = FORMATS[dtype].block_bytes
+    block = Block(code, weights + column * size * code.processor.panel)
+    if dtype == "f32":
+        return block.word(0).view("f32")
+    block.prefetch(0, size)
+    return block.half(0) if dtype == "f16" else (block.item(0, "i16") << 16).view("f32")
+
+
 @cache
 def pack(processor: Processor, layout: Layout) -> Routine:
     """A task makes a panel of `out`, which starts as zeros, from GGUF's rows in `source`."""
@@ -271,17 +281,11 @@ def unpack(processor: Processor, dtype: str) -> Routine:
     weights, first, columns, out = code.arguments("*i8", "i64", "i64", "*f32")
     groups = form.block_size // GROUP
     for column in code.range(0, columns, GROUP if groups else 1):
-        number = (first + column) // form.block_size
-        block, target = (
-            Block(code, weights + number * form.block_bytes * panel),
-            out + column * panel,
-        )
+        number, target = (first + column) // form.block_size, out + column * panel
         if not groups:
-            block.prefetch(0, form.block_bytes)
-            target[0] = (
-                block.half(0) if dtype == "f16" else (block.item(0, "i16") << 16).view("f32")
-            )
+            target[0] = float_column(code, dtype, weights, number)
             continue
+        block = Block(code, weights + number * form.block_bytes * panel)
         for run in decode(dtype, block, column // GROUP % groups):
             for byte in code.range(0, 4):
                 for j, word in enumerate(run.words):
