@@ -246,7 +246,8 @@ PROSE = [
     "Knead the dough, then let it rise. " * 3,
 ]
 real_targets = pytest.mark.parametrize(
-    "name", ["cpu", *(pytest.param(n, marks=pytest.mark.slow) for n in ("vulkan", "cuda"))]
+    "name",
+    ["cpu", "native", *(pytest.param(n, marks=pytest.mark.slow) for n in ("vulkan", "cuda"))],
 )
 
 

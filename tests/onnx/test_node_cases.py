@@ -17,8 +17,8 @@ def test_all_on_numpy(host):
     assert_conforms(node_cases(), host)
 
 
-@pytest.mark.parametrize(("target", "step"), [("vulkan", 17), ("cuda", 401)])
-def test_a_sample_on_each_gpu_backend(target, step):
+@pytest.mark.parametrize(("target", "step"), [("native", 29), ("vulkan", 17), ("cuda", 401)])
+def test_a_sample_on_each_backend(target, step):
     if not targets.select(target):
         pytest.skip(f"this machine has no {target}")
     assert_conforms(node_cases()[::step], targets.shared_device(target))
@@ -26,5 +26,6 @@ def test_a_sample_on_each_gpu_backend(target, step):
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
-def test_all_on_each_gpu_backend(gpu):
-    assert_conforms(node_cases(), gpu)
+@pytest.mark.parametrize("target", targets.select("native", "vulkan", "cuda"))
+def test_all_on_each_backend(device):
+    assert_conforms(node_cases(), device)

@@ -6,6 +6,7 @@ import pytest
 import trueno
 from tests.onnx.real import DOWNLOADED, oracle, real_network
 from tests.onnx.support import assert_matches, checked, launched
+from tests.support import targets
 
 TOLERANCE = 2e-3
 
@@ -34,17 +35,19 @@ def test_minilm_by_its_name_on_the_hub(wgpu, rng):
         ("whisper", [(1, 80, 3000), (2, 80, 3000)]),
     ],
 )
-def test_exported_networks(wgpu, normal, name, shapes):
+@pytest.mark.parametrize("target", targets.select("native", "vulkan"))
+def test_exported_networks(device, normal, name, shapes):
     key = "input_features" if name == "whisper" else "pixel_values"
     runs = ({key: normal(*shape)} for shape in shapes)
-    checked(real_network(name), wgpu, *runs, tolerance=TOLERANCE)
+    checked(real_network(name), device, *runs, tolerance=TOLERANCE)
 
 
 @pytest.mark.slow
-def test_speech_whose_length_depends_on_the_data(wgpu, rng):
+@pytest.mark.parametrize("target", targets.select("native", "vulkan"))
+def test_speech_whose_length_depends_on_the_data(device, rng):
     no_noise = np.float32([0, 1, 0])
     runs = (
         {"input": rng.integers(3, 60, (1, n)), "input_lengths": np.array([n]), "scales": no_noise}
         for n in (9, 14)
     )
-    checked(real_network("piper"), wgpu, *runs, tolerance=TOLERANCE)
+    checked(real_network("piper"), device, *runs, tolerance=TOLERANCE)

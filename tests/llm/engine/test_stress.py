@@ -79,7 +79,7 @@ async def check_crowd(path, target, count):
         return model.stats
 
 
-@slow_on_cuda("cpu", "vulkan", "cuda")
+@slow_on_cuda("cpu", "native", "vulkan", "cuda")
 @pytest.mark.parametrize("kind", KINDS)
 async def test_each_request_gets_the_tokens_that_it_gets_alone(target, kind, tmp_path):
     path = write_random_model(tmp_path / "model.gguf", KINDS[kind], dtype="f32")

@@ -50,7 +50,7 @@ def assert_exact(saved, path=None, target="cpu", context=128):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("target", targets.select("cpu", "vulkan", "cuda"))
+@pytest.mark.parametrize("target", targets.select("cpu", "native", "vulkan", "cuda"))
 def test_logits_match_transformers(checkpoint, target, family):
     assert_exact(checkpoint(family), target=target)
 
