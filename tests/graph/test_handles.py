@@ -99,7 +99,7 @@ def test_a_handle_hashes_compares_and_indexes_as_released():
         (lambda x: x & x, "bitwise_and"),
         (lambda x: x.astype(complex), "cannot compute in"),
         (lambda x: x.astype("i32") + 2**40, "out of range for i32"),
-        (lambda x: np.fft.fft(x), "np.fft has no op"),
+        (lambda x: np.fft.fft(x), "np.fft.fft has no op"),
         (lambda x: x + trueno.ComputeGraph().input("x", 1), "another batch or graph"),
     ],
 )

@@ -7,6 +7,7 @@ import re
 import sys
 
 import jsonschema
+import llguidance
 import pydantic
 import pytest
 
@@ -15,7 +16,7 @@ from tests.llm.schemas import random_schema
 from tests.llm.small import small
 from tests.llm.vocabularies import byte_pairs, sentence_pieces
 from tests.support import targets
-from trueno.llm.text import grammar_trial
+from trueno.llm.text import grammar_trial, grammars
 
 HOT = {"temperature": 1.5, "max_tokens": 128}
 
@@ -36,6 +37,17 @@ async def test_200_random_schemas_give_valid_json_whenever_they_stop(model):
     assert len(stopped) >= 180
     for schema, answer in stopped:
         jsonschema.validate(json.loads(answer.text), schema)
+
+
+@pytest.mark.parametrize(
+    ("text", "fits"), [(r'"Z\u00fc"', True), (r'"\ud83e\udd99"', True), (r'"\ud83e"', False)]
+)
+def test_a_string_may_escape_any_whole_character(text, fits):
+    source = grammars._json_source({"type": "string"})
+    matcher = llguidance.LLMatcher(
+        llguidance.LLTokenizer("byte"), json.dumps({"grammars": [source]}), log_level=0
+    )
+    assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == fits
 
 
 class Leaf(pydantic.BaseModel):

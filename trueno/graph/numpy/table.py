@@ -31,7 +31,7 @@ def implements(*functions: Any) -> Callable[[F], F]:
 
 
 def call(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    name = f"np.{function.__name__}"
+    name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
     if function not in FUNCTIONS:
         raise UnsupportedError(f"{name} has no op, so it cannot run on a device")
     implementation, signature = FUNCTIONS[function]

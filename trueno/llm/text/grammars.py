@@ -24,8 +24,14 @@ MAX_CHARACTERS = 200_000
 #: A grammar as llguidance takes it: {"json_schema": ...} or {"lark_grammar": ...}.
 Source = dict[str, Any]
 
-# With free whitespace, a small model writes it for ever.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE = {
+    # With free whitespace, a small model writes it for ever.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Many models spell "ü" as an escape, and without this are forced to finish it as another.
+    "json_allow_general_unicode_escapes": True,
+}
 
 
 def _llguidance() -> Any:
