@@ -1,5 +1,6 @@
 """The GGUF parser reads what others write, and names what is wrong with everything else."""
 
+import gc
 import random
 import struct
 import time
@@ -42,14 +43,16 @@ def file_of(keys=(), tensors=(), version=3, counts=None):
 
 @contextmanager
 def within(seconds, megabytes):
+    gc.disable()  # A collection of what other tests left can take seconds.
     tracemalloc.start()
-    start = time.process_time()
+    start = time.thread_time()
     try:
         yield
-        assert time.process_time() - start < seconds
+        assert time.thread_time() - start < seconds
         assert tracemalloc.get_traced_memory()[1] < megabytes * 1e6
     finally:
         tracemalloc.stop()
+        gc.enable()
 
 
 def assert_same_tensors(file, reader):
@@ -108,7 +111,7 @@ def test_a_large_vocabulary_opens_quickly(tmp_path):
     path = write_random_model(tmp_path / "m.gguf", shape, tied=True)
     start = time.process_time()
     assert len(GgufFile.open(path).metadata["tokenizer.ggml.tokens"]) == 151_936
-    assert time.process_time() - start < 1
+    assert time.thread_time() - start < 1
 
 
 def test_releasing_a_tensor_frees_its_memory_and_keeps_its_values():

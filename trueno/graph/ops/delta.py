@@ -1,6 +1,7 @@
 """Gated delta layers: linear attention, whose state does not grow with the context."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from trueno.graph.value import Result, Spec
 POSITION_FAULT = "gated_delta: a sequence's positions must be consecutive, then -1, but one is"
 SLOT_FAULT = "gated_delta: slot"
 
+T = TypeVar("T")
+
 
 class GatedDelta(Op):
     """A causal convolution and SiLU, whose result is q, k and v, and then the gated delta rule."""
@@ -23,6 +26,10 @@ class GatedDelta(Op):
     @property
     def writes(self) -> tuple[int, ...]:
         return 6, 7
+
+    def named(self, inputs: Sequence[T]) -> dict[str, T]:
+        tensors = ("x", "a", "b", "weight", "a_bias", "a_scale", "history", "memory")
+        return dict(zip((*tensors, "positions", "slots", "starts"), inputs, strict=False))
 
     def rule(
         self,

@@ -12,19 +12,6 @@ from trueno.kernels.templates import Shader
 from trueno.kernels.tiles import tiles_of
 from trueno.runtime.buffer import Buffer
 
-_OPERANDS = [
-    "x",
-    "a",
-    "b",
-    "weight",
-    "a_bias",
-    "a_scale",
-    "history",
-    "memory",
-    "positions",
-    "slots",
-    "starts",
-]
 # Only a run's first thread reads the history, so this is at least the most taps.
 _CONVOLVED_TOKENS = 8
 _MAX_THREADS = 256
@@ -35,7 +22,7 @@ class DeltaLowering(Part):
         return {GatedDelta: self._gated_delta}
 
     def _gated_delta(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        recorder, given = self.recorder, dict(zip(_OPERANDS, inputs, strict=False))
+        recorder, given = self.recorder, node.operation.named(inputs)
         (rows, channels), (slots, heads, key_dim, value_dim) = (
             given["x"].shape,
             given["memory"].shape,

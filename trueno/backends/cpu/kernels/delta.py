@@ -76,9 +76,7 @@ def _convolve(processor: Processor, past: int) -> Routine:
         run, start = _run_of(code, task // pieces), task % pieces * _CHANNELS
         stop = (run.end > run.first).where((start + _CHANNELS).min(channels), 0)
         for at in code.range(start, stop, lanes):
-            weights = code.buffer("conv_weight") + (at + code.ramp(lanes)).min(channels - 1) * (
-                past + 1
-            )
+            weights = code.buffer("weight") + (at + code.ramp(lanes)).min(channels - 1) * (past + 1)
             taps = [(weights + n).load(lanes) for n in range(past + 1)]
             kept = [
                 code.buffer("history") + (run.slot * past + n) * channels + at for n in range(past)
@@ -155,20 +153,7 @@ class DeltaKernels(NativePart):
         return {GatedDelta: self._lower}
 
     def _lower(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        names = (
-            "x",
-            "a",
-            "b",
-            "conv_weight",
-            "a_bias",
-            "a_scale",
-            "history",
-            "memory",
-            "positions",
-            "slots",
-            "starts",
-        )
-        named, check = dict(zip(names, inputs, strict=False)), self.recorder.check
+        named, check = node.operation.named(inputs), self.recorder.check
         (rows, channels), sequences = named["x"].shape, named["slots"].size
         slot_count, heads, key_dim, value_dim = named["memory"].shape
         pieces = ceil_div(channels, _CHANNELS)
