@@ -14,6 +14,7 @@ from trueno.graph.passes.memory import share_memory
 from trueno.quant.random import random_weights
 
 WIDTH = 32
+wherever_ops_fuse = pytest.mark.parametrize("target", targets.select("native", "vulkan", "cuda"))
 
 
 def launches(device, build):
@@ -62,18 +63,18 @@ def assert_fusion_agrees(device, seed, tokens):
         assert_close(fused, plain, 1e-4)
 
 
+@wherever_ops_fuse
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**32), tokens=st.sampled_from([1, 9]))
-def test_fused_and_unfused_graphs_agree(gpu_target, seed, tokens):
-    assert_fusion_agrees(targets.shared_device(gpu_target, activations="f32"), seed, tokens)
+def test_fused_and_unfused_graphs_agree(target, seed, tokens):
+    assert_fusion_agrees(targets.shared_device(target, activations="f32"), seed, tokens)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100))
-def test_fused_and_unfused_graphs_agree_on_many_more(gpu_target, seed):
-    assert_fusion_agrees(
-        targets.shared_device(gpu_target, activations="f32"), seed, 1 + seed % 2 * 8
-    )
+@wherever_ops_fuse
+def test_fused_and_unfused_graphs_agree_on_many_more(target, seed):
+    assert_fusion_agrees(targets.shared_device(target, activations="f32"), seed, 1 + seed % 2 * 8)
 
 
 @settings(max_examples=300)
@@ -167,24 +168,26 @@ def test_values_that_share_memory_are_never_alive_together(steps):
 
 
 @pytest.mark.parametrize("shape", [(3, 64), (2, 1027)])
-def test_a_norm_takes_the_maps_after_it(gpu, normal, shape):
+@wherever_ops_fuse
+def test_a_norm_takes_the_maps_after_it(device, normal, shape):
     x, gamma, gate, scale = normal(*shape), normal(shape[1]), normal(*shape), normal(1)
 
     def build(b):
         h = b.upload(x)
         return (h + b.rms_norm(h, b.upload(gamma), 1e-5) * b.upload(gate)) * b.upload(scale) - 2
 
-    result, count = launches(gpu, build)
+    result, count = launches(device, build)
     assert_close(result, (x + oracles.rms_norm(x, gamma, 1e-5) * gate) * scale - 2)
     assert count == 1
 
 
-def test_attention_keeps_the_maps_after_a_head_s_norm(gpu, normal):
+@wherever_ops_fuse
+def test_attention_keeps_the_maps_after_a_head_s_norm(device, normal):
     x, gamma, shift = normal(3, 64), normal(32), normal(6, 32)
 
     def build(b):
-        h, cache = b.upload(x), trueno.KvCache(gpu, 16, kv_heads=2, head_dim=32, dtype="f32")
+        h, cache = b.upload(x), trueno.KvCache(device, 16, kv_heads=2, head_dim=32, dtype="f32")
         q = b.rms_norm(h.reshape(6, 32), b.upload(gamma)) + b.upload(shift)
         return b.attention(q.reshape(3, 64), h, h, 2, cache=cache.at(b.upload([0, 1, 2], "i32")))
 
-    assert_close(compute(gpu, build, fused=True), compute(gpu, build))
+    assert_close(compute(device, build, fused=True), compute(device, build))

@@ -7,11 +7,14 @@ from functools import cache
 from trueno.backends.cpu.kernels.part import Given, NativePart
 from trueno.backends.cpu.llvm.code import Code, Routine
 from trueno.backends.cpu.llvm.instructions import exp, log2
+from trueno.backends.cpu.llvm.printer import applied
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Pointer, Value, Whole
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.rows import AlongRows, LayerNorm, LogSoftmax, RmsNorm, Softmax
+from trueno.graph.passes.products import FusedNormMaps
+from trueno.kernels.ir.function import Function
 from trueno.kernels.lowering.part import Lower
 from trueno.runtime.buffer import Buffer
 
@@ -55,7 +58,10 @@ def inverse_rms(code: Code, columns: Value, x: Terms) -> Value:
 
 
 @cache
-def _rows(processor: Processor, op: type[AlongRows], adds: bool) -> Routine:
+def _rows(
+    processor: Processor, op: type[AlongRows], function: Function | None, terms: tuple[bool, ...]
+) -> Routine:
+    """`function` follows a norm. `terms` says which of its other operands are no scalars."""
     code = Code(op.name, processor)
     columns = code.integer("columns")
     for row in code.tasks():
@@ -63,9 +69,15 @@ def _rows(processor: Processor, op: type[AlongRows], adds: bool) -> Routine:
         out, x = code.buffer("out") + start, reader(code, code.buffer("x") + start)
         if op in (Softmax, LogSoftmax):
             _softmax(code, out, x, columns, op is LogSoftmax)
-        else:
-            residual = code.buffer("residual") + start if adds else None
-            _norm(code, out, x, columns, op is LayerNorm, residual)
+            continue
+        normed = _normed(code, x, columns, op is LayerNorm)
+        for at in code.range(0, columns, code.lanes):
+            values = [normed(at)]
+            for n, is_whole in enumerate(terms):
+                term = code.buffer(f"term{n}")
+                values.append((term + start + at).load(code.lanes) if is_whole else term[0])
+            result = applied(code, function, values) if function else values[0]
+            code.store(out + at, result.spread(code.lanes), columns - at)
     return code.finish()
 
 
@@ -81,18 +93,15 @@ def _softmax(code: Code, out: Pointer, x: Terms, columns: Value, takes_log: bool
     row_store(code, out, columns, lambda at: reader(code, out)(at) * share)
 
 
-def _norm(
-    code: Code, out: Pointer, x: Terms, columns: Value, centres: bool, residual: Pointer | None
-) -> None:
+def _normed(code: Code, x: Terms, columns: Value, centres: bool) -> Terms:
     mean = row_sum(code, columns, x) / columns if centres else 0
     scale = inverse_rms(code, columns, lambda at: x(at) - mean)
-    addend = code.buffer("beta") if centres else residual
 
     def result(at: Value) -> Value:
         value = (x(at) - mean) * scale * reader(code, code.buffer("gamma"))(at)
-        return value + reader(code, addend)(at) if addend else value
+        return value + reader(code, code.buffer("beta"))(at) if centres else value
 
-    row_store(code, out, columns, result)
+    return result
 
 
 class RowKernels(NativePart):
@@ -103,8 +112,12 @@ class RowKernels(NativePart):
         columns, op = x.shape[-1], node.operation
         given: Given = {"out": out, "x": x, "columns": columns}
         given |= {"eps": float(getattr(op, "eps", 0)), **dict(zip(("gamma", "beta"), gains))}  # noqa: B905
-        if node.fused:
-            given["residual"] = self.recorder.buffer(node.fused.operands[0])
+        function, terms = None, []
+        if fused := node.fused:
+            assert isinstance(fused, FusedNormMaps)
+            function = Function.of(fused.steps, fused.arguments)
+            terms = [self.recorder.buffer(index) for index in fused.operands]
+        given |= {f"term{n}": term for n, term in enumerate(terms)}
         kind: type = type(op)
-        kernel = _rows(self.processor, kind, bool(node.fused))
+        kernel = _rows(self.processor, kind, function, tuple(term.size > 1 for term in terms))
         self.launch(kernel, x.size // columns, columns, given)

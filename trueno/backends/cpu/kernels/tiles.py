@@ -12,7 +12,7 @@ from trueno.backends.cpu.kernels.rows import inverse_rms, reader, row_store
 from trueno.backends.cpu.kernels.sums import RECORD_WORDS, Source, Tile, prefetch_next, write_record
 from trueno.backends.cpu.kernels.weights import GROUP
 from trueno.backends.cpu.llvm.code import Code, Routine
-from trueno.backends.cpu.llvm.printer import Printer
+from trueno.backends.cpu.llvm.printer import applied
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Pointer, Value
 from trueno.kernels.ir.function import Function
@@ -54,8 +54,7 @@ class Epilogue:
             if self.adds:
                 values[0] += terms.pop(0)
             if self.function:
-                symbols, result = self.function.expression()
-                values[0] = Printer(code, dict(zip(symbols, values + terms, strict=True)))(result)
+                values[0] = applied(code, self.function, values + terms)
             yield token, values[0].spread(panel)
 
     def store(

@@ -5,13 +5,14 @@ scalar, and a load whose position rises with it by one takes a single instructio
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trueno.backends.cpu.llvm.code import Code
 from trueno.backends.cpu.llvm.instructions import exp, exp2, log2, quotient
 from trueno.backends.cpu.llvm.values import Value
 from trueno.graph.expr import Digit, Expr, Index, Opaque
+from trueno.kernels.ir.function import Function
 from trueno.kernels.ir.kernel import Array
 
 _KINDS = {"bool": "i1", "i32": "i32", "f32": "f32"}
@@ -168,3 +169,9 @@ def computed(code: Code, formula: Callable[..., Expr], *arguments: Value) -> Val
     """An op's formula, within a hand-written kernel."""
     symbols = [Expr("symbol", argument.kind) for argument in arguments]
     return Printer(code, dict(zip(symbols, arguments, strict=True)))(formula(*symbols))
+
+
+def applied(code: Code, function: Function, arguments: Sequence[Value]) -> Value:
+    """A fused chain of maps, likewise."""
+    symbols, result = function.expression()
+    return Printer(code, dict(zip(symbols, arguments, strict=True)))(result)
