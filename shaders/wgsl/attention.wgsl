@@ -149,7 +149,7 @@ fn masked(products: Scores, query: Query, first_key: u32) -> Masked {
 #if MASK
     let at = query.mask_row + min(keys, vec${WIDTH}(params.keys - 1u)) * params.mask_key_step;
     let entries = vec${WIDTH}(${", ".join("mask[at[%d]]" % i for i in range(WIDTH))});
-    visible &= entries != vec${WIDTH}(${"0xff800000u" if MASK == "f32" else "0u"});
+    visible &= entries != vec${WIDTH}(${"0xff800000u ^ unknown_zero" if MASK == "f32" else "0u"});
 #if MASK == "f32"
     scores += bitcast<Scores>(select(vec${WIDTH}(0u), entries, visible));
 #endif

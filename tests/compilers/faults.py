@@ -12,9 +12,10 @@ from tests.support.profiles import PROFILES
 COMPILERS = ("AMD", "FXC")
 #: Of one core, for one shader. FXC's time can explode, which to a user is a hang.
 FXC_SECONDS = 60
+_HIDERS = "from_bits|bits_of|unknown_zero"
 _RULES = {
     "compares a value with itself": r"(?<![\w.])(\w+(?:\.\w+|\[\w+\])*) [!=]= \1(?=\s*[;,){&|])",
-    "spells an infinity or a NaN": r"(?m)^(?!.*(?:from_bits|bits_of)).*0x[7f]f[8c]00000.*",
+    "spells an infinity or a NaN": rf"(?m)^(?!.*(?:{_HIDERS})).*0x[7f]f[8c]00000.*",
 }
 
 
