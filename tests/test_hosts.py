@@ -57,6 +57,7 @@ def test_a_tensor_larger_than_the_hosts_memory_is_refused():
 
 
 def test_the_cpu_runs_native_code():
+    pytest.importorskip("llvmlite", reason="scripts/gpu-check installs nothing")
     with trueno.open_device("cpu") as device:
         assert device.info.name.startswith("native")
 

@@ -1,8 +1,9 @@
 """`Op`: the one record of an op, and the kinds of it whose kernels are generated."""
 
+import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias, dataclass_transform
 
 from numpy.typing import NDArray
@@ -50,7 +51,9 @@ class Op:
     decompose: ClassVar[Callable[..., Any] | None] = None
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
-        dataclass(frozen=True)(cls)
+        # Most ops add no field, and making a dataclass of each would slow every import.
+        if inspect.get_annotations(cls) or not is_dataclass(cls):
+            dataclass(frozen=True)(cls)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         if not abstract:

@@ -10,6 +10,7 @@ from tests.support import targets
 from tests.support.reference import mean_kl, reference_logits
 from trueno.llm.synthetic import SHAPES, write_random_model
 from trueno.quant.formats import FORMATS
+from trueno.runtime.executor import executor_of
 
 IDS = np.random.default_rng(1).integers(0, 512, 40).tolist()
 YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 256}
@@ -77,6 +78,8 @@ def test_a_decode_step_is_one_submit_of_a_few_launches(gpu, files, name, context
     model.generate_sync([2], max_tokens=20, ignore_eos=True)
     after = gpu.stats
     assert after.submits - before.submits == 20
+    # Q, K and V with their biases and results are more buffers than some platforms allow.
+    per_layer += name != "qwen3" and executor_of(gpu).limits.buffers_per_kernel < 11
     assert after.launches - before.launches == 20 * (2 * per_layer + 4)
     assert after.compilations == before.compilations
 

@@ -157,11 +157,9 @@ class Vocabulary:
         return {}
 
     def _of_type(self, *types: TokenType) -> dict[str, int]:
-        return {
-            token: token_id
-            for token_id, token in enumerate(self.tokens)
-            if self.types[token_id] in types and token
-        }
+        wanted = set(map(int, types))
+        ids = (i for i, kind in enumerate(self.types) if kind in wanted)
+        return {self.tokens[i]: i for i in ids if self.tokens[i]}
 
 
 def _is_marker(token: str, template: str) -> bool:
