@@ -25,7 +25,7 @@ def uses_subgroups(device, case):
 
 if __name__ == "__main__":
     with targets.open_profile("apple") as device:
-        kernel = trueno.Kernel("size", wgsl=SIZE, threads=64)
+        kernel = trueno.CustomOp("size", inputs=("x",), shape=lambda x: x, wgsl=SIZE, threads=64)
         assert compute(device, lambda b: b.apply(kernel, b.upload([1.0]))) == int(sys.argv[1])
         outcomes = list(check(device, [x for x in all_cases() if uses_subgroups(device, x)]))
     assert outcomes and all(x.passed for x in outcomes), [*map(str, outcomes)]

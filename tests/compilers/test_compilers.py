@@ -148,4 +148,6 @@ def test_the_op_and_model_suites_pass_under_the_profile(profile):
 @pytest.mark.parametrize("size", [4, 16])
 def test_nothing_depends_on_a_subgroups_size(size):
     """Lavapipe's subgroup is its vector, which has 8 lanes in the other tests."""
-    passes("tests.compilers.subgroups", str(size), LP_NATIVE_VECTOR_WIDTH=str(32 * size))
+    # Mesa 22.3's cache would give code for another width.
+    variables = {"LP_NATIVE_VECTOR_WIDTH": str(32 * size), "MESA_SHADER_CACHE_DISABLE": "true"}
+    passes("tests.compilers.subgroups", str(size), **variables)

@@ -6,6 +6,7 @@ import pytest
 import trueno
 from tests.support import targets
 from tests.support.guards import assert_close, compute
+from trueno.batch import plan_of_batch
 
 WGSL = """\
 struct Params { size: u32, gain: f32, shift: i32 }
@@ -58,11 +59,7 @@ def test_a_custom_op_runs_between_built_in_ones_in_one_submit(device, normal):
         assert_close(batch.read_sync(y), (2 * np.maximum(data, 0) ** 2 - 1).sum(-1), 1e-4)
         assert device.stats.submits - before.submits == device.config.graph_replay
     assert device.stats.compilations == before.compilations
-    assert [launch.label for launch in batch.profile(repeats=1).launches] == [
-        "relu",
-        "square",
-        "sum",
-    ]
+    assert [launch.label for launch in plan_of_batch(batch).launches] == ["relu", "square", "sum"]
 
 
 def test_scalars_change_without_a_new_pipeline(device):

@@ -106,7 +106,7 @@ def test_a_feed_forward_block_fuses_around_its_products(device, rng, normal, tok
         return b.add(linear(b.mul(b.silu(linear(h, 0)), linear(h, 1)), 2), residual)
 
     def linear(x, i):
-        x = x if targets.is_numpy(device) else oracles.as_int8(x)[0]
+        x = oracles.as_int8(x)[0] if targets.meets_int8(device, tokens) else x
         return x @ oracles.weights(weights[i]).T + biases[i]
 
     h = oracles.rms_norm(x, gamma, 1e-6)
@@ -124,7 +124,7 @@ def test_an_activation_is_quantized_once_for_all_its_readers(gpu, rng, normal):
 
     before = gpu.stats.launches
     compute(gpu, build)
-    assert gpu.stats.launches - before == 6
+    assert gpu.stats.launches - before == 5 + targets.meets_int8(gpu, 20)
 
 
 def test_a_long_chain_with_many_operands_is_cut_to_fit(gpu, normal):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import trueno
-from tests.support import oracles
+from tests.support import oracles, targets
 from tests.support.guards import assert_close
 from trueno import OpParams, TensorOp
 
@@ -195,6 +195,10 @@ def test_nothing_is_fused_into_an_overridden_op_unless_it_asks(gpu, normal):
 
 def test_a_profile_has_every_launch(device, normal, tmp_path):
     program = device.compile(attention_block(normal)[0])
+    if not targets.has_timestamps():
+        with pytest.raises(trueno.TruenoError, match="no timestamp queries"):
+            program.profile({"x": normal(4, 1536)})
+        return
     profile = program.profile({"x": normal(4, 1536)}, repeats=1)
     assert len(profile.launches) == program.n_launches
     assert 1 < sum(launch.nbytes for launch in profile.launches) / (4 * 1536 * 2048) < 1.05

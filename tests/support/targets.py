@@ -48,6 +48,17 @@ def is_numpy(device):
     return device.info.name == "NumPy"
 
 
+def meets_int8(device, tokens):
+    """Whether activations are rounded for quantized weights, where the settings allow that."""
+    if device.info.backend != "wgpu" or tokens == 1:
+        return not is_numpy(device)
+    return tiles.tiles_of(device).int8_dot and "int8_dot" in executor_of(device).driver.features
+
+
+def has_timestamps():
+    return not PROFILE or "timestamp-query" in PROFILES[PROFILE].features
+
+
 def prepare():
     """Put the simulator in place, before anything imports CuPy."""
     if not HARDWARE_ONLY and not has_nvidia_gpu():

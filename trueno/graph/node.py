@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from trueno.core.numbers import check_fields
 from trueno.graph.custom import CustomOp
@@ -109,7 +109,7 @@ _NO_PARAMS = OpParams()
 def operation_from(op: TensorOp, params: OpParams) -> Op:
     """`op`, with those of `params` that its record has attributes for."""
     record = RECORDS[op.value]
-    fields = vars(record)["__dataclass_fields__"]
+    fields = cast(Any, record).__dataclass_fields__
     return record(**{name: value for name, value in vars(params).items() if name in fields})
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import trueno
-from tests.graph.ops.test_products import meets_int8
 from tests.support import oracles, targets
 from tests.support.guards import assert_close, compute
 from trueno.quant.random import random_weights
@@ -114,7 +113,7 @@ def test_experts_take_the_norm_before_and_the_residual_after(name, rng, tokens, 
     before = device.stats.launches
     result = compute(device, build, fused=True)
     assert device.stats.launches - before <= most_launches
-    rounded = as_int8 if meets_int8(device, tokens) else oracles.wide
+    rounded = as_int8 if targets.meets_int8(device, tokens) else oracles.wide
     expected = mixture.expected(oracles.rms_norm(mixture.x, gamma, 1e-6), rounded) + mixture.x
     # A value that rounds to the other int8 moves one token's results by about this much.
     assert_near(result, expected, 3e-3)

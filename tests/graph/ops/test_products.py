@@ -16,12 +16,6 @@ from trueno.runtime.executor import executor_of
 SIZES = (1, 3, 63, 65, 257)
 
 
-def meets_int8(device, tokens):
-    if device.info.backend != "wgpu" or tokens == 1:
-        return True
-    return tiles.tiles_of(device).int8_dot and "int8_dot" in executor_of(device).driver.features
-
-
 def on_tensor_cores(device, x, dtype):
     if device.info.backend != "cuda" or executor_of(device).driver.gpu.architecture < 80:
         return False
@@ -32,7 +26,7 @@ def assert_product(device, result, x, packed):
     """Within float32 rounding of the exact product, of x as the device's kernel rounds it."""
     w, slack = oracles.weights(packed), np.zeros_like(x)
     if not targets.is_numpy(device) and device.config.activations == "int8":
-        if FORMATS[packed.dtype].is_quantized and meets_int8(device, x.size // x.shape[-1]):
+        if FORMATS[packed.dtype].is_quantized and targets.meets_int8(device, x.size // x.shape[-1]):
             x, slack = oracles.as_int8(x)
         elif on_tensor_cores(device, x, packed.dtype):
             x = oracles.rounded(x, {"f16": 11, "bf16": 8}[packed.dtype])
@@ -178,7 +172,7 @@ def test_without_int8_dot_products_several_tokens_stay_floats(name, rng, normal,
     device = targets.shared_device(name)
     x, w = normal(tokens, 1280), random_weights(rng, "q4_k", (65, 1280))
     with targets.tiled(device, int8_dot=0):
-        assert not meets_int8(device, tokens)
+        assert not targets.meets_int8(device, tokens)
         assert_product(device, apply(device, "mul_mat", x, w), x, w)
 
 
