@@ -65,8 +65,9 @@ def _run(arguments: Namespace) -> int:
         report, measured_on = Report.on([device]), Engine.of(device).measured_on
         model = trueno.llm.load(path, device, context=_CONTEXT, max_sequences=most, warm=True)
         command = [sys.executable, "-m", "trueno", "serve", path, "--context", _CONTEXT]
-        for name in ("backend", "adapter", "config"):
-            command += [f"--{name}", value] if (value := getattr(arguments, name)) else []
+        # Left to itself, the server would take the CPU over a software adapter.
+        command += ["--backend", device.info.backend, "--adapter", device.info.index]
+        command += ["--config", arguments.config] if arguments.config else []
         ours = _serving([*command, "--max-sequences", most], os.environ)
         library, server = Engine.of(device), Engine("trueno serve", measured_on)
         asks = {library: partial(_ask_library, model), server: stack.enter_context(ours)}

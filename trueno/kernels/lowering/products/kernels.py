@@ -206,7 +206,7 @@ class ProductKernels:
         return min(math.prod(routing.ids.shape[:-1]), 2 * routing.ids.size / routing.experts)
 
     def _suits_gemv(self, source: Activations, matrix: Matrix) -> bool:
-        few = self._tokens_of_a_matrix(source, matrix) < self.shapes.tiles.gemm_from
+        few = self._tokens_of_a_matrix(source, matrix) < self.shapes.gemm_from(matrix)
         return few and source.columns > 0 and matrix.has_whole_units
 
     def _gemv(self, source: Activations, matrices: Sequence[Matrix]) -> None:

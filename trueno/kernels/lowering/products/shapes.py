@@ -14,7 +14,8 @@ TILE_THREADS = 256
 _MOST_GEMV_ROWS = 8
 # Fewer workgroups than this would leave parts of a large GPU with no loads in flight.
 _FEWEST_GEMV_GROUPS = 128
-_MOST_DIRECT_TOKENS = 16
+# The tokens of a thread that reads its operands from memory, with none shared.
+_DIRECT_TOKENS = (1, 4, 16, 32)
 # Rows shorter than this are never split, since that costs a launch.
 _SHORTEST_SPLIT = 1024
 # A software adapter ends a thread's loops after 65,535 iterations.
@@ -85,6 +86,11 @@ class Shapes:
         """Whether the GEMM takes float weights, with activations of the same type."""
         return False
 
+    def gemm_from(self, matrix: Matrix) -> int:
+        """Weights that need no decoding gain from a tile of tokens on any device."""
+        most = _DIRECT_TOKENS[-1] if matrix.weight.dtype == "f32" else self.tiles.gemm_from
+        return min(self.tiles.gemm_from, most)
+
     def gemm(self, matrix: Matrix) -> Tile:
         tokens = self.tiles.gemm_tokens
         return Tile(16 * tokens, 64, 2 * GROUP, defines={"TOKENS": tokens})
@@ -92,7 +98,7 @@ class Shapes:
     def matmul(self, batches: int, tokens: int, rows: int, packed: bool) -> Tile:
         """`packed` is for weights that need decoding, whose cost a tall tile spreads."""
         if tokens < self.tiles.matmul_staged_from:
-            each = next((count for count in (1, 4) if tokens <= count), _MOST_DIRECT_TOKENS)
+            each = next((count for count in _DIRECT_TOKENS if tokens <= count), _DIRECT_TOKENS[-1])
             threads = self.tiles.matmul_threads
             return Tile(each, 4 * threads, 4, threads, {"STAGED": False, "TOKENS": each, "ROWS": 4})
         each, across = self.staged_sums(batches, tokens, rows, packed)
