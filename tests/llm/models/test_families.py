@@ -25,10 +25,13 @@ from tests.support import llama_cpp, targets
 from tests.support.reference import PROSE, mean_kl
 from trueno.core.errors import UnsupportedError
 from trueno.llm.convert.gguf_writer import write_model
+from trueno.llm.engine.steps import Shape
 from trueno.llm.files.gguf_file import GgufFile
+from trueno.llm.model import engine_of
 
 IDS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 40).tolist()
 TEXT = PROSE[:100]
+GPU_TARGETS = targets.select("vulkan", "cuda")
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +56,27 @@ def assert_exact(saved, path=None, target="cpu", context=128):
 @pytest.mark.parametrize("target", targets.select("cpu", "native", "vulkan", "cuda"))
 def test_logits_match_transformers(checkpoint, target, family):
     assert_exact(checkpoint(family), target=target)
+
+
+#: A dense layer takes at most 8. Gemma 4 has three more products, or three more norms and experts.
+MOST_LAUNCHES = {
+    **dict.fromkeys(("mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"), 12),
+    "gemma4_text, shared KV": 12,
+    "gemma4_text, experts": 16,
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "target", [pytest.param(x, marks=[pytest.mark.slow] * (x == "cuda")) for x in GPU_TARGETS]
+)
+def test_a_decode_step_is_one_submit_of_a_few_launches(checkpoint, device, family):
+    saved = checkpoint(family)
+    with targets.tiled(device), trueno.llm.load(saved.converted("q8_0"), device) as model:
+        plan = engine_of(model).steps.plan(Shape(1))
+    around = 9 if family == "gemma4_text, shared KV" else 5
+    most = saved.model.config.num_hidden_layers * MOST_LAUNCHES.get(family, 8) + around
+    assert len(plan.recordings) == 1 and len(plan.launches) <= most
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -46,6 +46,7 @@ def assert_close_by_default(target, name, count=None):
     [
         ("vulkan", "smol-q4_k_m", 16),
         ("cuda", "smolwide-q4_k_m", 4),
+        ("native", "smolwide-q4_k_m", None),
         *(pytest.param("vulkan", name, None, marks=slow) for name in FILES),
         pytest.param("cuda", "smolwide-q4_k_m", 32, marks=slow),
     ],
@@ -56,7 +57,9 @@ def test_real_models_meet_both_limits(target, name, count):
 
 
 @slow
-@pytest.mark.parametrize(("target", "count"), [("vulkan", None), ("cuda", 8), ("cpu", None)])
+@pytest.mark.parametrize(
+    ("target", "count"), [("vulkan", None), ("cuda", 8), ("cpu", None), ("native", None)]
+)
 @pytest.mark.parametrize("kind", ["q5_k_m", "q3_k_m", "q2_k", "iq4_xs"])
 def test_other_quantizations_meet_the_float32_limit(target, kind, count):
     assert_exact(target, f"smolwide-{kind}", count, chunk=8)
