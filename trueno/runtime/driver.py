@@ -148,8 +148,11 @@ class Driver(ABC):
     def packed_bytes(self, dtype: str, shape: Shape) -> int:
         return layout.packed_bytes(dtype, shape)
 
-    def pack(self, weights: QuantizedArray) -> Bytes:
-        return layout.pack(weights)
+    def write_weights(self, handle: Any, weights: QuantizedArray) -> int:
+        """In the order that this backend's kernels read. It gives the bytes written."""
+        packed = layout.pack(weights)
+        self.write(handle, packed)
+        return packed.nbytes
 
     def adopt(
         self, foreign: Any, shape: Shape | None, dtype: str | None

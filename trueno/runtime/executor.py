@@ -152,14 +152,13 @@ class Executor:
             return self.copies(data, buffer)
         for first, part in parts_of(buffer) if buffer.size else ():
             rows = ... if part is buffer else slice(first, first + part.shape[0])
+            handle = memory_of(part).handle
             if isinstance(data, QuantizedArray):
-                raw = self.driver.pack(QuantizedArray(data.data[rows], data.dtype, part.shape))
-            else:
-                stored = np.asarray(data[rows], DTYPES[buffer.dtype].stored.numpy)
-                raw = stored.reshape(-1).view(np.uint8)
-            if raw.nbytes:
-                self.driver.write(memory_of(part).handle, raw)
-            self.counts["bytes_uploaded"] += raw.nbytes
+                weights = QuantizedArray(data.data[rows], data.dtype, part.shape)
+                self.counts["bytes_uploaded"] += self.driver.write_weights(handle, weights)
+            elif (stored := np.asarray(data[rows], DTYPES[buffer.dtype].stored.numpy)).size:
+                self.driver.write(handle, stored.reshape(-1).view(np.uint8))
+                self.counts["bytes_uploaded"] += stored.nbytes
         return []
 
     def copies(self, source: Buffer, target: Buffer) -> list[Copy]:

@@ -80,16 +80,14 @@ class NativeDriver(NumpyDriver):
         panels = ceil_div(int(np.prod(rows)), panel)
         return FORMATS[dtype].nbytes((panels * panel, columns))
 
-    def pack(self, weights: QuantizedArray) -> Bytes:
-        packed = aligned(self.packed_bytes(weights.dtype, weights.shape))
-        if packed.size:
-            source = np.ascontiguousarray(weights.data)
-            rows, row_bytes = source.size // source.shape[-1], source.shape[-1]
-            given = {"source": source, "out": packed, "rows": rows, "row_bytes": row_bytes}
-            kernel = pack(self.processor, LAYOUTS[weights.dtype])
-            panels = ceil_div(rows, self.processor.panel)
-            _Native(self.pool, [(kernel, self._pipeline(kernel), panels, given)])()
-        return packed
+    def write_weights(self, handle: Bytes, weights: QuantizedArray) -> int:
+        source = np.ascontiguousarray(weights.data)
+        rows, row_bytes = source.size // source.shape[-1], source.shape[-1]
+        given = {"source": source, "out": handle, "rows": rows, "row_bytes": row_bytes}
+        kernel = pack(self.processor, LAYOUTS[weights.dtype])
+        panels = ceil_div(rows, self.processor.panel)
+        _Native(self.pool, [(kernel, self._pipeline(kernel), panels, given)])()
+        return self.packed_bytes(weights.dtype, weights.shape)
 
     def compile(self, kernel: Kernel | Builtin) -> Any:
         return self._pipeline(kernel) if isinstance(kernel, Routine) else None

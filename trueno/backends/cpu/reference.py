@@ -80,8 +80,10 @@ class NumpyDriver(Driver):
     def packed_bytes(self, dtype: str, shape: Shape) -> int:
         return _WEIGHTS.size * math.prod(shape)
 
-    def pack(self, weights: QuantizedArray) -> Bytes:
-        return weights.dequantize().reshape(-1).view(np.uint8)
+    def write_weights(self, handle: Bytes, weights: QuantizedArray) -> int:
+        values = weights.dequantize()
+        self.write(handle, values.reshape(-1).view(np.uint8))
+        return values.nbytes
 
     def share(self, handle: Bytes, shape: Shape, dtype: str, owner: object) -> NDArray[Any]:
         stored = DTYPES.get(dtype, _WEIGHTS).stored

@@ -249,7 +249,7 @@ def float_column(code: Code, dtype: str, weights: Pointer, column: Value) -> Val
 
 @cache
 def pack(processor: Processor, layout: Layout) -> Routine:
-    """A task makes a panel of `out`, which starts as zeros, from GGUF's rows in `source`."""
+    """A task makes a panel of `out` from GGUF's rows in `source`. Spare lanes give no result."""
     code, panel = Code("pack", processor), processor.panel
     source, out = code.buffer("source", "i8"), code.buffer("out", "i8")
     row_bytes, kinds = code.integer("row_bytes"), {"B": "i8", "H": "i16", "I": "i32"}
