@@ -39,9 +39,11 @@ def test_arguments_and_standard_input_give_exact_lines(cli, paths, vectors, monk
         assert np.array_equal(np.float32([record["embedding"] for record in found]), vectors)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_becomes_an_array(cli, paths, vectors, tmp_path, encoding):
-    (source := tmp_path / "in.txt").write_bytes("\r\n\r\n".join([*TEXTS, ""]).encode(encoding))
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n\r\n")]
+)
+def test_a_file_becomes_an_array(cli, paths, vectors, tmp_path, encoding, end):
+    (source := tmp_path / "in.txt").write_bytes(end.join([*TEXTS, ""]).encode(encoding))
     done = cli("embed", paths[0], "--input", source, "--output", tmp_path / "out.npy", *ON_CPU)
     assert (done.status, done.out) == (0, "")
     assert np.array_equal(np.load(tmp_path / "out.npy"), vectors)

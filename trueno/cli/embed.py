@@ -1,6 +1,7 @@
 """Turn texts into vectors, or score them against a query."""
 
 import codecs
+import io
 import json
 import sys
 from argparse import ArgumentParser, Namespace
@@ -86,7 +87,7 @@ def _texts(arguments: Namespace) -> list[Text]:
             raise InvalidValueError(f"{path} is the input; write to another file")
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        lines = content.decode("utf-16" if is_wide else "utf-8-sig").split("\n")
+        lines = list(io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise InvalidValueError(f"{source} is not valid UTF-8; save it as UTF-8") from None
     fields = (
