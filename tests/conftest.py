@@ -1,4 +1,5 @@
 import os
+import re
 
 import numpy as np
 import pytest
@@ -20,6 +21,21 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 targets.prepare()
+
+#: What only compiles more of the same kernels, which takes most of the suite's time.
+_SLOW_VARIANTS = re.compile(
+    r"(graph/ops/test_(?!records|elementwise)|graph/test_fusion|llm/|tracing/).*\[(.*-)?opengl\b"
+    r"|test_mul_mat_in_every_format\[vulkan-\w+-35"
+    r"|test_each_request_gets_the_tokens_that_it_gets_alone\[.*vulkan"
+    r"|test_logits_match_transformers\[(vulkan|cuda)-(mi|smol|granite|phi|glm|gemma3|qwen3_moe)"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items if not (targets.HARDWARE_ONLY or targets.PROFILE) else ():
+        if _SLOW_VARIANTS.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(params=targets.select(*targets.TARGETS))

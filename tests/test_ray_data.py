@@ -35,6 +35,7 @@ def local_ray(monkeypatch):
         ray.shutdown()
 
 
+@pytest.mark.slow
 def test_two_workers_give_each_prompt_the_answer_that_it_gets_alone(local_ray, tmp_path):
     model, prompts = write_random_model(tmp_path / "tiny.gguf"), tmp_path / "prompts.jsonl"
     rows = [{"id": number, "prompt": "the end " * number + "🦙"} for number in range(9)]

@@ -101,8 +101,8 @@ struct Stage {
                 sums[1] = x_pairs[i].y - sums[0];
             }
 #if MMA
-            if (Format::OFFSET) reinterpret_cast<u32*>(w_tile)[scale_place + 4 * i * TILE / 2 * LINE] =
-                rounded_bf16_pair(Format::HALVES ? rest_of(-sums[0]) : -sums[0], rest_of(-sums[Format::HALVES]));
+            if (Format::OFFSET && !Format::HALVES) reinterpret_cast<u32*>(w_tile)[scale_place + 4 * i * TILE / 2 * LINE] =
+                rounded_bf16_pair(-sums[0], rest_of(-sums[0]));
 #endif
             #pragma unroll
             for (u32 half = 0; half <= Format::HALVES; half++) {

@@ -16,8 +16,10 @@ struct Part {
     int x_place = kept((first_token + lane / 16 * 8 + lane % 8) * LINE + lane / 8 % 2);
     // Of eight lines' factors, lane 4g + t takes group t of line g.
     int w_factor = kept(4 * first_row + lane), x_factor = kept(4 * first_token + lane);
+#if MMA and INT8
+    int x_rest = Format::HALVES ? 0 : kept(4 * ((first_token + lane / 4) * LINE + 2 * DEPTH) + lane % 4);
+#endif
 #if MMA
-    int x_rest = kept(4 * ((first_token + lane / 4) * LINE + 2 * DEPTH) + lane % 4);
     uint4 magic = magic_words();
 #endif
 
@@ -36,6 +38,7 @@ struct Sums {
 // An offset times a sum of activations is a small product of its own, over a step's groups. Tensor
 // cores take that too, which spares each sum an instruction for each group. In bf16 pieces, largest
 // first, an offset is a + b and a sum c + d + e. The products ad + ac, bc + ae and bd keep float32's bits.
+// Q2_K, whose halves leave no registers for e, takes (a + b)(c + d), which keeps 17.
 __device__ float as_factor(float value) { return ${"__uint_as_float(split_bf16(value))" if MMA else "value"}; }
 #endif
 
@@ -69,7 +72,8 @@ struct Rows {
             #pragma unroll
             for (u32 m = 0; m < 2 * Format::OFFSET; m++) {
                 const u32* pieces = reinterpret_cast<const u32*>(shared.w_offsets[half]) + part.w_factor + 64 * m;
-                offsets[m] = {__byte_perm(pieces[0], 0, 0x3232), __byte_perm(pieces[32], 0, 0x3232), pieces[0], pieces[32]};
+                const u32 order = Format::HALVES ? 0x1032 : 0x3232;
+                offsets[m] = {__byte_perm(pieces[0], 0, order), __byte_perm(pieces[32], 0, order), pieces[0], pieces[32]};
                 low_offsets[m] = {pieces[0] & 0xffff, pieces[32] & 0xffff};
             }
             #pragma unroll
@@ -80,8 +84,11 @@ struct Rows {
                 for (u32 block = 0; block < 4 * Format::OFFSET; block++) {
                     const u32 m = block / 2, n = block % 2;
                     const u32 pieces = (reinterpret_cast<const u32*>(shared.x_sums[half]) + part.x_factor)[128 * chunk + 32 * n];
-                    u32 ends = reinterpret_cast<const u32*>(weights)[part.x_rest + 4 * (32 * chunk + 8 * n) * LINE];
-                    if (Format::HALVES) ends = __byte_perm(pieces, ends, half ? 0x7632 : 0x5432);
+                    if (Format::HALVES) {
+                        mma_bf16(sums[chunk].blocks[m][n], offsets[m], pieces, pieces);
+                        continue;
+                    }
+                    const u32 ends = reinterpret_cast<const u32*>(weights)[part.x_rest + 4 * (32 * chunk + 8 * n) * LINE];
                     mma_bf16(sums[chunk].blocks[m][n], offsets[m], pieces, ends);
                     mma_bf16(sums[chunk].blocks[m][n], low_offsets[m], pieces);
                 }

@@ -52,7 +52,10 @@ def with_every_format(gemv, formats):
     return Shader.of("gemv", gemv.threads, **{**dict(gemv.defines), "MATRICES": matrices})
 
 
-@pytest.mark.parametrize("architecture", [61, 75, 80, 86, 89, 90, 120])
+@pytest.mark.parametrize(
+    "architecture",
+    [61, 90, 120, *(pytest.param(n, marks=pytest.mark.slow) for n in (75, 80, 86, 89))],
+)
 def test_every_kernel_and_format_compiles(cuda, monkeypatch, architecture):
     found = {*TOOLS, *kernels(cuda, every_op(cuda), architecture)}
     for formats in (QUANTIZED, [name for name in FORMATS if name not in QUANTIZED]):

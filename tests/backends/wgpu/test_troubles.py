@@ -84,7 +84,7 @@ def test_a_card_that_is_too_old_is_named(machine, card):
 
 def test_an_adapter_that_computes_wrongly_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("TRUENO_CACHE", str(tmp_path))
-    break_kernel(monkeypatch, "probes/basics", "words[thread] = x[i];", "")
+    break_kernel(monkeypatch, "probes/basics", "words[thread] = x[i];", "words[thread] = ~x[i];")
     with pytest.raises(DeviceError, match="gets a first, simple kernel wrong"):
         trueno.open_device("wgpu")
     assert not list(tmp_path.iterdir())

@@ -45,7 +45,6 @@ def assert_close_by_default(target, name, count=None):
     ("target", "name", "count"),
     [
         ("vulkan", "smol-q4_k_m", 16),
-        ("cuda", "smolwide-q4_k_m", 4),
         ("native", "smolwide-q4_k_m", None),
         *(pytest.param("vulkan", name, None, marks=slow) for name in FILES),
         pytest.param("cuda", "smolwide-q4_k_m", 32, marks=slow),

@@ -17,7 +17,7 @@ from trueno.llm.files.gguf_header import stored_bytes
 from trueno.llm.files.reading import Settings, blaming, gathering, quoted
 from trueno.llm.files.tensors import Floats
 from trueno.llm.models.catalog import architecture_named
-from trueno.llm.models.layers import Net, Step
+from trueno.llm.models.layers import MAX_LAYERS, Net, Step
 from trueno.llm.models.rope import TABLES
 from trueno.llm.models.trace import Description, Trace
 from trueno.quant.host import Shape
@@ -117,6 +117,9 @@ class Network(Blueprint):
         with np.errstate(invalid="ignore"):
             tables = {name: file.tensors[name].dequantize() for name in TABLES if name in shapes}
         context = _trusted_context(file, context)
+        blocks = file.metadata.get(f"{file.metadata.get('general.architecture')}.block_count")
+        if isinstance(blocks, int) and len(shapes) < blocks <= MAX_LAYERS:
+            raise InvalidValueError(f"block_count is {blocks}, but there are {len(shapes)} tensors")
         super().__init__(file.metadata, vocab_size_of(shapes), shapes.__contains__, tables, context)
         self.check(shapes)
         self.weight_bytes = self.bytes_in({name: t.dtype for name, t in file.tensors.items()})
