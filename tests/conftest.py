@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from tests.support import targets
 for variable in list(os.environ):
     if variable.startswith("TRUENO_") and not variable.startswith("TRUENO_TEST_"):
         del os.environ[variable]
+
+# A shell's background job inherits an ignored Ctrl-C, which some tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

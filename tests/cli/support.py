@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -32,15 +31,12 @@ def library_answer(path, prompt, **options):
 @contextmanager
 def started(*arguments, variables=None, **streams):
     """`python -m trueno` in a process of its own, which is gone when the block ends."""
-    # A shell's background job ignores SIGINT, and its children would inherit that.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
         [sys.executable, "-m", "trueno", *map(str, arguments)],
         cwd=ROOT,
         env=os.environ | (variables or {}),
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams},
     )
-    signal.signal(signal.SIGINT, handler)
     with process:
         try:
             yield process
