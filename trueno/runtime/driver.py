@@ -100,6 +100,8 @@ class Driver(ABC):
     language: str
     #: Whether a recording runs as one unit, which `stats.submits` counts.
     submits_whole = True
+    #: Whether `submit` returns before its work is done.
+    queues = True
     #: The optional paths that kernels may take on it.
     features: frozenset[str] = frozenset()
 

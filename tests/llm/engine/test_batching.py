@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import random
+import threading
 import tracemalloc
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.llm.engine.support import device_held, idle, load
 from tests.support import targets
 from trueno.core.errors import QueueFullError
 from trueno.llm.engine.draws import Draws
+from trueno.llm.engine.steps import Shape
 
 PREFIX = list(range(100, 150))
 
@@ -122,12 +124,44 @@ async def test_a_failure_of_the_device_reaches_the_caller_and_returns_the_pages(
     model = load(path)
     expected = await load(path).generate(PREFIX, max_tokens=3)
     with monkeypatch.context() as patch:
-        failing = {"starting": lambda step: 1 / 0, "waiting": lambda step: lambda: 1 / 0}
+        failing = {"starting": lambda *_: 1 / 0, "waiting": lambda *_: lambda: 1 / 0}
         patch.setattr(model._engine.steps, "start", failing[when])
         with pytest.raises(ZeroDivisionError):
             await model.generate(PREFIX)
     await idle(model)
     assert await model.generate(PREFIX, max_tokens=3) == expected
+
+
+def test_the_first_token_does_not_wait_for_the_decode_step_to_compile(
+    gpu_target, path, monkeypatch
+):
+    expected = load(path).generate_sync(PREFIX[:8], max_tokens=3, ignore_eos=True).tokens
+    with load(path, gpu_target) as model:
+        arrived, in_time, plan = threading.Event(), [], model._engine.steps.plan
+
+        def slow_plan(shape):
+            if shape == Shape(1):
+                in_time.append(arrived.wait(30))
+            return plan(shape)
+
+        monkeypatch.setattr(model._engine.steps, "plan", slow_plan)
+        pieces = model.stream_sync(PREFIX[:8], max_tokens=3, ignore_eos=True)
+        first = next(pieces)
+        arrived.set()
+        assert [piece.token for piece in (first, *pieces)] == list(expected)
+        assert in_time == [True, True]
+
+
+def test_a_step_that_fails_before_the_next_compiles_takes_that_one_with_it(path, monkeypatch):
+    with load(path) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr("trueno.llm.engine.steps.Draws", lambda outputs: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                model.generate_sync(PREFIX[:8], max_tokens=3)
+        assert model.stats.free_pages == model.stats.pages
+        assert model.generate_sync(PREFIX[:8], max_tokens=3) == load(path).generate_sync(
+            PREFIX[:8], max_tokens=3
+        )
 
 
 def test_a_fault_in_the_engine_itself_leaves_nobody_waiting(path, monkeypatch):

@@ -16,6 +16,7 @@ from trueno.llm.engine.states import States
 from trueno.llm.models.network import Blueprint
 from trueno.llm.models.state import Kv, Recurrent
 from trueno.runtime.executor import executor_of
+from trueno.runtime.plan import Plan
 
 LARGE = Blueprint(SHAPE_8B.metadata, SHAPE_8B.vocab_size, lambda name: False)
 GIB = 2**30
@@ -38,6 +39,22 @@ async def test_sampled_steps_are_queued_ahead_and_read_back_a_few_bytes(path, se
         tokens = len([piece for stream in streams async for piece in stream])
         assert model.device.stats.bytes_read - before <= 16 * tokens
         assert model.stats.steps_ahead == model.stats.steps - 1 == 39 + 9 * (sequences - 1)
+
+
+@slow_on_cuda("native", "vulkan", "cuda")
+def test_a_gpu_gets_a_step_before_the_last_is_read_and_the_cpu_after(target, path, monkeypatch):
+    events, start = [], Plan.start
+
+    def logged(*arguments):
+        events.append("start")
+        wait = start(*arguments)
+        return lambda: events.append("read") or wait()
+
+    with load(path, target) as model:
+        monkeypatch.setattr(Plan, "start", logged)
+        model.generate_sync([1], max_tokens=4, ignore_eos=True)
+    ahead = ["start", *["start", "read"] * 3, "read"]
+    assert events == (["start", "read"] * 4 if target == "native" else ahead)
 
 
 def test_a_long_step_is_cut_into_submits_and_gives_the_same(gpu_target, path, monkeypatch):

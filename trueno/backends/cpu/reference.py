@@ -62,6 +62,7 @@ def _quietly() -> np.errstate:
 
 class NumpyDriver(Driver):
     language = "numpy"
+    queues = False
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info

@@ -126,20 +126,31 @@ class Engine:
                 return True
 
     def _round(self) -> None:
-        """Start the next step, and only then read the last, so that the device never waits."""
+        """Start the next step, and only then read the last, so that a GPU never waits."""
         self._gather_guesses()
         if self._closed:
             self._fail_all(StateError("the model was closed during this request"))
         with self._lock:
             step = self._scheduler.plan()
-        last, self._started = self._started, None
+        following = None
         if step:
             try:
-                self._started = _Started(step, self.steps.start(step))
+                following = _Started(step, self.steps.start(step, self._catch_up))
             except Exception as error:
                 self._abandon(step, error)
-        if last:
-            self._finish(last)
+        failure = self._finish()
+        if failure and following:  # It was built on what has failed.
+            with suppress(Exception):
+                following.wait()
+            self._abandon(following.step, failure)
+        else:
+            self._started = following
+        self._send_mail()
+
+    def _catch_up(self) -> None:
+        """A token that is ready should not wait for the next step."""
+        if failure := self._finish():
+            raise failure
         self._send_mail()
 
     def _fail_all(self, error: Exception) -> None:
@@ -148,22 +159,21 @@ class Engine:
                 request.fail(error)
 
     def _send_mail(self) -> None:
-        """Last in a round, so that a request's pages are free when its caller hears of its end."""
+        """After `_finish`, so that a request's pages are free when its caller hears of its end."""
         mail, self._mail = self._mail, []
         for deliver, event in mail:
             deliver(event)
 
-    def _finish(self, started: _Started) -> None:
+    def _finish(self) -> Exception | None:
+        """Read the step that is under way, if there is one. The result is why it failed."""
+        started, self._started = self._started, None
+        if not started:
+            return None
         try:
             outcome = started.wait()
         except Exception as error:
             self._abandon(started.step, error)
-            following, self._started = self._started, None
-            if following:  # It was built on what has failed.
-                with suppress(Exception):
-                    following.wait()
-                self._abandon(following.step, error)
-            return
+            return error
         for run in started.step.runs:
             try:
                 if not run.request.is_over:
@@ -172,6 +182,7 @@ class Engine:
                 run.request.fail(error)
         with self._lock:
             self._scheduler.complete(started.step)
+        return None
 
     def _abandon(self, step: Step, error: Exception) -> None:
         with self._lock:

@@ -48,9 +48,16 @@ class Steps:
         #: Those of the step that was started last.
         self._picks: Buffer | None = None
 
-    def start(self, step: Step) -> Callable[[], Draws]:
-        """Queue a step. The result waits for it; call that once."""
-        return self._start(self.shape_of(step), step)
+    def start(self, step: Step, if_slow: Callable[[], None] = lambda: None) -> Callable[[], Draws]:
+        """Queue a step. The result waits for it; call that once.
+
+        If this must compile the step or run it, `if_slow` comes first. That may end its requests.
+        """
+        shape = self.shape_of(step)
+        feeds = self._feeds(shape, step)
+        if shape not in self._plans or not self._executor.driver.queues:
+            if_slow()
+        return self._start(shape, step, feeds)
 
     def shape_of(self, step: Step) -> Shape:
         rows = bucket(step.rows)
@@ -69,7 +76,7 @@ class Steps:
             for shape in shapes:
                 kernels = {launch.kernel for launch in self.plan(shape).launches}
                 if kernels - seen:
-                    self._start(shape, Step())()
+                    self._start(shape, Step(), self._feeds(shape, Step()))()
                 seen |= kernels
                 advance(1)
 
@@ -113,8 +120,8 @@ class Steps:
         add_draws(g, logits, tokens, self.room.context)
         return g
 
-    def _start(self, shape: Shape, step: Step) -> Callable[[], Draws]:
-        worker, plan, runs = self._executor.worker, self.plan(shape), step.runs
+    def _feeds(self, shape: Shape, step: Step) -> dict[str, Any]:
+        runs = step.runs
         positions = [position for run in runs for position in range(run.position, run.end)]
         feeds: dict[str, Any] = {
             "tokens": _padded([token for run in runs for token in run.tokens], shape.rows, 0),
@@ -126,6 +133,10 @@ class Steps:
             last = [r.row + len(r.tokens) + i for r in runs for i in range(-max(r.picks, 1), 0)]
             feeds["starts"] = _padded([run.row for run in runs], shape.width + 1, step.rows)
             feeds["last"] = _padded(last, shape.width, 0)
+        return feeds
+
+    def _start(self, shape: Shape, step: Step, feeds: dict[str, Any]) -> Callable[[], Draws]:
+        worker, plan = self._executor.worker, self.plan(shape)
         copies = self._unread_tokens(step, plan.inputs["tokens"])
         wait = worker.call(plan.start, feeds, wanted_outputs(step), False, copies)
         self._picks = plan.outputs["picks"]
