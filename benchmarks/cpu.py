@@ -31,6 +31,7 @@ from trueno.bench.timing import seconds_of
 from trueno.llm.model import engine_of
 from trueno.quant.random import random_weights
 from trueno.runtime.executor import executor_of
+from trueno.runtime.program import plan_of
 from trueno.runtime.recorder import Recorder
 
 SECTIONS = ("gemv", "models", "start", "networks", "jit")
@@ -67,7 +68,9 @@ def gemv(device: trueno.Device, samples: int) -> Iterator[Figure]:
         for n, buffer in enumerate(buffers):
             x = g.constant(rng.standard_normal((1, _MATRIX[1])))
             g.output(str(n), g.mul_mat(x, g.constant(buffer)))
-        works = [device.compile(g).run_sync, *(_plain_read(buffers, n) for n in (0, 1024, 4096))]
+        plan = plan_of(device.compile(g))
+        reads = (_plain_read(buffers, n) for n in (0, 1024, 4096))
+        works = [_replay(device, plan.recordings[0].value), *reads]
         own, *plain = in_turns(samples, *(partial(seconds_of, work) for work in works))
         gigabytes = len(buffers) * weights.nbytes / 1e9
         figure = Engine.of(device).figure("gemv", dtype, "weights read", gigabytes / own, "GB/s")
@@ -89,7 +92,13 @@ def _plain_read(buffers: Sequence[trueno.Buffer], ahead: int) -> Callable[[], ob
     for buffer in buffers:
         recorder.launch(kernel, buffer.nbytes // piece, {"x": buffer, "out": out}, {})
     recording = driver.record(recorder.launches, [driver.compile(kernel)] * len(buffers))
-    return partial(executor.worker.call, driver.submit, recording)
+    return _replay(executor.device, recording)
+
+
+def _replay(device: trueno.Device, recording: object) -> Callable[[], object]:
+    """The launches alone, with nothing read back."""
+    executor = executor_of(device)
+    return partial(executor.worker.call, executor.driver.submit, recording)
 
 
 class _LlamaCpp:
