@@ -276,8 +276,8 @@ class Pointer:
             f"masked.{how}", self.kind, lanes, address, mask.spread(lanes), zero
         )
 
-    def prefetch(self) -> None:
-        """Start to bring its line into the second cache. Any address is safe."""
+    def prefetch(self, level: int = 2) -> None:
+        """Start to bring its line into the first or second cache. Any address is safe."""
         writer = self.address.writer
-        read, keep, data = (writer.number(n, "i32") for n in (0, 2, 1))
+        read, keep, data = (writer.number(n, "i32") for n in (0, 4 - level, 1))
         writer.intrinsic("prefetch.p0", "void", 1, self.address, read, keep, data)
