@@ -30,7 +30,7 @@ class ModelStats:
     #: Tokens of prompts that were computed, and that were found in the pool instead.
     prompt_tokens: int = 0
     shared_tokens: int = 0
-    #: Passes through the model: those with a decoding row, all, and those queued behind another.
+    #: Passes through the model: those with a decoding row, all, and those planned behind another.
     decode_steps: int = 0
     steps: int = 0
     steps_ahead: int = 0
