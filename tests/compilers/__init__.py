@@ -1,4 +1,4 @@
-"""The shader compilers that users have, run with no GPU. docs/compilers.md says which and how.
+"""The shader compilers that users have, run with no GPU: see docs/internals/compilers.md.
 
 python -m tests.compilers --help
 """

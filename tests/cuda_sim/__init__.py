@@ -1,4 +1,4 @@
-"""A simulated NVIDIA GPU under the real CuPy. See docs/simulator.md."""
+"""A simulated NVIDIA GPU under the real CuPy. See docs/internals/simulator.md."""
 
 import dataclasses
 import os

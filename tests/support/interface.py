@@ -28,7 +28,7 @@ from trueno.runtime.profile import KernelTime, Profile
 from trueno.tracing.jit import Jitted
 
 ROOT = Path(__file__).parents[2]
-RECORD, REFERENCE = ROOT / "tests/public_interface.txt", ROOT / "docs/api.md"
+RECORD, REFERENCE = ROOT / "tests/public_interface.txt", ROOT / "docs/reference/api.md"
 
 # Users meet these without naming them, and construct none of them.
 RETURNED = [DeviceList, DeviceInfo, DeviceStats, Profile, KernelTime, ModelStats, Tokenizer]

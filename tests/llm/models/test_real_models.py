@@ -1,4 +1,4 @@
-"""SmolLM2, as llama.cpp quantizes it, and Granite, against the limits in docs/models.md."""
+"""SmolLM2, as llama.cpp quantizes it, and Granite, against the manual's limits of accuracy."""
 
 from functools import cache
 

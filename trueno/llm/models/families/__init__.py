@@ -1,1 +1,1 @@
-"""The architectures, a file each. docs/architectures.md says how to add one."""
+"""The architectures, a file each. docs/reference/architectures.md says how to add one."""
