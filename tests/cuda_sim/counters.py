@@ -25,6 +25,7 @@ class LaunchRecord:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     dynamic_shared_bytes: int
+    is_dependent: bool
     sectors_read: Counter[Allocation] = field(default_factory=Counter)
     sectors_written: Counter[Allocation] = field(default_factory=Counter)
     shared: list[SharedAccess] = field(default_factory=list)

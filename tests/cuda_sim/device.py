@@ -87,7 +87,13 @@ class Device:
         )
 
     def _record(self, launch: Launch) -> LaunchRecord:
-        record = LaunchRecord(launch.kernel.name, launch.grid, launch.block, launch.dynamic_shared)
+        record = LaunchRecord(
+            launch.kernel.name,
+            launch.grid,
+            launch.block,
+            launch.dynamic_shared,
+            launch.is_dependent,
+        )
         counts = runtime.last_counts() if launch.request.counting else []
         for count in sorted(counts, key=lambda count: count.site):
             if count.address:

@@ -6,6 +6,7 @@ entry that no `@call` implements is replaced too, by one that fails.
 
 import ctypes
 import gc
+import importlib
 import inspect
 import sys
 import threading
@@ -44,6 +45,12 @@ def raw_call(result: type, *types: type) -> Callable[[Callable[..., Any]], Calla
         return function
 
     return register
+
+
+def bindings(name: str) -> Any:
+    """`cuda.bindings.driver` or `.runtime`. Each reads the tables as it loads, so it must not load
+    before they are replaced."""
+    return importlib.import_module(f"cuda.bindings.{name}")
 
 
 def last_message(status: int) -> str | None:

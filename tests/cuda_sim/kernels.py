@@ -95,6 +95,8 @@ class Launch:
     block: Dim
     dynamic_shared: int
     parameters: bytes
+    #: Whether it may start before the launch before it has ended.
+    is_dependent: bool = False
 
     def __post_init__(self) -> None:
         code = self.kernel.code
@@ -111,4 +113,5 @@ class Launch:
             shared_range_count=len(ranges),
             local_size=-(-code.local_size // 16) * 16,
             site_count=len(code.sites),
+            is_dependent=self.is_dependent,
         )

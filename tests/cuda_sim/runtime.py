@@ -25,6 +25,7 @@ class Launch(Structure):
         ("seed", c_uint32),
         ("counting", c_bool),
         ("trap_uninitialized", c_bool),
+        ("is_dependent", c_bool),
     )
 
 

@@ -4,11 +4,9 @@ import ctypes
 import functools
 from ctypes import c_int, c_uint64
 
-from cuda.bindings import driver, runtime
-
 from ..device import device
 from ..errors import CudaError, Status
-from ..hook import call, last_message, raw_call
+from ..hook import bindings, call, last_message, raw_call
 from ..settings import MAX_BLOCK, MAX_GRID, device_limits
 from .types import Address, Handle, OutAddress, OutHandle, OutInt
 
@@ -51,7 +49,7 @@ def cudaSetDevice(ordinal: c_int) -> None:
 def cudaGetDeviceProperties(address: Address, ordinal: c_int) -> None:
     _check_ordinal(ordinal)
     ctypes.memset(address, 0, _PROPERTIES_SIZE)
-    properties = runtime.cudaDeviceProp(_ptr=address)
+    properties = bindings("runtime").cudaDeviceProp(_ptr=address)
     name = f"NVIDIA simulated sm_{device.settings.compute_capability}"
     properties.name = name.encode().ljust(256, b"\0")
     properties.totalGlobalMem = device.settings.total_memory
@@ -68,7 +66,7 @@ def cudaDeviceGetAttribute(value: OutInt, attribute: c_int, ordinal: c_int) -> N
     for axis, block, grid in zip("XYZ", MAX_BLOCK, MAX_GRID, strict=True):
         known |= {f"MaxBlockDim{axis}": block, f"MaxGridDim{axis}": grid}
     try:
-        name = runtime.cudaDeviceAttr(attribute).name
+        name = bindings("runtime").cudaDeviceAttr(attribute).name
     except ValueError:
         raise CudaError(Status.INVALID_VALUE, f"unknown device attribute {attribute}") from None
     value[0] = known.get(name.removeprefix("cudaDevAttr"), 0)
@@ -115,7 +113,7 @@ def cudaGetLastError() -> int:
 
 @raw_call(c_uint64, c_int)
 def cudaGetErrorName(status: int) -> int:
-    return ctypes.addressof(_c_string(runtime.cudaError_t(status).name))
+    return ctypes.addressof(_c_string(bindings("runtime").cudaError_t(status).name))
 
 
 @raw_call(c_uint64, c_int)
@@ -125,7 +123,7 @@ def cudaGetErrorString(status: int) -> int:
 
 @raw_call(c_int, c_int, OutAddress)
 def cuGetErrorName(status: int, name: OutAddress) -> int:
-    names = {int(result): result.name for result in driver.CUresult}
+    names = {int(result): result.name for result in bindings("driver").CUresult}
     name[0] = ctypes.addressof(_c_string(names.get(status, "CUDA_ERROR_UNKNOWN")))
     return 0
 

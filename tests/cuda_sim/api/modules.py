@@ -5,13 +5,11 @@ import functools
 import math
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64
 
-from cuda.bindings.driver import CUfunction_attribute
-
 from ..arguments import check_arguments
 from ..device import device
 from ..errors import CudaError, Status
-from ..hook import call
-from ..kernels import Kernel, Launch, Module
+from ..hook import bindings, call
+from ..kernels import Dim, Kernel, Launch, Module
 from .types import Address, Handle, OutAddress, OutHandle, OutInt, OutSize, Size
 
 
@@ -50,7 +48,8 @@ def cuModuleGetGlobal(address: OutAddress, size: OutSize, handle: Handle, name: 
 
 
 def _attribute_name(attribute: int) -> str:
-    return CUfunction_attribute(attribute).name.removeprefix("CU_FUNC_ATTRIBUTE_")
+    name = bindings("driver").CUfunction_attribute(attribute).name
+    return name.removeprefix("CU_FUNC_ATTRIBUTE_")
 
 
 @call
@@ -109,14 +108,66 @@ def cuLaunchKernel(
     arguments: POINTER(c_uint64),
     extra: Address,
 ) -> None:
+    grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
+    _launch(handle, grid, block, dynamic_shared, stream, arguments, extra, is_dependent=False)
+
+
+class _LaunchAttribute(ctypes.Structure):
+    """CUlaunchAttribute, whose value is a union of 64 bytes."""
+
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("dynamic_shared", c_uint),
+        ("stream", Handle),
+        ("attributes", POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+
+@call
+def cuLaunchKernelEx(
+    configuration: POINTER(_LaunchConfig),
+    handle: Handle,
+    arguments: POINTER(c_uint64),
+    extra: Address,
+) -> None:
+    config, is_dependent = configuration[0], False
+    for attribute in config.attributes[: config.attribute_count]:
+        if attribute.id != _PROGRAMMATIC_STREAM_SERIALIZATION:
+            message = f"the simulator does not implement the launch attribute {attribute.id}"
+            raise CudaError(Status.NOT_SUPPORTED, message)
+        is_dependent = bool(attribute.value[0])
+    if is_dependent and device.settings.compute_capability < 90:
+        raise CudaError(Status.NOT_SUPPORTED, "a dependent launch needs sm_90 or later")
+    grid, block, stream = tuple(config.grid), tuple(config.block), config.stream
+    _launch(handle, grid, block, config.dynamic_shared, stream, arguments, extra, is_dependent)
+
+
+def _launch(
+    handle: int,
+    grid: Dim,
+    block: Dim,
+    dynamic_shared: int,
+    stream: int,
+    arguments: POINTER(c_uint64),
+    extra: int,
+    is_dependent: bool,
+) -> None:
     if extra:
         raise CudaError(Status.NOT_SUPPORTED, "the simulator does not implement `extra` arguments")
     kernel = device.get(handle, Kernel)
-    grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
     kernel.check_launch(grid, block, dynamic_shared)
     check_arguments(kernel, arguments)
     parameters = b""
     for index, (offset, size) in enumerate(kernel.code.parameters):
         parameters = parameters.ljust(offset, b"\0") + ctypes.string_at(arguments[index], size)
-    launch = Launch(kernel, grid, block, dynamic_shared, parameters)
+    launch = Launch(kernel, grid, block, dynamic_shared, parameters, is_dependent)
     device.streams.submit(device.stream(stream), functools.partial(device.run, launch))

@@ -58,11 +58,17 @@ void copy_async(u64 to, u64 from, u32 size, u32 source_size, u32 site);
 void commit_copies();
 void wait_for_copies(u32 groups_left);
 
+// Dependent launch (overlap.cpp)
+
+void wait_for_earlier_grids();
+void launch_dependents();
+u8 *read_only_at(u64 address, u32 size, Access access, u32 site);  // `ld.global.nc`
+
 // Warps (warp.cpp)
 
 enum class Shuffle { up, down, bfly, idx };
 enum class Reduce { add, min_s32, min_u32, max_s32, max_u32, and_, or_, xor_ };
-enum class Element { s8, u8, f16, bf16 };
+enum class Element { s8, u8, f16, bf16, tf32 };
 struct Mma {
     Element a, b;
     u32 k;

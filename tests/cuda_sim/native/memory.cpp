@@ -15,22 +15,16 @@ const char *const access_names[] = {"load", "store", "atomic"};
 
 namespace {
 
-constexpr u64 arena_size = 1ul << 42, granule = 1ul << granule_bits;
+constexpr u64 granule = 1ul << granule_bits;
 u64 arena, arena_used = granule;
 u64 *allocation_end;  // by granule; 0 where nothing is allocated
 u8 *local_memory;
-
-void *reserve(u64 size) {
-    void *start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return start == MAP_FAILED ? nullptr : start;
-}
 
 u64 whole_granules(u64 size) { return (size + granule - 1) & -granule; }
 
 void set_end(u64 address, u64 size, u64 end) {
     for (u64 at = address; at < address + size; at += granule)
-        allocation_end[(at - arena) >> granule_bits] = end;
+        allocation_end[granule_of(at)] = end;
 }
 
 [[noreturn]] void reject(const char *space, u64 address, u32 size, Access access, u32 site) {
@@ -39,6 +33,14 @@ void set_end(u64 address, u64 size, u64 end) {
 }
 
 }  // namespace
+
+void *reserve(u64 size) {
+    void *start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return start == MAP_FAILED ? nullptr : start;
+}
+
+u64 granule_of(u64 address) { return (address - arena) >> granule_bits; }
 
 // Returns memory full of NaNs, of every float width, or 0 if there is no room.
 EXPORT u64 sim_allocate(u64 size) {
@@ -66,6 +68,7 @@ u8 *global_at(u64 address, u32 size, Access access, u32 site) {
         fault.address = address;
         reject("global", address, size, access, site);
     }
+    note_access(address, access, site);
     if (UNLIKELY(launch.counting)) record(false, address, size, access, site);
     return reinterpret_cast<u8 *>(address);
 }

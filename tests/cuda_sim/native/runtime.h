@@ -23,6 +23,7 @@ struct Launch {
     Dim grid, block;
     u32 parameter_size, shared_range_count, local_size, site_count, seed;
     bool counting, trap_uninitialized;
+    bool is_dependent;  // whether it may start before the launch before it has ended
 };
 struct Fault {
     char kind[64], detail[192];
@@ -45,6 +46,7 @@ struct Thread : Position {
     const void *argument;
     u32 met_at, synced_at;  // `now` at its last collective, and at its last __syncwarp
     bool has_copies;
+    bool is_early;  // whether earlier kernels may still be running beside it
 };
 
 extern Launch launch;
@@ -70,9 +72,17 @@ void meet(u32 mask, u32 site, u32 *operands, decltype(Thread::combine) combine,
 
 // memory.cpp
 constexpr u32 granule_bits = 16;
+constexpr u64 arena_size = 1ul << 42;
+void *reserve(u64 size);  // zeros, which take memory only once they are touched
 extern const char *const access_names[];
+u64 granule_of(u64 address);
 void prepare_local_memory();
 void clear_local_memory();
+
+// overlap.cpp
+void prepare_overlap();
+void note_access(u64 address, Access access, u32 site);
+void finish_overlap();
 
 // shared.cpp
 void prepare_shared_memory();

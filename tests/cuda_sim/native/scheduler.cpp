@@ -147,6 +147,7 @@ void retire(Thread &thread) {
 [[noreturn]] void run_threads() {
     do {
         if (launch.local_size) clear_local_memory();
+        self().is_early = launch.is_dependent;
         launch.entry(launch.parameters);
         retire(self());
     } while (live_count && !next_thread().stack_pointer);
@@ -279,6 +280,7 @@ EXPORT const Fault *sim_launch(const Launch *request) {
     prepare_local_memory();
     prepare_shared_memory();
     prepare_counters();
+    prepare_overlap();
 
     constexpr u32 flush_subnormals = 0x9fc0;
     u32 host_mode = __builtin_ia32_stmxcsr();
@@ -291,6 +293,7 @@ EXPORT const Fault *sim_launch(const Launch *request) {
         block = (block + step) % blocks;
     }
     __builtin_ia32_ldmxcsr(host_mode);
+    finish_overlap();
     return *fault.kind ? &fault : nullptr;
 }
 

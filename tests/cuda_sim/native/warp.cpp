@@ -32,12 +32,17 @@ void unpack(Element element, u32 word, s16 *out) {
 }
 
 void unpack(Element element, u32 word, f32 *out) {
+    if (element == Element::tf32) {
+        out[0] = BITS(f32, word & ~0x1fffu);  // tensor cores ignore the last 13 bits
+        return;
+    }
     for (u32 i = 0; i < 2; i++, word >>= 16)
         out[i] = element == Element::f16 ? f16_to_f32(word) : BITS(f32, word << 16);
 }
 
 // Lane 4g + t holds, of A, a word of rows g and g + 8 in each half of k; of B, a word of column g
-// in each half of k; and of C and D, columns 2t and 2t + 1 of rows g and g + 8.
+// in each half of k; and of C and D, columns 2t and 2t + 1 of rows g and g + 8. A shape with
+// one half of k, or with eight rows, has zeros for the words that it lacks.
 template <class Input, class Sum, u32 per_word, class Accumulate>
 void multiply(Thread *lanes, const Mma &shape, Accumulate accumulate) {
     constexpr u32 half = 4 * per_word;
@@ -68,6 +73,9 @@ void combine_mma(Thread *lanes, u32 members, const void *argument) {
             s64 total = s64(s32(c[i])) + sum;
             c[i] = shape.saturate ? clamp(total, -0x80000000l, 0x7fffffffl) : total;
         });
+    else if (shape.a == Element::tf32)
+        multiply<f32, f32, 1>(
+            lanes, shape, [](u32 *c, u32 i, f32 sum) { c[i] = BITS(u32, BITS(f32, c[i]) + sum); });
     else
         multiply<f32, f32, 2>(lanes, shape, [&](u32 *c, u32 i, f32 sum) {
             u16 *halves = reinterpret_cast<u16 *>(c);

@@ -64,6 +64,12 @@ def barrier(op: Instruction) -> str:
     return f"{{ u32 votes = barrier({vote}, {op.site}); {result} }}"
 
 
+@translates("griddepcontrol")
+def control_dependent_grids(op: Instruction) -> str:
+    calls = {"wait": "wait_for_earlier_grids();", "launch_dependents": "launch_dependents();"}
+    return calls[op.require(*calls)]
+
+
 @translates("membar", "fence", "prefetch", "prefetchu", "nanosleep")
 def no_effect(op: Instruction) -> str:
     """Memory is sequentially consistent here, there is no cache, and a prefetch cannot fault."""

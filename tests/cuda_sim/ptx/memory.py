@@ -7,7 +7,7 @@ from .parse import UnsupportedPTX
 WINDOWS = {"shared": "shared_window", "local": "local_window"}
 # One thread runs at a time and there is no cache, so these change nothing.
 ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "cta", "gpu", "sys")
-CACHE_HINTS = ("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::", "L2::")
+CACHE_HINTS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::", "L2::")
 
 
 def take_space(op: Instruction) -> str:
@@ -18,6 +18,8 @@ def take_space(op: Instruction) -> str:
 def _pointer(op: Instruction, operand: str, count: int, access: str) -> str:
     """Declares `p`, which points at `count` checked elements."""
     space, address = take_space(op), op.address(operand)
+    if op.take("nc"):
+        space = "read_only"
     op.ignore(*ORDERINGS, *CACHE_HINTS)
     if count > 1:
         op.require(f"v{count}")

@@ -54,15 +54,24 @@ def load_matrices(op: Instruction) -> str:
     return f"{{ u32 words[4]; {call} {_write_words(op, 0)} }}"
 
 
+#: By the type of the factors.
+_MMA_SHAPES = {
+    "s8": ("m8n8k16", "m16n8k16", "m16n8k32"),
+    "u8": ("m8n8k16", "m16n8k16", "m16n8k32"),
+    "f16": ("m16n8k8", "m16n8k16"),
+    "bf16": ("m16n8k8", "m16n8k16"),
+    "tf32": ("m16n8k8",),
+}
+
+
 @translates("mma")
 def multiply_matrices(op: Instruction) -> str:
     for modifier in ("sync", "aligned", "row", "col"):
         op.require(modifier)
     d, a, b, c = op.types
-    if d != c or not {a, b} <= {"s8", "u8", "f16", "bf16"}:
+    if d != c or not {a, b} <= _MMA_SHAPES.keys():
         raise UnsupportedPTX("unknown combination of types")
-    shapes = ("m16n8k16", "m16n8k32") if d == "s32" else ("m16n8k8", "m16n8k16")
-    k = op.require(*shapes).removeprefix("m16n8k")
+    k = op.require(*_MMA_SHAPES[a]).partition("k")[2]
     words = []
     for operand, room in zip(op.operands[1:], (4, 2, 4), strict=True):
         fragment = [op.read(register, "b32") for register in elements(operand)]

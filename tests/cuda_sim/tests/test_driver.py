@@ -88,6 +88,19 @@ def test_launch_limits(y, grid, block, shared, problem):
         kernel("basic.bounded")(grid, block, (y,), shared_mem=shared)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "kib"), [(61, 48), (75, 64), (80, 163), (86, 99), (90, 227), (120, 99)]
+)
+def test_each_architecture_has_its_limit_on_shared_memory(cupy, architecture, kib):
+    source = 'extern "C" __global__ void idle() {}'
+    with cuda_sim.configured(compute_capability=architecture):
+        idle = cupy.RawKernel(source, "idle")
+        idle.max_dynamic_shared_size_bytes = kib << 10
+        idle((1,), (1,), (), shared_mem=kib << 10)
+        with pytest.raises(RuntimeError, match="dynamic shared memory"):
+            idle.max_dynamic_shared_size_bytes = (kib << 10) + 1
+
+
 def test_a_kernel_can_opt_in_to_more_shared_memory(y):
     add = kernel("basic.add")
     add.max_dynamic_shared_size_bytes = 64 << 10

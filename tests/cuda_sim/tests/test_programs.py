@@ -44,6 +44,34 @@ def test_f16_tensor_cores(cupy):
     np.testing.assert_allclose(d.get(), a.astype(float) @ b + 1, atol=1e-5)
 
 
+def multiplied(cupy, name, a, b_columns, c):
+    d = cupy.asarray(c)
+    kernel(f"programs.{name}")((1,), (32,), (cupy.asarray(a), cupy.asarray(b_columns), d))
+    return d.get()
+
+
+def test_the_int8_shape_of_sm_75(cupy):
+    a, b = RANDOM.integers(-128, 128, (2, 8, 16), np.int8)
+    c = RANDOM.integers(-999, 999, (8, 8), np.int32)
+    found = multiplied(cupy, "mma_s8_m8n8k16", a, b, c)
+    np.testing.assert_array_equal(found, a.astype(int) @ b.T + c)
+
+
+def test_the_f16_shape_of_sm_75(cupy):
+    a, b = (RANDOM.standard_normal((rows, 8)).astype(np.float16) for rows in (16, 8))
+    found = multiplied(cupy, "mma_f16_m16n8k8", a, b, np.ones((16, 8), np.float32))
+    np.testing.assert_allclose(found, a.astype(float) @ b.T + 1, atol=1e-5)
+
+
+def test_tf32_tensor_cores_keep_ten_bits_of_each_factor(cupy):
+    def truncated(x):
+        return (x.view(np.uint32) & 0xFFFFE000).view(np.float32).astype(float)
+
+    a, b = (RANDOM.standard_normal((rows, 8)).astype(np.float32) for rows in (16, 8))
+    found = multiplied(cupy, "mma_tf32_m16n8k8", a, b, np.ones((16, 8), np.float32))
+    np.testing.assert_allclose(found, truncated(a) @ truncated(b).T + 1, atol=1e-5)
+
+
 def test_structs_calls_and_generic_addresses(cupy):
     layout = np.dtype([("degree", "i1"), ("scale", "f8"), ("coefficients", "f4", 4)], align=True)
     polynomial = np.array([(4, 10, [1, 2, 3, 4])], layout)
