@@ -1,4 +1,4 @@
-# What scripts/demo and scripts/test share. Sourcing it moves to the repository's root.
+# What scripts/demo and the test scripts share. Sourcing it moves to the repository's root.
 # It talks on stderr, which leaves stdout to the model's answer.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -81,4 +81,20 @@ install_extras() {
     for extra in "${stale[@]}"; do
         echo "$checksum" >".venv/.installed-$extra"
     done
+}
+
+# A piece that cannot be installed is passed over: the tests that need it fail, and name it.
+install_test_tools() {
+    apt_install_missing "Mesa's Vulkan and OpenGL drivers" \
+        mesa-vulkan-drivers libvulkan1 libegl1 libegl-mesa0 libgl1-mesa-dri || true
+    have g++ || apt_install "a C++ compiler for the CUDA simulator" g++ || true
+    install_extras dev
+    export PATH=$PWD/.venv/bin:$PATH
+    python scripts/install-tools
+}
+
+test_workers() {
+    local cores
+    cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+    echo $((cores < 4 ? cores : 4))
 }

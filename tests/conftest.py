@@ -1,5 +1,4 @@
 import os
-import re
 import signal
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import targets
+from tests.support.slow_variants import is_slow_variant
 
 # A developer's own settings must not decide what a test runs on.
 for variable in list(os.environ):
@@ -26,20 +26,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 targets.prepare()
 
-#: What only compiles more of the same kernels, which takes most of the suite's time.
-_SLOW_VARIANTS = re.compile(
-    r"(graph/ops/test_(?!records|elementwise)|graph/test_fusion|llm/|tracing/).*\[(.*-)?opengl\b"
-    r"|test_mul_mat_in_every_format\[vulkan-\w+-35"
-    r"|test_each_request_gets_the_tokens_that_it_gets_alone\[.*vulkan"
-    r"|test_logits_match_transformers\[(vulkan|cuda)-(mi|smol|granite|phi|glm|gemma3|qwen3_moe)"
-)
-
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items if not (targets.HARDWARE_ONLY or targets.PROFILE) else ():
-        if _SLOW_VARIANTS.search(item.nodeid):
+def pytest_collection_modifyitems(config, items):
+    # A run on hardware or under a profile has one or two targets, and so time for every variant.
+    if not (targets.HARDWARE_ONLY or targets.PROFILE):
+        for item in filter(is_slow_variant, items):
             item.add_marker(pytest.mark.slow)
+
+    # These need Wine, qemu or Node, so they run only when -m names them: `-m slow` does not.
+    if "platforms" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if _is_of_platforms(item)])
+        items[:] = [item for item in items if not _is_of_platforms(item)]
+
+
+def _is_of_platforms(item):
+    return item.get_closest_marker("platforms") is not None
 
 
 @pytest.fixture(params=targets.select(*targets.TARGETS))

@@ -10,6 +10,8 @@ import pytest
 from tests.compilers.tools import ROOT
 from tests.compilers.windows import run_python
 
+pytestmark = pytest.mark.platforms
+
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
     "optional-dependencies"
 ]

@@ -29,6 +29,7 @@ def test_a_models_products_take_20_shaders_for_any_number_of_tokens(apple):
     assert counts.shaders(targets.shared_device("cuda")) <= 21
 
 
+@pytest.mark.platforms
 def test_the_gemm_takes_few_instructions_with_and_without_int8_dot_products():
     assert 0.25 < counts.amd_instructions(int8_dot=1) <= 0.55
     assert 1 < counts.amd_instructions(int8_dot=0) <= 1.4

@@ -22,6 +22,8 @@ from trueno.kernels.templates import shader_folder
 from trueno.llm.synthetic import SHAPES, write_random_model
 from trueno.runtime.executor import executor_of
 
+pytestmark = pytest.mark.platforms
+
 #: Between them, these two get every variant: with subgroups and f16, and without.
 COMPILERS_OF = {"apple": ["AMD"], "directx": ["FXC"]}
 SUITES = ["tests/graph", "tests/llm/models/test_models.py"]

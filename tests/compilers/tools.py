@@ -1,4 +1,4 @@
-"""Runs the programs that scripts/test installs. One that is missing fails the test."""
+"""Runs the programs that scripts/test-platforms installs. One that is missing fails the test."""
 
 import json
 import os
@@ -19,7 +19,7 @@ NEW_LAVAPIPE = LLAMA_CPP / f"share/vulkan/icd.d/lvp_icd.{platform.machine()}.jso
 
 def installed(path):
     if not Path(path).exists():
-        pytest.fail(f"{path} is missing: run scripts/test, which installs it", pytrace=False)
+        pytest.fail(f"{path} is missing: scripts/test-platforms installs it", pytrace=False)
     return path
 
 
