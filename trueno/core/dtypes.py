@@ -1,4 +1,9 @@
-"""The types that ops compute in. Every other dtype is a weight format, in `quant/formats.py`."""
+"""Element types: what a value of a tensor is, and what ops compute in. A new one is a row.
+
+How weights are packed is another matter, with a table of its own in `quant/formats.py`. The
+`dtype` of a tensor names a row of either, so a row here cannot take the name of a packed format:
+`f16` is the format, and an element type of that width needs another name, such as `half`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

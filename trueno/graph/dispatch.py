@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.methods.base import graph_of
 from trueno.graph.node import TensorNode, TensorOp, runs
 from trueno.graph.op import RECORDS, Op
 from trueno.graph.passes.decompose import decompose
+from trueno.quant.formats import element_type
 from trueno.quant.tensor import HostTensor, host_tensor
 
 
@@ -26,7 +26,7 @@ class KernelDispatch:
         """What stands for the value of `node`. It is asked once for each node."""
         if node.value is not None:
             return node.value
-        return np.zeros(node.shape, DTYPES.get(node.dtype, DTYPES["f32"]).numpy)
+        return np.zeros(node.shape, element_type(node.dtype).numpy)
 
     def supports(self, node: TensorNode) -> bool:
         """Whether to dispatch this node. If not, it is replaced by the ops that it is made of."""

@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError
 from trueno.graph.methods import OpMethods
 from trueno.graph.numpy import indexing, table, ufuncs
 from trueno.graph.numpy.methods import ArrayMethods
 from trueno.graph.numpy.products import TransposedWeights
 from trueno.graph.value import Value, graph_behind
+from trueno.quant.formats import is_packed
 
 
 class NodeId(Value, ArrayMethods):
@@ -25,7 +25,7 @@ class NodeId(Value, ArrayMethods):
     @property
     def T(self) -> Any:
         """The axes reversed. Of packed weights, it can only be multiplied: `x @ w.T`."""
-        return self.transpose() if self.dtype in DTYPES else TransposedWeights(self)
+        return TransposedWeights(self) if is_packed(self.dtype) else self.transpose()
 
     def __getitem__(self, key: object) -> Any:
         return indexing.getitem(self, key)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from trueno.graph.value import Spec
+from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape
 
 ANY = tuple(DTYPES)
@@ -23,7 +24,7 @@ def require(condition: object, message: str) -> None:
 def common_dtype(inputs: Sequence[Spec], allowed: Collection[str] = ANY) -> str:
     for x in inputs:
         if x.dtype not in allowed:
-            advice = "convert it with astype" if x.dtype in DTYPES else "it can only be weights"
+            advice = "it can only be weights" if is_packed(x.dtype) else "convert it with astype"
             raise InvalidTypeError(
                 f"needs {' or '.join(allowed)}, but an input is {x.dtype}; {advice}"
             )

@@ -1,10 +1,14 @@
-"""The table of weight formats. Their names and block sizes are GGUF's."""
+"""Storage formats: how weights lie in memory. Their names and block sizes are GGUF's.
+
+Whatever its format, a tensor's values are of an element type from `core/dtypes.py`.
+"""
 
 from dataclasses import dataclass
 from math import prod
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from trueno.core.dtypes import DTYPES, DType
 from trueno.core.errors import InvalidValueError, UnsupportedError
 
 
@@ -44,6 +48,19 @@ FORMATS = {
         *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
     )
 }
+
+#: Each backend keeps these in an order of its own, which only products and `get_rows` can read.
+_PACKED = FORMATS.keys() - {"f32"}
+
+
+def is_packed(dtype: str) -> bool:
+    """Whether a tensor's `dtype` names a format of packed weights, and no plain array."""
+    return dtype in _PACKED
+
+
+def element_type(dtype: str) -> DType:
+    """The type of a tensor's values. Every packed format decodes to float32."""
+    return DTYPES["f32" if is_packed(dtype) else dtype]
 
 
 def weight_format(name: str) -> WeightFormat:

@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 from trueno.core.dtypes import DTYPES, dtype_for
 from trueno.core.errors import InvalidValueError
 from trueno.quant.array import QuantizedArray
+from trueno.quant.formats import is_packed
 from trueno.quant.host import as_dtype, as_float32
 from trueno.quant.quantize import quantize
 
 HostTensor = NDArray[Any] | QuantizedArray
 
+#: What users may name: an element type, or a packed format that needs no blocks.
 _DTYPES = (*DTYPES, "f16", "bf16")
 
 
@@ -36,7 +38,7 @@ def host_tensor(data: object, dtype: str | None = None, copy: bool = True) -> Ho
             return as_float32(data.data.view("<f4").reshape(data.shape), copy)
         return QuantizedArray(data.data.copy(), data.dtype, data.shape) if copy else data
     dtype = checked_dtype(dtype)
-    return as_dtype(data, dtype, copy) if dtype in DTYPES else quantize(data, dtype)
+    return quantize(data, dtype) if is_packed(dtype) else as_dtype(data, dtype, copy)
 
 
 def dtype_of(tensor: HostTensor) -> str:

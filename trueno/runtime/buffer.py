@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from numpy.typing import DTypeLike, NDArray
 
-from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidValueError, OutOfMemoryError, UnsupportedError
 from trueno.graph.value import Resident
+from trueno.quant.formats import element_type, is_packed
 from trueno.quant.host import Shape
 from trueno.runtime.memory import Memory
 from trueno.runtime.worker import Worker, finished
@@ -60,7 +60,7 @@ class Buffer(Resident):
 
         A bool is a 32-bit integer there.
         """
-        if self.dtype not in DTYPES:
+        if is_packed(self.dtype):
             raise UnsupportedError(f"{self.dtype} is reordered on the device; read() unpacks it")
         return self._home.worker.call(self._home.share, self)
 
@@ -71,9 +71,11 @@ class Buffer(Resident):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        info, dtype = self.device.info, DTYPES.get(self.dtype)
-        shared = info.backend == "cuda" and dtype and dtype.stored is dtype
-        return (_DLPACK_CUDA, info.index) if shared else (_DLPACK_CPU, 0)
+        info = self.device.info
+        is_plain = not is_packed(self.dtype) and element_type(self.dtype).stored_as is None
+        if info.backend == "cuda" and is_plain:
+            return _DLPACK_CUDA, info.index
+        return _DLPACK_CPU, 0
 
     def __dlpack__(self, **options: Any) -> Any:
         """On CUDA, the memory itself. Elsewhere, a copy on the host."""

@@ -18,6 +18,7 @@ from trueno.graph.custom import Kernel
 from trueno.graph.dispatch import fitted
 from trueno.graph.node import TensorNode
 from trueno.quant.array import QuantizedArray
+from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape
 from trueno.quant.tensor import HostTensor, dtype_of
 from trueno.runtime.buffer import Buffer, as_matrix, memory_of, parts_of, pieces_of
@@ -90,9 +91,9 @@ class Executor:
         return self.check_owns(data)
 
     def stored_bytes(self, shape: Shape, dtype: str) -> int:
-        if dtype in DTYPES:
-            return DTYPES[dtype].size * math.prod(shape)
-        return self.driver.packed_bytes(dtype, shape)
+        if is_packed(dtype):
+            return self.driver.packed_bytes(dtype, shape)
+        return DTYPES[dtype].size * math.prod(shape)
 
     def over_limit(self, shape: Shape, dtype: str) -> str:
         return (
@@ -168,7 +169,7 @@ class Executor:
     def submit(
         self, recording: Any, before: Sequence[Copy], after: Sequence[Copy], reads: Sequence[Buffer]
     ) -> Callable[[], list[NDArray[Any]]]:
-        """`Driver.submit`, reading whole buffers of `DTYPES`."""
+        """`Driver.submit`, reading whole buffers that are not packed."""
         pieces = [(p.handle, p.nbytes) for buffer in reads for p in pieces_of(buffer) if p.nbytes]
         wait = self.driver.submit(recording, before, after, pieces)
         self.counts["bytes_read"] += sum(nbytes for _, nbytes in pieces)
@@ -186,7 +187,7 @@ class Executor:
         return arrays
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
-        if buffer.dtype in DTYPES:
+        if not is_packed(buffer.dtype):
             return self.submit(None, (), (), [buffer])()[0]
         if not buffer.size:
             return np.zeros(buffer.shape, np.float32)

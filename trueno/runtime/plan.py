@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.graph.dispatch import walk
 from trueno.graph.drawing import Drawing
@@ -17,6 +16,7 @@ from trueno.graph.passes import optimize
 from trueno.graph.passes.memory import share_memory
 from trueno.graph.passes.steps import results_of
 from trueno.graph.rules import out_of_range
+from trueno.quant.formats import is_packed
 from trueno.quant.tensor import HostTensor
 from trueno.runtime.buffer import Buffer, memory_of, pieces_of
 from trueno.runtime.dispatch import RecordingDispatch, recording
@@ -126,7 +126,7 @@ class Plan:
         after = [c for name, b in exported.items() for c in executor.copies(wanted[name], b)]
         fills = [c for name, data in feeds.items() for c in executor.fill(self.inputs[name], data)]
         before = [*fills, *before]
-        read = {name: b for name, b in wanted.items() if not on_device and b.dtype in DTYPES}
+        read = {name: b for name, b in wanted.items() if not (on_device or is_packed(b.dtype))}
         for fault in self._faults:
             executor.driver.write(memory_of(fault).handle, _NO_FAULT)
         *earlier, last = [held.value for held in self.recordings] or [None]

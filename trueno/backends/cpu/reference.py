@@ -12,20 +12,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidValueError, OutOfMemoryError
 from trueno.core.host import host_memory_bytes
 from trueno.graph.custom import Kernel
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.quant.array import QuantizedArray
+from trueno.quant.formats import element_type
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer, memory_of
 from trueno.runtime.dispatch import RecordingDispatch, recorder_of
 from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
 from trueno.runtime.recorder import Recorder
-
-_WEIGHTS = DTYPES["f32"]
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class NumpyDriver(Driver):
         handle[: data.size] = data
 
     def packed_bytes(self, dtype: str, shape: Shape) -> int:
-        return _WEIGHTS.size * math.prod(shape)
+        return element_type(dtype).size * math.prod(shape)
 
     def write_weights(self, handle: Bytes, weights: QuantizedArray) -> int:
         values = weights.dequantize()
@@ -87,7 +85,7 @@ class NumpyDriver(Driver):
         return values.nbytes
 
     def share(self, handle: Bytes, shape: Shape, dtype: str, owner: object) -> NDArray[Any]:
-        stored = DTYPES.get(dtype, _WEIGHTS).stored
+        stored = element_type(dtype).stored
         return handle[: stored.size * math.prod(shape)].view(stored.numpy).reshape(shape)
 
     def compile(self, kernel: Kernel | Builtin) -> None:
@@ -135,7 +133,7 @@ class NumpyDriver(Driver):
             key: self.share(memory_of(buffer).handle, buffer.shape, buffer.dtype, None)
             for key, buffer in launch.buffers.items()
         }
-        kinds = {key: DTYPES.get(x.dtype, _WEIGHTS).numpy for key, x in launch.buffers.items()}
+        kinds = {key: element_type(x.dtype).numpy for key, x in launch.buffers.items()}
         outs = {key: arrays.pop(key) for key in list(arrays) if key.partition(" ")[0] == "out"}
 
         def compute() -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import CompileError, InvalidValueError
 from trueno.graph.custom import Kernel
+from trueno.quant.formats import is_packed
 from trueno.runtime.buffer import memory_of
 from trueno.runtime.driver import Launch
 
@@ -100,7 +101,7 @@ def _pointer(launch: Launch, parameter: Parameter) -> np.generic:
             f"{kernel}: its source wants the buffer {name!r}, but got {list(launch.buffers)}"
         )
     buffer = launch.buffers[name]
-    stored = DTYPES[buffer.dtype].stored.name if buffer.dtype in DTYPES else buffer.dtype
+    stored = buffer.dtype if is_packed(buffer.dtype) else DTYPES[buffer.dtype].stored.name
     if _POINTEES.get(parameter.type, stored) != stored:
         raise InvalidValueError(
             f"{kernel}: {name} is {buffer.dtype}, but its source declares {parameter.type}*"

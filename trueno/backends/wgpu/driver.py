@@ -160,13 +160,14 @@ class WgpuDriver(Driver):
             kind = type(foreign).__name__
             raise InvalidValueError(f"wgpu adopts a GPUBuffer, not {kind}; upload copies others")
         shape, dtype = (foreign.size // 4,) if shape is None else shape, dtype or "f32"
-        needed = DTYPES.get(dtype, DTYPES["f32"]).size * int(np.prod(shape))
+        if dtype not in DTYPES:
+            raise InvalidValueError(f"adopt: dtype is {dtype!r}, not in {list(DTYPES)}")
+        needed = DTYPES[dtype].size * int(np.prod(shape))
         problems = {
             "it is from another GPUDevice; see adopt_device": foreign._device is not self._device,
             "its usage needs STORAGE and COPY_SRC": ~foreign.usage
             & (_Usage.STORAGE | _Usage.COPY_SRC),
             "it is mapped": foreign.map_state != "unmapped",
-            f"dtype is {dtype!r}, not in {list(DTYPES)}": dtype not in DTYPES,
             f"it has {foreign.size} bytes but {shape} takes {needed}": foreign.size
             < max(needed, 4),
         }

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from trueno.core.dtypes import DTYPES
 from trueno.graph.op import Array, Op, Tensor
 from trueno.graph.rules import broadcast, check_range, floats, has_axes, integers, require
 from trueno.graph.value import Result, Spec
+from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape
 
 
@@ -14,7 +14,7 @@ def check_weights(name: str, w: Spec, *axes: str) -> Shape:
         len(w.shape) == len(axes), f"{name} has shape {w.shape}, but must be ({', '.join(axes)})"
     )
     require(
-        w.dtype == "f32" or w.dtype not in DTYPES,
+        w.dtype == "f32" or is_packed(w.dtype),
         f"{name} is {w.dtype}, but must be f32 or a weight format",
     )
     return w.shape
