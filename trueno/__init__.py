@@ -12,7 +12,8 @@ from trueno.core.errors import QueueFullError, TruenoError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.custom import CustomOp, Kernel
 from trueno.graph.dispatch import KernelDispatch, execute_graph
-from trueno.graph.node import OpParams, TensorNode, TensorOp
+from trueno.graph.node import TensorNode
+from trueno.graph.released import OpParams, TensorOp
 from trueno.quant.array import QuantizedArray
 from trueno.quant.quantize import quantize
 from trueno.runtime.buffer import Buffer

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import trueno
 from tests.support import oracles, targets
 from tests.support.guards import assert_close
 from trueno import OpParams, TensorOp
+from trueno.graph.op import RECORDS
 
 
 class Count(trueno.KernelDispatch):
@@ -244,3 +246,12 @@ def test_public_objects_describe_themselves(device):
         ),
     ):
         assert text in repr(thing)
+
+
+def test_every_op_is_a_true_member_of_tensor_op_and_a_node_can_be_made_from_one():
+    own = {name for name, record in RECORDS.items() if record.__module__.startswith("trueno.")}
+    assert own <= {member.value for member in TensorOp}
+    assert pickle.loads(pickle.dumps(TensorOp("where"))) is TensorOp["WHERE"]
+    node = trueno.TensorNode(1, TensorOp.SCALE, (2,), "f32", (0,), OpParams(factor=3))
+    assert (node.op, node.params.factor, node.operation.factor) == (TensorOp.SCALE, 3, 3)
+    assert trueno.TensorNode(0, TensorOp.NONE, (2,)).is_leaf

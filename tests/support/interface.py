@@ -96,7 +96,8 @@ def describe(name, thing, owner=None, home=None):
         yield Entry(owner, name, own_text(thing) if has_text else "", home)
     elif issubclass(thing, enum.Enum):
         yield Entry(owner, name, own_text(thing))
-        yield from (Entry(owner, f"{name}.{member.name}") for member in thing)
+        listed = re.findall(r"^    (\w+) = ", inspect.getsource(thing), re.MULTILINE)
+        yield from (Entry(owner, f"{name}.{member}") for member in listed)
     else:
         constructed = thing.__name__ not in NOT_CONSTRUCTED and inspect.isfunction(thing.__init__)
         yield Entry(

@@ -9,8 +9,9 @@ from trueno.graph.graph import Graph
 from trueno.graph.handle import NodeId
 from trueno.graph.methods import OpMethods
 from trueno.graph.methods.base import graph_of, queue
-from trueno.graph.node import OpParams, TensorOp, operation_from, runs
+from trueno.graph.node import runs
 from trueno.graph.op import RECORDS
+from trueno.graph.released import OpParams, TensorOp, operation_from
 from trueno.quant.host import as_shape
 from trueno.quant.tensor import checked_dtype
 

@@ -1,4 +1,8 @@
-"""`KernelDispatch`: what a backend implements, and the walk that calls it."""
+"""`KernelDispatch`: the methods that users override, and the walk that calls them.
+
+trueno's own dispatchers override none of them. They define `_lower`, to which each one leads, and
+which goes by the node's record.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,9 +12,10 @@ import numpy as np
 from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.methods.base import graph_of
-from trueno.graph.node import TensorNode, TensorOp, runs
-from trueno.graph.op import RECORDS, Op
+from trueno.graph.node import TensorNode, runs
+from trueno.graph.op import RECORDS, FurtherResult, Op
 from trueno.graph.passes.decompose import decompose
+from trueno.graph.released import TensorOp, method_name
 from trueno.quant.formats import element_type
 from trueno.quant.tensor import HostTensor, host_tensor
 
@@ -22,6 +27,9 @@ class KernelDispatch:
     dispatcher of a backend.
     """
 
+    #: Whether `_lower` takes nodes that fusion has merged.
+    _fuses = False
+
     def storage(self, node: TensorNode) -> Any:
         """What stands for the value of `node`. It is asked once for each node."""
         if node.value is not None:
@@ -30,103 +38,111 @@ class KernelDispatch:
 
     def supports(self, node: TensorNode) -> bool:
         """Whether to dispatch this node. If not, it is replaced by the ops that it is made of."""
-        return method_name(node.op) != "dispatch_op" or (
-            type(self).dispatch_op is not KernelDispatch.dispatch_op
-        )
+        record = type(node.operation)
+        return method_name(record) != "dispatch_op" or self._overrides(record)
 
     def supports_fusion(self, op: TensorOp) -> bool:
         """Whether nodes of this op may be merged with others, and arrive with `node.fused`."""
-        return False
+        return self._fuses and not self._overrides(RECORDS.get(op.value, FurtherResult))
 
     def dispatch_mul_mat(self, node: TensorNode, out: Any, x: Any, weight: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, x, weight)
 
     def dispatch_rms_norm(self, node: TensorNode, out: Any, x: Any, gamma: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, x, gamma)
 
     def dispatch_layer_norm(
         self, node: TensorNode, out: Any, x: Any, gamma: Any, beta: Any, /
     ) -> None:
-        raise self._missing(node)
+        self._lower(node, out, x, gamma, beta)
 
     def dispatch_add(self, node: TensorNode, out: Any, a: Any, b: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, a, b)
 
     def dispatch_mul(self, node: TensorNode, out: Any, a: Any, b: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, a, b)
 
     def dispatch_silu(self, node: TensorNode, out: Any, x: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, x)
 
     def dispatch_unary(self, node: TensorNode, out: Any, x: Any, /) -> None:
         """Every elementwise op of one input but SILU."""
-        raise self._missing(node)
+        self._lower(node, out, x)
 
     def dispatch_binary(self, node: TensorNode, out: Any, a: Any, b: Any, /) -> None:
         """Every elementwise op of two inputs but ADD and MUL."""
-        raise self._missing(node)
+        self._lower(node, out, a, b)
 
     def dispatch_reduce(self, node: TensorNode, out: Any, *inputs: Any) -> None:
         """DOT, SUM, MEAN, MAX, MIN, ARGMAX and the other reductions."""
-        raise self._missing(node)
+        self._lower(node, out, *inputs)
 
     def dispatch_softmax(self, node: TensorNode, out: Any, x: Any, /) -> None:
         """SOFT_MAX and LOG_SOFT_MAX."""
-        raise self._missing(node)
+        self._lower(node, out, x)
 
     def dispatch_matmul(self, node: TensorNode, out: Any, a: Any, b: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, a, b)
 
     def dispatch_get_rows(self, node: TensorNode, out: Any, weight: Any, ids: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, weight, ids)
 
     def dispatch_rope(self, node: TensorNode, out: Any, x: Any, positions: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, x, positions)
 
     def dispatch_attention(
         self, node: TensorNode, out: Any, q: Any, k: Any, v: Any, /, *extra: Any
     ) -> None:
         """`extra` is nothing, a mask, or a cache's keys, values, positions and pages."""
-        raise self._missing(node)
+        self._lower(node, out, q, k, v, *extra)
 
     def dispatch_copy(self, node: TensorNode, out: Any, x: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, x)
 
     def dispatch_reshape(self, node: TensorNode, out: Any, x: Any, /) -> None:
-        raise self._missing(node)
+        self._lower(node, out, x)
 
     def dispatch_layout(self, node: TensorNode, out: Any, *inputs: Any) -> None:
         """TRANSPOSE, SLICE, CONCAT and broadcasts."""
-        raise self._missing(node)
+        self._lower(node, out, *inputs)
 
     def dispatch_custom(self, node: TensorNode, out: Any, *inputs: Any) -> None:
         """A `CustomOp`, which is `node.params.custom`."""
-        raise self._missing(node)
+        self._lower(node, out, *inputs)
 
     def dispatch_op(self, node: TensorNode, out: Any, *inputs: Any) -> None:
         """Any other op, whose attributes are in `node.operation`. If it has several results, `out`
         is a tuple."""
-        raise self._missing(node)
+        self._lower(node, out, *inputs)
 
-    def _missing(self, node: TensorNode) -> UnsupportedError:
-        return UnsupportedError(
+    def _lower(self, node: TensorNode, out: Any, *inputs: Any) -> None:
+        raise UnsupportedError(
             f"{type(self).__name__} cannot run {node.op.name} ({node.label}): "
-            f"it does not override {method_name(node.op)}"
+            f"it does not override {method_name(type(node.operation))}"
         )
+
+    def _overrides(self, record: type[Op]) -> bool:
+        name = method_name(record)
+        return getattr(type(self), name) is not getattr(KernelDispatch, name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
 
-def method_name(op: TensorOp) -> str:
-    return f"dispatch_{RECORDS.get(op.value, Op).method}"
+def may_fuse(dispatcher: KernelDispatch, record: type[Op]) -> bool:
+    """`supports_fusion`, asked of a record."""
+    try:
+        op = TensorOp(record.name)
+    except ValueError:  # It was defined outside `graph/ops`, so users have no name for it.
+        return dispatcher._fuses and not dispatcher._overrides(record)
+    return dispatcher.supports_fusion(op)
 
 
 def walk(steps: Iterable[TensorNode], dispatcher: KernelDispatch, values: Mapping[int, Any]) -> int:
     """Dispatch the ops among `steps`, in order, and count them."""
     ops = [node for node in steps if runs(node)]
     for node in ops:
-        method = getattr(dispatcher, method_name(node.op))
+        method = getattr(dispatcher, method_name(type(node.operation)))
         outs = tuple(values[index] for index in (node.index, *node.further_results))
         method(node, outs if len(outs) > 1 else outs[0], *(values[i] for i in node.inputs))
     return len(ops)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
-from trueno.graph.node import TensorNode, TensorOp, doing
+from trueno.graph.node import TensorNode
 from trueno.graph.op import FurtherResult, Op
 from trueno.graph.value import Resident, Value, belongs_to
 from trueno.quant.host import Shape
@@ -57,7 +57,7 @@ class Graph:
         value: HostTensor | Resident | None = None,
     ) -> Any:
         index = len(self.nodes)
-        self.nodes.append(TensorNode(index, TensorOp.NONE, shape, dtype, name=name, value=value))
+        self.nodes.append(TensorNode(index, shape=shape, dtype=dtype, name=name, value=value))
         return self.handle(index)
 
     def constant(self, value: object, dtype: str | None = None) -> Any:
@@ -86,15 +86,20 @@ class Graph:
         first, *further = ruled if isinstance(ruled, list) else [ruled]
         index = len(self.nodes)
         others = tuple(range(index + 1, index + 1 + len(further)))
-        fields: dict[str, Any] = doing(operation) | {"inputs": tuple(node.index for node in nodes)}
         made = [
             TensorNode(
-                index, shape=first.shape, dtype=first.dtype, **fields, further_results=others
+                index,
+                shape=first.shape,
+                dtype=first.dtype,
+                inputs=tuple(node.index for node in nodes),
+                operation=operation,
+                further_results=others,
             )
         ]
-        for other, result in zip(others, further, strict=True):
-            fields = doing(FurtherResult()) | {"inputs": (index,)}
-            made.append(TensorNode(other, shape=result.shape, dtype=result.dtype, **fields))
+        made += [
+            TensorNode(other, shape=shape, dtype=dtype, inputs=(index,), operation=FurtherResult())
+            for other, (shape, dtype) in zip(others, further, strict=True)
+        ]
         self.nodes += made
         handles = tuple(self.handle(node.index) for node in made)
         return handles if isinstance(ruled, list) else handles[0]

@@ -35,8 +35,6 @@ class Op:
     name: ClassVar[str]
     #: The fewest and the most inputs.
     arity: ClassVar[tuple[int, int]] = (1, 1)
-    #: The `KernelDispatch` method that it goes to, without its `dispatch_`.
-    method: ClassVar[str] = "op"
 
     #: Whether a value of the result needs only the same place in each input, after broadcasting.
     keeps_places: ClassVar[bool] = False
@@ -104,7 +102,7 @@ class Map(Indexed, abstract=True):
     gives: ClassVar[str | None] = None
     #: From an `Expr` for each input.
     formula: ClassVar[Callable[..., Expr]]
-    method, keeps_places = "unary", True
+    keeps_places = True
 
     def rule(self, *inputs: Spec) -> Result:
         dtype = common_dtype(inputs, self.takes)
@@ -122,8 +120,6 @@ class Reduction(Op, abstract=True):
 
     Terms are combined in any order and grouping. A state has several parts if one is too few.
     """
-
-    method = "reduce"
 
     #: The window's shape, from the inputs' `Spec`s.
     window: ClassVar[Callable[..., tuple[int, ...]]]

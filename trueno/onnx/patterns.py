@@ -23,7 +23,7 @@ _LEAST_HEAD_DIM = 16
 
 
 def recognized(x: Tensor) -> Tensor:
-    for pattern in _PATTERNS.get(_node(x).op.value, ()):
+    for pattern in _PATTERNS.get(_op_name(x), ()):
         if (found := pattern(x)) is not None:
             assert (found.shape, found.dtype) == (x.shape, x.dtype), pattern
             return found
@@ -34,10 +34,16 @@ def _node(x: Tensor) -> Any:
     return graph_behind(x).nodes[x]
 
 
+def _op_name(x: Tensor) -> str:
+    """Of the op that made `x`. A leaf has none."""
+    node = _node(x)
+    return "" if node.is_leaf else str(node.operation.name)
+
+
 def _inputs(x: Tensor, name: str) -> list[Tensor]:
     """Those of the op that made `x`, if it is called `name`. Otherwise none."""
     node = _node(x)
-    return list(map(graph_behind(x).handle, node.inputs)) if node.op.value == name else []
+    return list(map(graph_behind(x).handle, node.inputs)) if _op_name(x) == name else []
 
 
 def _number(x: Tensor) -> float | None:
@@ -163,7 +169,7 @@ def _norm(y: Tensor) -> Tensor:
 
 def _gain_or_shift(y: Tensor) -> Tensor:
     """A norm's gamma or beta, which `_norm` has left as ones and zeros."""
-    name = _node(y).op.value
+    name = _op_name(y)
     pair = _inputs(y, name)
     for normed, vector in (pair, pair[::-1]):
         x, *given = _inputs(normed, "layer_norm") or _inputs(normed, "rms_norm") or [y]

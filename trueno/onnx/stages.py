@@ -16,7 +16,7 @@ import numpy as np
 from trueno.core.dtypes import dtype_for
 from trueno.graph.graph import Graph
 from trueno.graph.handle import NodeId
-from trueno.graph.node import TensorNode, TensorOp
+from trueno.graph.node import TensorNode
 from trueno.graph.op import Array, Tensor
 from trueno.graph.value import Value
 from trueno.onnx.elements import Typed, check_fits
@@ -141,7 +141,7 @@ class Trace(Graph):
         stage, values = self._run.done[self._cuts]
         self._cuts += 1
         for index, buffer in stage.kept.items():
-            leaf = TensorNode(index, TensorOp.NONE, buffer.shape, buffer.dtype, value=buffer)
+            leaf = TensorNode(index, shape=buffer.shape, dtype=buffer.dtype, value=buffer)
             self.nodes[index] = leaf
         return values
 

@@ -9,6 +9,8 @@ from trueno.core.numbers import ceil_div, whole_number
 from trueno.graph.custom import Kernel
 from trueno.graph.dispatch import KernelDispatch
 from trueno.graph.node import TensorNode
+from trueno.graph.ops.custom import Custom
+from trueno.graph.ops.layout import Reshape
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer, memory_of, share_memory_with
 from trueno.runtime.executor import Executor, executor_of
@@ -76,15 +78,21 @@ class RecordingDispatch(KernelDispatch):
         self._recorder.values[node.index] = value
         return value
 
-    def dispatch_reshape(self, node: TensorNode, out: Buffer, x: Buffer) -> None:
-        share_memory_with(out, x)
+    def _lower(self, node: TensorNode, out: Any, *inputs: Buffer) -> None:
+        operation = node.operation
+        if isinstance(operation, Reshape):
+            share_memory_with(out, *inputs)
+        elif isinstance(operation, Custom):
+            kernel = operation.custom
+            grid = kernel.grid(*(x.shape for x in inputs)) if kernel.grid else None
+            named = dict(zip(kernel.inputs, inputs, strict=True))
+            self.emit(kernel, {**named, "out": out}, operation.scalars, grid)
+        else:
+            self._launch(node, out, *inputs)
 
-    def dispatch_custom(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        op = node.params.custom
-        assert op is not None
-        grid = op.grid(*(x.shape for x in inputs)) if op.grid else None
-        named = dict(zip(op.inputs, inputs, strict=True))
-        self.emit(op, {**named, "out": out}, node.params.scalars, grid)
+    def _launch(self, node: TensorNode, out: Any, *inputs: Buffer) -> None:
+        """Record the backend's own kernels for a node."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.device.info})"

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
-from trueno.graph.dispatch import walk
+from trueno.graph.dispatch import may_fuse, walk
 from trueno.graph.drawing import Drawing
 from trueno.graph.node import TensorNode
 from trueno.graph.passes import optimize
@@ -62,9 +63,9 @@ class Plan:
         to stay clear of a watchdog. Plans that have one `pool` share their temporaries."""
         self.device = dispatcher.device
         executor = self.executor = executor_of(self.device)
-        may_fuse = dispatcher.supports_fusion if fused and executor.config.fuse else None
+        fusable = partial(may_fuse, dispatcher) if fused and executor.config.fuse else None
         with recording(dispatcher) as recorder:
-            steps = optimize(nodes, outputs, dispatcher.supports, may_fuse)
+            steps = optimize(nodes, outputs, dispatcher.supports, fusable)
             values = recorder.values
             values.update(bound or {})
             for node in (*steps.nodes, *steps.absorbed):
@@ -82,8 +83,8 @@ class Plan:
         self.launches, self._checks = recorder.launches, recorder.checks
         self._faults = [recorder.fault] * bool(self._checks)
 
-        cache = executor.pipelines if pipelines is None else pipelines
-        compiled = [executor.pipeline(launch.kernel, cache) for launch in self.launches]
+        kernels = executor.pipelines if pipelines is None else pipelines
+        compiled = [executor.pipeline(launch.kernel, kernels) for launch in self.launches]
         self._allocate(pool)
         cuts = sorted({len(compiled) * n // submits for n in range(submits + 1)})
         self.recordings = [

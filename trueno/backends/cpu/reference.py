@@ -44,13 +44,11 @@ def launch_meaning(
 class NumpyDispatch(RecordingDispatch):
     """Every op is the NumPy meaning in its record."""
 
-    def _compute(self, node: TensorNode, out: Buffer | tuple[Buffer, ...], *inputs: Buffer) -> None:
-        launch_meaning(recorder_of(self), node, out, *inputs)
+    def supports(self, node: TensorNode) -> bool:
+        return True
 
-    dispatch_mul_mat = dispatch_matmul = dispatch_get_rows = _compute
-    dispatch_rms_norm = dispatch_layer_norm = dispatch_softmax = dispatch_reduce = _compute
-    dispatch_add = dispatch_mul = dispatch_silu = dispatch_unary = dispatch_binary = _compute
-    dispatch_rope = dispatch_attention = dispatch_copy = dispatch_layout = dispatch_op = _compute
+    def _launch(self, node: TensorNode, out: Buffer | tuple[Buffer, ...], *inputs: Buffer) -> None:
+        launch_meaning(recorder_of(self), node, out, *inputs)
 
 
 def _quietly() -> np.errstate:

@@ -11,9 +11,9 @@ from trueno.check.case import Case
 from trueno.check.plain_read import PATTERNS
 from trueno.check.random_batch import RandomBatch
 from trueno.graph.methods.base import queue
-from trueno.graph.node import OpParams, TensorOp, operation_from
 from trueno.graph.op import RECORDS, Map
 from trueno.graph.ops.scans import ChunkScan, Cumsum
+from trueno.graph.released import OpParams, TensorOp, operation_from
 
 _SCALARS = OpParams(negative_slope=0.1, alpha=1.5, low=-0.5, high=1.0, factor=2.5)
 _DOMAINS = {

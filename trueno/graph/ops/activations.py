@@ -29,7 +29,7 @@ def relu(x: Expr) -> Expr:
     return where((x < 0) & ~is_nan(x), 0, x)
 
 
-@elementwise(lambda x: x * _sigmoid(x), method="silu")
+@elementwise(lambda x: x * _sigmoid(x))
 def silu(x: Expr) -> Expr:
     return x * sigmoid.formula(x)
 

@@ -33,7 +33,6 @@ class Rope(Op):
     theta: float = 10000.0
     style: str = "normal"
     arity = (2, 2)
-    method = "rope"
 
     def rule(self, x: Spec, positions: Spec) -> Result:
         floats(x)
@@ -66,7 +65,6 @@ class Attention(Op):
     has_keys: bool = True
     has_sinks: bool = False
     arity = (3, 8)
-    method = "attention"
 
     @property
     def _names(self) -> list[str]:

@@ -16,7 +16,6 @@ class Custom(Op):
     custom: CustomOp
     scalars: Mapping[str, int | float] = field(default_factory=dict, hash=False)
     arity = (0, MANY)
-    method = "custom"
 
     def __post_init__(self) -> None:
         if not isinstance(self.custom, CustomOp):

@@ -23,7 +23,6 @@ def elementwise(
     meaning: Callable[..., Any],
     takes: tuple[str, ...] = ("f32",),
     gives: str | None = None,
-    method: str | None = None,
     checks: bool = False,
 ) -> Callable[[Callable[..., Expr]], Map]:
     """Makes an op without attributes from its formula. If `meaning` is a ufunc, that queues it."""
@@ -34,7 +33,6 @@ def elementwise(
             "name": formula.__name__.rstrip("_"),
             "__module__": formula.__module__,
             "arity": (count, count),
-            "method": method or {1: "unary", 2: "binary"}.get(count, "op"),
             "checks": checks,
             "takes": takes,
             "gives": gives,
@@ -77,7 +75,7 @@ class Where(Indexed):
         return where(*(spread(x, at) for x in inputs))
 
 
-@elementwise(np.add, NUMBERS, method="add")
+@elementwise(np.add, NUMBERS)
 def add(a: Expr, b: Expr) -> Expr:
     return a + b
 
@@ -87,7 +85,7 @@ def sub(a: Expr, b: Expr) -> Expr:
     return a - b
 
 
-@elementwise(np.multiply, NUMBERS, method="mul")
+@elementwise(np.multiply, NUMBERS)
 def mul(a: Expr, b: Expr) -> Expr:
     return a * b
 

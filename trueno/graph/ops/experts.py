@@ -52,7 +52,6 @@ class Glu(Map):
 
     activation: str = "silu"
     arity = (2, 2)
-    method = "binary"
 
     def __post_init__(self) -> None:
         require(

@@ -38,7 +38,6 @@ class Arange(View):
 
     shape: Shape = ()
     arity = (0, 0)
-    method = "op"
 
     def rule(self) -> Result:
         return Result(self.shape, "i32")
@@ -150,7 +149,6 @@ class Windows(View):
 
     size: int = 1
     axis: int = 0
-    method = "op"
 
     def rule(self, x: Spec) -> Result:
         axis = axis_index(self.axis, x.shape)

@@ -20,14 +20,12 @@ def replaced(items: Sequence[object], axis: int, *new: object) -> tuple[Tensor, 
 
 class View(Indexed, abstract=True):
     is_view = True
-    method = "layout"
 
 
 class Reshape(View):
     """One size may be -1. On its own it launches nothing, and shares its input's memory."""
 
     shape: Shape = ()
-    method = "reshape"
 
     def rule(self, x: Spec) -> Result:
         shape = as_shape(self.shape, smallest=-1)
@@ -115,7 +113,7 @@ class Broadcast(View):
 
 
 class Copy(Indexed):
-    method, keeps_places = "copy", True
+    keeps_places = True
 
     def rule(self, x: Spec) -> Result:
         return Result(x.shape, common_dtype([x]))
@@ -132,7 +130,6 @@ class Concat(Indexed):
 
     axis: int | None = 0
     arity = (1, MANY)
-    method = "layout"
 
     def rule(self, first: Spec, *others: Spec) -> Result:
         axis = axis_index(self.axis or 0, first.shape)

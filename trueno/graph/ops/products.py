@@ -24,7 +24,6 @@ class Matmul(Op):
     """a @ b, with batch axes that broadcast."""
 
     arity = (2, 2)
-    method = "matmul"
 
     def rule(self, a: Spec, b: Spec) -> Result:
         floats(a, b)
@@ -51,7 +50,6 @@ class MulMat(Op):
     """x @ w.T, for `w` in any weight format."""
 
     arity = (2, 2)
-    method = "mul_mat"
 
     def rule(self, x: Spec, w: Spec) -> Result:
         floats(x)
@@ -68,7 +66,6 @@ class GetRows(Op):
     """w[ids] as float32, for `w` in any weight format."""
 
     arity = (2, 2)
-    method = "get_rows"
 
     def rule(self, w: Spec, ids: Spec) -> Result:
         integers("ids", ids)

@@ -28,16 +28,12 @@ class AlongRows(Op, abstract=True):
 
 
 class LogSoftmax(AlongRows):
-    method = "softmax"
-
     def numpy(self, x: Array) -> Any:
         shifted = x - x.max(-1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 class Softmax(AlongRows):
-    method = "softmax"
-
     def numpy(self, x: Array) -> Any:
         return np.exp(LogSoftmax().numpy(x))
 
@@ -45,7 +41,6 @@ class Softmax(AlongRows):
 class RmsNorm(AlongRows):
     eps: float = 1e-6
     arity = (2, 2)
-    method = "rms_norm"
 
     def rule(self, x: Spec, *gains: Spec) -> Result:
         require(0 <= self.eps < math.inf, f"eps must be finite and not negative, not {self.eps}")
@@ -58,7 +53,6 @@ class RmsNorm(AlongRows):
 class LayerNorm(AlongRows):
     eps: float = 1e-5
     arity = (3, 3)
-    method = "layer_norm"
 
     def rule(self, x: Spec, *gains: Spec) -> Result:
         return RmsNorm(self.eps).rule(x, *gains)

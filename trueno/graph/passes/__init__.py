@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from trueno.graph.node import TensorNode, TensorOp
+from trueno.graph.node import TensorNode
+from trueno.graph.op import Op
 from trueno.graph.passes import attention, products, sorting
 from trueno.graph.passes.chains import fuse_chains
 from trueno.graph.passes.decompose import decompose
@@ -15,7 +16,7 @@ def optimize(
     nodes: Sequence[TensorNode],
     outputs: Mapping[str, int],
     supports: Callable[[TensorNode], bool],
-    may_fuse: Callable[[TensorOp], bool] | None,
+    may_fuse: Callable[[type[Op]], bool] | None,
 ) -> Steps:
     """Without `may_fuse`, every op that is needed and supported stays as it was written."""
     needed = prune(Steps(list(nodes), dict(outputs)))

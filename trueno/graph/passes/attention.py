@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from trueno.graph.node import TensorNode
-from trueno.graph.node import TensorOp as Op
+from trueno.graph.ops.attention import Attention
+from trueno.graph.ops.layout import Reshape
+from trueno.graph.ops.rows import RmsNorm
 from trueno.graph.passes.rewriter import Norm, Rewriter
 
 
@@ -28,19 +30,23 @@ class FusedHeadNorms:
 
 def _head_norms(graph: Rewriter, node: TensorNode) -> None:
     """Cached attention whose q, k or v is reshape(rms_norm(reshape(...))), head by head."""
-    if node.op is not Op.ATTENTION or not node.operation.cache:
+    if not isinstance(node.operation, Attention) or not node.operation.cache:
         return
     inputs, norms = list(node.inputs), {}
     absorbed: dict[int, TensorNode] = {}
     for place, name in enumerate("qkv" if node.operation.has_keys else "q"):
-        joined = graph.private(inputs[place], node, Op.RESHAPE)
-        norm = joined and graph.private(joined.inputs[0], joined, Op.RMS_NORM)
+        joined = graph.private(inputs[place], node, Reshape)
+        norm = joined and graph.private(joined.inputs[0], joined, RmsNorm)
         heads = norm and graph.fusable(norm.inputs[0])
-        if not (joined and norm and heads) or norm.fused or heads.op is not Op.RESHAPE:
+        if (
+            not (joined and norm and heads)
+            or norm.fused
+            or not isinstance(heads.operation, Reshape)
+        ):
             continue
         is_by_head = heads.shape[-1] == node.operation.cache.head_dim
         if is_by_head and graph.shapes[heads.inputs[0]] == joined.shape:
-            inputs[place], norms[name] = heads.inputs[0], Norm(norm.inputs[1], norm.params.eps)
+            inputs[place], norms[name] = heads.inputs[0], Norm(norm.inputs[1], norm.operation.eps)
             absorbed |= {joined.index: joined, norm.index: norm}
             # k and v may be two norms of the same heads.
             if graph.users[heads.index] <= absorbed.keys() and heads.index not in graph.outputs:

@@ -43,7 +43,7 @@ class FusedChain:
 
     @property
     def label(self) -> str:
-        return " + ".join(step.op.value for step in self.steps if not step.is_leaf)
+        return " + ".join(step.operation.name for step in self.steps if not step.is_leaf)
 
 
 def steps_of(node: TensorNode) -> tuple[TensorNode, ...]:

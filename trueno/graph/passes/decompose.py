@@ -33,7 +33,7 @@ def decompose(
         same = (node.operation, [(x.shape, x.dtype) for x in inputs])
         if node.operation.decompose is None or same in within:
             raise UnsupportedError(
-                f"the dispatcher cannot run {node.op.name} ({node!r}), "
+                f"the dispatcher cannot run {node.operation.name.upper()} ({node!r}), "
                 "which is not made of other ops"
             )
         first = len(graph.nodes)

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from trueno.graph.node import TensorNode, doing
-from trueno.graph.node import TensorOp as Op
+from trueno.graph.node import TensorNode
 from trueno.graph.op import Map
 from trueno.graph.ops.convolution import Conv
+from trueno.graph.ops.elementwise import add
 from trueno.graph.ops.experts import Experts
+from trueno.graph.ops.layout import Transpose
 from trueno.graph.ops.products import Matmul, MulMat
+from trueno.graph.ops.rows import RmsNorm
 from trueno.graph.passes.chains import is_scalar
 from trueno.graph.passes.rewriter import Norm, Rewriter
 from trueno.quant.host import Shape
@@ -107,12 +109,16 @@ def term_layout(term: Shape, result: Shape, axes: int) -> tuple[int, int] | None
 
 def _transposed(graph: Rewriter, node: TensorNode) -> None:
     """x @ w.T, spelled out."""
-    if node.op is Op.MATMUL and graph.supports(Op.MUL_MAT):
+    if isinstance(node.operation, Matmul) and graph.supports(MulMat):
         x, b = node.inputs
         view = graph.fusable(b)
-        if view and view.op is Op.TRANSPOSE and view.operation.order(view.shape) == [1, 0]:
+        if (
+            view
+            and isinstance(view.operation, Transpose)
+            and view.operation.order(view.shape) == [1, 0]
+        ):
             absorbed = [view] if graph.private(b, node) and x != b else []
-            graph.merge(node, absorbed, **doing(MulMat()), inputs=(x, view.inputs[0]))
+            graph.merge(node, absorbed, operation=MulMat(), inputs=(x, view.inputs[0]))
 
 
 def _maps_after(
@@ -164,7 +170,7 @@ def _epilogue(graph: Rewriter, node: TensorNode) -> None:
     if not (maps := _maps_after(graph, node, lambda term: term_layout(term, node.shape, axes))):
         return
     value, addend, steps = node.index, None, maps
-    if maps[0].op is Op.ADD and graph.users[value] == {maps[0].index}:
+    if maps[0].operation == add and graph.users[value] == {maps[0].index}:
         others = [i for i in maps[0].inputs if i != value and not _is_scalar(graph, i)]
         if others:
             value, addend, steps = maps[0].index, others[0], maps[1:]
@@ -174,11 +180,11 @@ def _epilogue(graph: Rewriter, node: TensorNode) -> None:
         node.inputs[1], last.index, addend, (*scalars, *steps), (value, *terms), terms
     )
     fused = FusedProducts((product,), node.operation.name)
-    graph.merge(last, [node, *maps[:-1]], **doing(node.operation), inputs=node.inputs, fused=fused)
+    graph.merge(last, [node, *maps[:-1]], operation=node.operation, inputs=node.inputs, fused=fused)
 
 
 def _lone_product(node: TensorNode | None) -> Product | None:
-    if node is None or node.op is not Op.MUL_MAT:
+    if node is None or not isinstance(node.operation, MulMat):
         return None
     product, *others = products_of(node).products
     return None if others else product
@@ -220,7 +226,7 @@ def _siblings(graph: Rewriter, node: TensorNode) -> None:
 
 def _norm(graph: Rewriter, node: TensorNode) -> None:
     """An RMS norm that only feeds products with weights, as their x."""
-    if node.op is not Op.RMS_NORM or node.index in graph.outputs:
+    if not isinstance(node.operation, RmsNorm) or node.index in graph.outputs:
         return
     users = [graph.fusable(index) for index in graph.users[node.index]]
     products = [
@@ -239,13 +245,13 @@ def _norm(graph: Rewriter, node: TensorNode) -> None:
 
 def _norm_and_maps(graph: Rewriter, node: TensorNode) -> None:
     """A norm that no product took, and the maps after it: a residual, a gate, a scale."""
-    if node.op is not Op.RMS_NORM or node.fused:
+    if not isinstance(node.operation, RmsNorm) or node.fused:
         return
     if maps := _maps_after(graph, node, lambda term: term == node.shape or math.prod(term) == 1):
         *absorbed, last = node, *maps
         scalars, terms = _operands(graph, node.index, maps)
         fused = FusedNormMaps((*scalars, *maps), (node.index, *terms), (last.index,))
-        graph.merge(last, absorbed, **doing(node.operation), inputs=node.inputs, fused=fused)
+        graph.merge(last, absorbed, operation=node.operation, inputs=node.inputs, fused=fused)
 
 
 RULES = (_transposed, _epilogue, _gate, _siblings, _norm, _norm_and_maps)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trueno.graph.node import TensorNode, TensorOp, runs
+from trueno.graph.node import TensorNode, runs
+from trueno.graph.op import Op
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Rewriter:
         self,
         nodes: Sequence[TensorNode],
         outputs: Collection[int],
-        supports: Callable[[TensorOp], bool],
+        supports: Callable[[type[Op]], bool],
     ) -> None:
         self.nodes = {node.index: node for node in nodes}
         self.outputs = set(outputs)
@@ -49,15 +50,17 @@ class Rewriter:
 
     def fusable(self, index: int) -> TensorNode | None:
         node = self.nodes.get(index)
-        return node if node and runs(node) and node.size and self.supports(node.op) else None
+        return (
+            node
+            if node and runs(node) and node.size and self.supports(type(node.operation))
+            else None
+        )
 
-    def private(
-        self, index: int, user: TensorNode, op: TensorOp | None = None
-    ) -> TensorNode | None:
-        """The node at `index`, if it is an `op` that `user` alone reads."""
+    def private(self, index: int, user: TensorNode, record: type[Op] = Op) -> TensorNode | None:
+        """The node at `index`, if it is an op of `record` that `user` alone reads."""
         node = self.fusable(index)
         alone = self.users[index] == {user.index} and index not in self.outputs
-        return node if node and alone and op in (None, node.op) else None
+        return node if node and alone and isinstance(node.operation, record) else None
 
     def merge(self, node: TensorNode, absorbed: Sequence[TensorNode], **changes: Any) -> None:
         for old in (node, *absorbed):

@@ -4,14 +4,14 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from trueno.graph.node import TensorNode, TensorOp, runs
-from trueno.graph.op import Array, Indexed, Reduction
+from trueno.graph.node import TensorNode, runs
+from trueno.graph.op import Array, Indexed, Op, Reduction
 from trueno.graph.ops.custom import Custom
 from trueno.graph.passes.steps import Steps, renamed, renamed_outputs, written
 from trueno.quant.host import as_dtype
 
 
-def fold_constants(steps: Steps, may_change: Callable[[TensorOp], bool]) -> Steps:
+def fold_constants(steps: Steps, may_change: Callable[[type[Op]], bool]) -> Steps:
     """Maps, views and reductions of constants become constants. Products stay on the device."""
     known: dict[int, Array] = {}
     changing = written(steps.nodes)
@@ -22,7 +22,7 @@ def fold_constants(steps: Steps, may_change: Callable[[TensorOp], bool]) -> Step
             known[node.index] = node.value
         if not isinstance(operation, Indexed | Reduction):
             return node
-        if not may_change(node.op) or not all(index in known for index in node.inputs):
+        if not may_change(type(node.operation)) or not all(index in known for index in node.inputs):
             return node
         inputs = [known[index] for index in node.inputs]
         # What grows, such as a broadcast, is cheaper to compute than to load.
@@ -31,12 +31,12 @@ def fold_constants(steps: Steps, may_change: Callable[[TensorOp], bool]) -> Step
         with np.errstate(all="ignore"):
             value = operation.numpy(*inputs) if node.size else np.zeros(node.shape)
             known[node.index] = value = as_dtype(value, node.dtype, copy=False)
-        return TensorNode(node.index, TensorOp.NONE, node.shape, node.dtype, value=value)
+        return TensorNode(node.index, shape=node.shape, dtype=node.dtype, value=value)
 
     return Steps(list(map(folded, steps.nodes)), steps.outputs)
 
 
-def merge_repeats(steps: Steps, may_change: Callable[[TensorOp], bool]) -> Steps:
+def merge_repeats(steps: Steps, may_change: Callable[[type[Op]], bool]) -> Steps:
     """The same op on the same inputs, or the same scalar, is kept once."""
     changing = written(steps.nodes)
     firsts: dict[Hashable, TensorNode] = {}
@@ -46,7 +46,7 @@ def merge_repeats(steps: Steps, may_change: Callable[[TensorOp], bool]) -> Steps
         key: Hashable = node.index
         if isinstance(node.value, np.ndarray) and node.size == 1 and node.index not in changing:
             key = (node.shape, node.dtype, node.value.tobytes())
-        elif runs(node) and may_change(node.op) and changing.isdisjoint(node.inputs):
+        elif runs(node) and may_change(type(node.operation)) and changing.isdisjoint(node.inputs):
             # Attributes go by their text too, since 0.0 == -0.0. A user's kernel may be random.
             is_pure = not isinstance(node.operation, Custom)
             key = (node.operation, repr(node.operation), node.inputs) if is_pure else key

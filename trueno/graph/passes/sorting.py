@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trueno.graph.node import TensorNode, doing
+from trueno.graph.node import TensorNode
 from trueno.graph.ops.layout import Slice
 from trueno.graph.ops.sorting import TopK
 from trueno.graph.passes.rewriter import Rewriter
@@ -24,9 +24,9 @@ def _shorten(graph: Rewriter, node: TensorNode) -> None:
     shape = (*node.shape[:-1], k)
     for index in results:
         graph.shapes[index], graph.nodes[index] = shape, replace(graph.nodes[index], shape=shape)
-    graph.merge(graph.nodes[node.index], [], **doing(TopK(k, node.operation.largest)))
+    graph.merge(graph.nodes[node.index], [], operation=TopK(k, node.operation.largest))
     for reader, kept in ranges.items():
-        graph.merge(reader, [], **doing(Slice(kept.start, kept.stop, kept.step, last)))
+        graph.merge(reader, [], operation=Slice(kept.start, kept.stop, kept.step, last))
 
 
 RULES = (_shorten,)
