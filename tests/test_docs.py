@@ -13,9 +13,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
-)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_of)
 async def test_code_blocks_run(page, tmp_path, monkeypatch):
     """A page's blocks share their names. A line that ends in `# -> TEXT` must print TEXT."""
     text, printed = page.read_text(), []
@@ -37,7 +39,7 @@ async def test_code_blocks_run(page, tmp_path, monkeypatch):
             assert promised in printed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -9,7 +9,7 @@ import onnx
 from trueno.onnx.ops import OPERATORS
 from trueno.onnx.reading import has_function
 
-PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/onnx.md"
 SECTION = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
