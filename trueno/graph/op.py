@@ -14,7 +14,8 @@ from trueno.graph.rules import broadcast, common_dtype
 from trueno.graph.value import Result, Spec, graph_behind
 
 Array: TypeAlias = NDArray[Any]
-#: A handle. Its class is built on the ops, so they cannot name it.
+#: For front ends, which pass handles and NumPy's arrays alike through NumPy's functions. NumPy's
+#: annotations say that those return arrays, so no type fits. Ops use `graph/tensor.py`.
 Tensor: TypeAlias = Any
 
 #: Every record, by name.
@@ -69,7 +70,8 @@ class Op:
         """The positions of the inputs that it changes, so that no pass may drop or move it."""
         return ()
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, *inputs: object) -> Any:
+        """The handle of the result, or a tuple of them if the rule gives a list."""
         return graph_behind(*inputs).add(self, inputs)
 
 

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from trueno.graph.expr import Expr, Place, flatten, unflatten, where
-from trueno.graph.op import MANY, Array, Indexed, Operand, Tensor, spread
+from trueno.graph.op import MANY, Array, Indexed, Operand, spread
 from trueno.graph.rules import axis_index, broadcast, common_dtype, require
+from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec
 from trueno.quant.host import Shape, as_shape
 
 
-def replaced(items: Sequence[object], axis: int, *new: object) -> tuple[Tensor, ...]:
+def replaced(items: Sequence[object], axis: int, *new: object) -> tuple[Any, ...]:
     """A shape or a place, with `new` in the stead of one axis."""
     return (*items[:axis], *new, *items[axis + 1 :])
 
@@ -156,7 +158,7 @@ class Concat(Indexed):
         assert value is not None
         return value
 
-    def decompose(self, *parts: Tensor) -> Tensor:
+    def decompose(self, *parts: Tensor) -> Any:
         step = -(-len(parts) // 4)
         runs = [parts[first : first + step] for first in range(0, len(parts), step)]
         return self(*(self(*run) if len(run) > 1 else run[0] for run in runs))

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from trueno.graph.op import Array, Op, Tensor
+from trueno.graph.op import Array, Op
 from trueno.graph.rules import broadcast, check_range, floats, has_axes, integers, require
+from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec
 from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trueno.graph.op import Array, Op, Tensor
+from trueno.graph.op import Array, Op
 from trueno.graph.rules import floats, has_axes, require
+from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec
 
 
@@ -23,7 +24,7 @@ class AlongRows(Op, abstract=True):
             )
         return Result(x.shape)
 
-    def decompose(self, *inputs: Tensor) -> Tensor:
+    def decompose(self, *inputs: Tensor) -> Any:
         return self.numpy(*inputs)
 
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from trueno.core.numbers import ceil_div
 from trueno.graph.expr import Expr, Place, where
-from trueno.graph.op import Array, Op, Operand, Reduction, State, Tensor
+from trueno.graph.op import Array, Op, Operand, Reduction, State
 from trueno.graph.ops.layout import Slice, replaced
 from trueno.graph.ops.reductions import AlongAxis, Max, Min, Prod, Sum
 from trueno.graph.rules import axis_index, common_dtype
+from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec
 from trueno.quant.host import Shape
 
@@ -29,7 +30,7 @@ class Scan(Op, abstract=True):
     def numpy(self, x: Array) -> Any:
         return self.ufunc.accumulate(x, self.axis, np.float64 if x.dtype.kind == "f" else x.dtype)
 
-    def decompose(self, x: Tensor) -> Tensor:
+    def decompose(self, x: Tensor) -> Any:
         """The totals of whole chunks are scanned in their turn, so rounding grows as log(n)."""
         axis = axis_index(self.axis, x.shape)
         within = ChunkScan(type(self)(axis))

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from trueno.graph.expr import Expr, Place, literal, where
-from trueno.graph.op import Array, Indexed, Op, Operand, Tensor
+from trueno.graph.op import Array, Indexed, Op, Operand
 from trueno.graph.ops.indexing import Arange, CheckIndex
 from trueno.graph.ops.sorting import TopK
 from trueno.graph.rules import common_dtype, has_axes, require
+from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec, graph_behind
 
 COMBINERS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -80,7 +81,7 @@ class Scatter(Op):
             COMBINERS[self.combine].at(result, rows, updates)
         return result
 
-    def decompose(self, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    def decompose(self, x: Tensor, indices: Tensor, updates: Tensor) -> Any:
         if not updates.size:
             return x
         rows, order = TopK(indices.size, largest=False)(CheckIndex(len(x))(indices))
@@ -91,7 +92,8 @@ class Scatter(Op):
         if self.combine == "set":
             return np.where(is_hit, updates[order[last]], x)
         # A running total within each run of equal rows, whose last value is then the run's total.
-        join, totals, reach = COMBINERS[self.combine], updates[order], 1
+        totals: Any = updates[order]
+        join, reach = COMBINERS[self.combine], 1
         while reach < len(rows):
             earlier = totals
             for distance in range(reach, min(_RADIX * reach, len(rows)), reach):
@@ -101,6 +103,6 @@ class Scatter(Op):
         return np.where(is_hit, join(x, totals[last]), x)
 
 
-def _shifted(x: Tensor, distance: int, filling: int) -> Tensor:
+def _shifted(x: Tensor, distance: int, filling: int) -> Any:
     widths = [(distance, 0), *[(0, 0)] * (x.ndim - 1)]
     return np.pad(x[:-distance], widths, constant_values=filling)

@@ -15,14 +15,15 @@ from trueno.graph.expr import (
     parameter,
     where,
 )
-from trueno.graph.op import Array, Indexed, Operand, Tensor
+from trueno.graph.op import Array, Indexed, Operand
 from trueno.graph.ops.elementwise import copysign
 from trueno.graph.ops.indexing import Require
 from trueno.graph.rules import NUMBERS, common_dtype, floats, require
+from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec, Value
 
 
-def held_within(x: Tensor, values: range, name: str, estimate: Tensor = None) -> Tensor:
+def held_within(x: Tensor, values: range, name: str, estimate: Tensor | None = None) -> Tensor:
     """Integers, as the type `name`, which has `values`, would hold them.
 
     A narrow type wraps. For one wider than a device's, the run fails on what does not fit there:
