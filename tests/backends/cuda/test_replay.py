@@ -1,4 +1,6 @@
 import gc
+import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -77,6 +79,44 @@ def test_allocating_between_capture_and_replay_leaves_the_new_arrays_alone(cuda,
     assert (program.run_sync({"x": np.ones(1000)}).outputs["y"] == 6).all()
     assert all((x.read_sync() == 7).all() for x in ours)
     assert all((x.get() == 7).all() for x in theirs)
+
+
+@pytest.fixture
+def interrupt_captures(cupy, monkeypatch):
+    """The result has another thread synchronize the device during each of the next n captures."""
+    from trueno.backends.cuda.recording import Recording
+
+    launch, left = Recording.launch, []
+
+    def synchronize():
+        with suppress(cupy.cuda.runtime.CUDARuntimeError):
+            cupy.cuda.runtime.deviceSynchronize()
+
+    def interrupted(recording, stream):
+        if left and stream.is_capturing():
+            left.pop()
+            intruder = threading.Thread(target=synchronize)
+            intruder.start()
+            intruder.join()
+        launch(recording, stream)
+
+    monkeypatch.setattr(Recording, "launch", interrupted)
+    return lambda count: left.extend(range(count))
+
+
+@pytest.mark.simulator
+def test_a_capture_that_another_thread_ends_is_tried_again(simulator, cuda, interrupt_captures):
+    interrupt_captures(2)
+    with simulator.count() as counted:
+        assert (chain(cuda).run_sync({"x": np.ones(1000)}).outputs["y"] == 6).all()
+    assert (counted.calls["cudaDeviceSynchronize"], counted.calls["cudaGraphLaunch"]) == (2, 1)
+
+
+def test_a_program_that_can_never_be_captured_still_runs(cuda, interrupt_captures):
+    interrupt_captures(100)
+    with pytest.warns(RuntimeWarning, match="another thread synchronizes"):
+        program = chain(cuda)
+    assert (program.run_sync({"x": np.ones(1000)}).outputs["y"] == 6).all()
 
 
 def test_a_program_may_be_dropped_while_it_runs(cuda):

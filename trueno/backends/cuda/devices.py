@@ -12,6 +12,8 @@ from trueno.runtime.recorder import Recorder
 _INSTALL = "pip install 'trueno[cuda]', or 'trueno[cuda13]' for CUDA 13"
 _OLDEST_CUPY = (14, 2)
 _OLDEST_DRIVERS = {12: 525, 13: 580}
+#: What every architecture gives a kernel without being asked.
+DEFAULT_SHARED_BYTES = 48 << 10
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,19 @@ class Gpu:
     architecture: int
     multiprocessors: int
     memory_bytes: int = 0
+    #: The most shared memory that a block can ask for. An SM has at most 1 KiB more.
+    shared_bytes: int = DEFAULT_SHARED_BYTES
 
     @classmethod
     def numbered(cls, index: int) -> Self:
         found = _cupy().cuda.runtime.getDeviceProperties(index)
-        architecture = 10 * found["major"] + found["minor"]
-        name, memory = found["name"].decode(), found["totalGlobalMem"]
-        return cls(name, architecture, found["multiProcessorCount"], memory)
+        return cls(
+            name=found["name"].decode(),
+            architecture=10 * found["major"] + found["minor"],
+            multiprocessors=found["multiProcessorCount"],
+            memory_bytes=found["totalGlobalMem"],
+            shared_bytes=found["sharedMemPerBlockOptin"],
+        )
 
 
 def gpu_of(recorder: Recorder) -> Gpu:

@@ -9,6 +9,7 @@ import cupy
 from trueno.backends.cuda.signature import Signature
 from trueno.core.errors import CompileError
 from trueno.graph.custom import Kernel
+from trueno.kernels.templates import Shader
 from trueno.runtime.driver import Builtin, Launch
 
 OPTIONS = ("-std=c++17",)
@@ -17,6 +18,8 @@ _SUMMARY = re.compile(r"^\d+ .*detected in the compilation of .*", re.M)
 
 
 class Pipeline:
+    """A `Shader` with the define SHARED_BYTES gets that much dynamic shared memory."""
+
     def __init__(self, kernel: Kernel | Builtin) -> None:
         source = kernel.source("cuda") if isinstance(kernel, Builtin) else kernel.cuda or ""
         module = cupy.RawModule(code=source, options=OPTIONS)
@@ -27,6 +30,10 @@ class Pipeline:
         self._signature = Signature.parse(kernel.name, source)
         self._function = module.get_function(self._signature.function)
         self._threads = kernel.threads
+        defines = dict(kernel.defines) if isinstance(kernel, Shader) else {}
+        self._shared_bytes: int = defines.get("SHARED_BYTES", 0)
+        if self._shared_bytes:
+            self._function.max_dynamic_shared_size_bytes = self._shared_bytes
         # Asking also makes the driver load the function now, and not in the middle of a capture.
         most = self._function.max_threads_per_block
         if kernel.threads > most:
@@ -38,7 +45,8 @@ class Pipeline:
     def bind(self, launch: Launch) -> Callable[[], None]:
         """The result queues `launch` on the current stream."""
         arguments = self._signature.arguments(launch)
-        return partial(self._function, (launch.grid,), (self._threads,), arguments)
+        grid, block = (launch.grid,), (self._threads,)
+        return partial(self._function, grid, block, arguments, shared_mem=self._shared_bytes)
 
 
 def _explain(name: str, source: str, report: str) -> str:

@@ -2,7 +2,10 @@
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -15,6 +18,10 @@ from trueno.runtime.driver import Launch
 _capture_lock = threading.Lock()
 # Far below the depth of a stream's queue, past which a launch would block.
 _TIMED_TOGETHER = 64
+_CAPTURE_ATTEMPTS = 5
+_SECONDS_BETWEEN_ATTEMPTS = 0.01
+# cudaErrorStreamCaptureUnsupported and cudaErrorStreamCaptureInvalidated.
+_CAPTURE_WAS_ENDED = (900, 901)
 
 
 class Bindable(Protocol):
@@ -29,16 +36,26 @@ class Recording:
         self._graph: Any = None
 
     def capture(self, stream: Any) -> None:
-        with _capture_lock:
-            # A collection could free some CuPy object, which this thread may not do meanwhile.
-            was_collecting = gc.isenabled()
-            gc.disable()
+        """Another library's thread ends a capture if it waits for the whole device, as PyTorch's
+        `synchronize` does. If that happens at every attempt, the launches are made one by one."""
+        for attempt in range(_CAPTURE_ATTEMPTS):
+            time.sleep(attempt * _SECONDS_BETWEEN_ATTEMPTS)
             try:
-                self._graph = self._captured(stream)
-            finally:
-                if was_collecting:
-                    gc.enable()
-        self._graph.upload(stream)
+                with _capture_lock, _without_garbage_collection():
+                    self._graph = self._captured(stream)
+            except cupy.cuda.runtime.CUDARuntimeError as error:
+                if error.status not in _CAPTURE_WAS_ENDED:
+                    raise
+            else:
+                self._graph.upload(stream)
+                return
+        warnings.warn(
+            f"the capture of a CUDA graph was ended {_CAPTURE_ATTEMPTS} times, as it is when "
+            "another thread synchronizes the device. This program will launch its kernels one by "
+            "one, which is slower",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
     def launch(self, stream: Any) -> None:
         if self._graph is not None:
@@ -71,6 +88,18 @@ class Recording:
         finally:
             graph = stream.end_capture()
         return graph
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection could free some CuPy object, which a capturing thread may not do."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def wait_for_every_stream() -> None:
