@@ -5,15 +5,14 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 
 import trueno
 from tests.support import targets
+from tests.support.rehearsal.script import SCRIPT, load_script
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu-check"
 CARDS = [{"backend": name, "name": "a card", "is_software": False} for name in ("cuda", "wgpu")]
 GPU = {"found": CARDS, "unavailable": {}}
 PLAIN = """
@@ -23,16 +22,9 @@ def test_plain():
 """
 
 
-def loaded():
-    module = ModuleType("gpu_check")
-    module.__file__ = str(SCRIPT)
-    exec(compile(SCRIPT.read_text(), SCRIPT, "exec"), vars(module))
-    return module
-
-
 @pytest.fixture
 def script(tmp_path, monkeypatch):
-    module = loaded()
+    module = load_script()
     module.FIND_DEVICES = f"print({json.dumps(GPU)!r})"
     module.BENCHMARK = ["-c", "import sys; open(sys.argv[1], 'w').write('[7]')"]
     module.SUITES = module.SANITIZED = [str(tmp_path)]
@@ -83,18 +75,43 @@ def test_it_ends_within_ten_minutes_though_everything_hangs(script, check, monke
     _, stages = check(without=(), test_plain=PLAIN)
     assert [stage["status"] for stage in stages.values()] == ["passed", *["timeout"] * 5]
     assert 0 < now[0] < 590
-    assert all((SCRIPT.parents[1] / path).exists() for path in loaded().SUITES)
+
+
+def test_the_files_that_it_names_exist():
+    real = load_script()
+    paths = [*real.SUITES, *real.NEEDLESS, *real.PARTS, *real.SANITIZED, real.DECODING]
+    assert [path for path in paths if not (real.ROOT / path).exists()] == []
+
+
+def test_a_missing_package_is_named_before_anything_runs(script, check):
+    script.PACKAGES = ["pytest", "no_such_package"]
+    status, stages = check()
+    assert status == 2 and "lacks no_such_package: pip install" in stages["devices"]["reason"]
+
+
+def test_a_file_that_is_run_in_parts_has_each_test_run_once(script, check, tmp_path):
+    script.PARTS = {os.path.relpath(tmp_path / "test_five.py", script.ROOT): 2}
+    _, stages = check(test_five="".join(f"def test_{n}(): pass\n" for n in range(5)))
+    assert [part["counts"]["passed"] for part in stages["tests"]["parts"].values()] == [2, 3]
 
 
 @pytest.mark.slow
-def test_its_real_tests_load_without_plugins(tmp_path):
-    real = loaded()
-    paths = [*real.SUITES, *real.SANITIZED, real.PROBES, real.DECODING]
-    options = ["--collect-only", "-q", "-p", "tests.support.standalone"]
-    log = str(tmp_path / "outcomes")
-    command = [sys.executable, "-m", "pytest", *options, *paths]
-    done = real.run(command, time.monotonic() + 600, TRUENO_TEST_OUTCOMES=log)
-    assert done["status"] == "passed", done["output"]
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("backends", [["cuda"], ["cuda", "wgpu"]], ids=" and ".join)
+def test_a_rehearsal_of_the_whole_script_passes(tmp_path, backends):
+    options = ["--wgpu"] if "wgpu" in backends else []
+    command = [sys.executable, "-m", "tests.support.rehearsal", *options, tmp_path]
+    done = subprocess.run(command, cwd=SCRIPT.parents[1], capture_output=True, text=True)
+    report = json.loads((tmp_path / "report.json").read_text())
+    stages = report["stages"]
+    parts = [part for stage in stages.values() for part in stage.get("parts", {}).values()]
+    assert [part["output"] for part in parts if "output" in part] == []
+    assert done.returncode == 0, (done.stdout, stages["benchmarks"].get("output"))
+    assert report["backends"] == backends
+    skipped = [name for name, stage in stages.items() if stage["status"] == "skipped"]
+    assert skipped == ([] if "wgpu" in backends else ["probes"])
+    engines = {figure["engine"] for figure in stages["benchmarks"]["figures"]["figures"]}
+    assert engines >= {f"trueno {backend}" for backend in backends}
 
 
 def test_a_wrong_probe_or_a_backend_that_decodes_nothing_fails_it(script, check, tmp_path):
@@ -109,8 +126,7 @@ def test_a_wrong_probe_or_a_backend_that_decodes_nothing_fails_it(script, check,
 def test_it_runs_without_plugins_and_names_the_packages_that_it_missed(check):
     status, stages = check(
         hypothesis="raise ModuleNotFoundError(\"No module named 'hypothesis'\")",
-        psutil="raise ModuleNotFoundError(\"No module named 'psutil'\")",
-        test_memory="import psutil",
+        test_oracle="import an_oracle",
         test_mixed=PLAIN
         + """
 from hypothesis import given
@@ -125,7 +141,7 @@ async def test_coroutine(tmp_path): assert tmp_path.exists()
     assert status == 0
     assert stages["tests"]["counts"] == {"passed": 2, "skipped": 2}
     reasons = {why for part in stages["tests"]["parts"].values() for why in part["skip_reasons"]}
-    assert reasons == {"psutil is not installed", "hypothesis is not installed"}
+    assert reasons == {"an_oracle is not installed", "hypothesis is not installed"}
     assert stages["sanitizer"]["reason"] == "compute-sanitizer is not installed"
     assert stages["benchmarks"]["figures"] == [7]
 
@@ -166,4 +182,4 @@ def test_a_sanitizers_finding_fails_the_check(check, tmp_path):
     parts = stages["sanitizer"]["parts"]
     assert status == 1
     assert [part["status"] for part in parts.values()] == ["passed", "failed", "passed"]
-    assert "1 hazard" in parts["racecheck"]["output"]
+    assert "1 hazard" in parts[f"racecheck {tmp_path}"]["output"]

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import trueno
+from tests.support import targets
 from trueno.backends.cpu.reference import NumpyDriver
 from trueno.core.files import atomic_path
 from trueno.core.host import host_memory_bytes
@@ -57,7 +58,6 @@ def test_a_tensor_larger_than_the_hosts_memory_is_refused():
 
 
 def test_the_cpu_runs_native_code():
-    pytest.importorskip("llvmlite", reason="scripts/gpu-check installs nothing")
     with trueno.open_device("cpu") as device:
         assert device.info.name.startswith("native")
 
@@ -132,10 +132,10 @@ def test_ctrl_c_ends_a_wait_for_the_device(model, monkeypatch, waiting_for):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_wgpu_works_in_a_spawned_process_and_errors_come_back():
+def test_a_gpu_works_in_a_spawned_process_and_errors_come_back():
     x = np.random.default_rng(0).standard_normal((3, 70)).astype(np.float32)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        found = pool.submit(softmax, x, "wgpu").result()
+        found = pool.submit(softmax, x, targets.a_gpu_backend()).result()
         with pytest.raises(trueno.TruenoError, match="Voodoo"):
             pool.submit(softmax, x, "Voodoo").result()
     np.testing.assert_allclose(found, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)

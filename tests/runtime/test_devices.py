@@ -14,6 +14,7 @@ from tests.support.guards import apply, compute
 
 without_gpus = pytest.mark.skipif(targets.HARDWARE_ONLY, reason="needs the software adapters")
 NO_ADAPTERS = {
+    "CUDA_VISIBLE_DEVICES": "",
     "VK_DRIVER_FILES": "/none",
     "VK_ICD_FILENAMES": "/none",
     "__EGL_VENDOR_LIBRARY_FILENAMES": "/none",
@@ -21,7 +22,7 @@ NO_ADAPTERS = {
 
 
 def python(code, **environment):
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment}
+    environment = {**os.environ, **environment}
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, env=environment
     )
@@ -133,7 +134,7 @@ async def test_other_tasks_keep_ticking_during_a_long_kernel(device, normal):
 def test_a_process_exits_cleanly_with_work_in_flight():
     python(
         "import asyncio, numpy, trueno\n"
-        "batch = trueno.GpuCommandBatch(trueno.open_device('wgpu'))\n"
+        f"batch = trueno.GpuCommandBatch(trueno.open_device({targets.a_gpu_backend()!r}))\n"
         "batch.matmul(x := batch.upload(numpy.ones((512, 512))), x)\n"
         "async def main(): asyncio.create_task(batch.execute()); await asyncio.sleep(0)\n"
         "asyncio.run(main())"

@@ -14,8 +14,8 @@ from unittest.mock import MagicMock
 
 import pytest
 
-_OPTIONAL = ("hypothesis", "psutil", "torch", "transformers", "ray", "filelock")
-_MISSING = re.compile(rf"ModuleNotFoundError: No module named '({'|'.join(_OPTIONAL)})'")
+# scripts/gpu-check has made sure of the packages that it cannot do without.
+_MISSING = re.compile(r"ModuleNotFoundError: No module named '(?!trueno|tests|benchmarks)(\w+)'")
 
 try:
     import hypothesis  # noqa: F401
@@ -29,6 +29,7 @@ except ImportError:
 
 
 def pytest_addoption(parser):
+    parser.addoption("--part", default="1/1", help="2/4 runs the second quarter of the tests")
     for name in ("asyncio_mode", "asyncio_default_fixture_loop_scope", "timeout"):
         parser.addini(name, "belongs to a plugin that is not loaded")
 
@@ -36,6 +37,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in ("asyncio", "timeout"):
         config.addinivalue_line("markers", f"{name}: belongs to a plugin that is not loaded")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    number, parts = map(int, config.getoption("part").split("/"))
+    items[:] = items[len(items) * (number - 1) // parts : len(items) * number // parts]
 
 
 @pytest.hookimpl(tryfirst=True)

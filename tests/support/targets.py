@@ -80,11 +80,17 @@ def select(*names):
     ]
 
 
+def a_gpu_backend():
+    """For a test that runs in another process. A server's NVIDIA card may have no Vulkan driver."""
+    return "wgpu" if select("vulkan") else "cuda"
+
+
 def open_target(name, **settings):
     if name == "vulkan-gpu-tiles" or (PROFILE and name == "vulkan"):
         return open_profile(PROFILE or "webgpu", **settings)
     target = (TARGETS | _DIRECT)[name] | settings
-    if HARDWARE_ONLY:
+    # The CPU targets are the oracles of many tests, on hardware too.
+    if HARDWARE_ONLY and target["backend"] != "cpu":
         target |= {"adapter": None, "require_gpu": True}
     device = trueno.open_device(**target)
     tiles.use_tiles(device, tiles.default_tiles(device))
