@@ -24,7 +24,7 @@ from trueno.quant.tensor import HostTensor, dtype_of
 from trueno.runtime.buffer import Buffer, as_matrix, memory_of, parts_of, pieces_of
 from trueno.runtime.driver import Builtin, Copy, Driver, Limits
 from trueno.runtime.memory import ALIGNMENT, Ledger, Memory
-from trueno.runtime.pipelines import PipelineCache, pipelines_for
+from trueno.runtime.pipelines import KEPT_PIPELINES, PipelineCache, pipelines_for
 from trueno.runtime.worker import Worker
 
 # Pieces of a split matrix start at a multiple of this, so that no tile of rows spans two.
@@ -71,6 +71,9 @@ class Executor:
         if kernel not in compiled:
             compiled[kernel] = self.ledger.hold(self.driver.compile(kernel))
             self.counts["compilations"] += 1
+        compiled.move_to_end(kernel)
+        if len(compiled) > KEPT_PIPELINES:
+            compiled.popitem(last=False)
         return compiled[kernel].value
 
     def check_owns(self, buffer: object) -> Buffer:

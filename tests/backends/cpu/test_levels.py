@@ -82,12 +82,10 @@ def test_functions_hold_over_the_whole_range(native, name):
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-44)
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize(
     ("name", "triple"),
-    [
-        ("Arm dot product", "arm64-apple-darwin"),
-        pytest.param("Neon", "aarch64-unknown-linux-gnu", marks=pytest.mark.slow),
-    ],
+    [("Arm dot product", "arm64-apple-darwin"), ("Neon", "aarch64-unknown-linux-gnu")],
 )
 def test_arm_code_compiles(monkeypatch, name, triple):
     """The kernels are compiled as the checks ask for them, and nothing is run."""
@@ -96,10 +94,10 @@ def test_arm_code_compiles(monkeypatch, name, triple):
     def compiled(text, processor):
         if text not in made:
             made[text] = compiler.machine_code(text, processor, triple)
-        return 1
+        return compiler.Loaded(1, None)
 
-    monkeypatch.setattr(driver, "address_of", compiled)
-    monkeypatch.setattr(pool, "address_of", compiled)
+    monkeypatch.setattr(driver, "load", compiled)
+    monkeypatch.setattr(pool, "load", compiled)
     monkeypatch.setattr(pool.Pool, "run", lambda *_: None)
     outcomes(BY_NAME[name], [case for case in all_cases() if case.group != "get_rows"])
     words = np.concatenate([np.frombuffer(code, "<u4", len(code) // 4) for code in made.values()])
@@ -108,15 +106,25 @@ def test_arm_code_compiles(monkeypatch, name, triple):
     assert (is_sdot.sum() > 100) == (name == "Arm dot product")
 
 
-@pytest.mark.slow
+def emulated_python(*arguments, chip="max", **variables):
+    qemu = installed("/usr/bin/qemu-aarch64"), "-L", installed("/usr/aarch64-linux-gnu")
+    python, packages = installed(CACHE / "arm/python/bin/python3"), CACHE / "arm/packages"
+    path = f"{packages}:{ROOT}"
+    return run(*qemu, "-cpu", chip, python, *arguments, PYTHONPATH=path, **variables)
+
+
+@pytest.mark.platforms
+@pytest.mark.parametrize(
+    ("chip", "name"), [("cortex-a76", "Arm dot product"), ("cortex-a72", "Neon")]
+)
+def test_linux_on_arm_uses_the_dot_product_where_the_chip_has_it(chip, name):
+    program = "from trueno.backends import cpu; print(cpu.find_devices()[0].name)"
+    assert emulated_python("-c", program, chip=chip).strip() == f"native {name}"
+
+
+@pytest.mark.platforms
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", ["Arm dot product", "Neon"])
 def test_every_check_passes_on_an_emulated_arm(tmp_path, name):
-    qemu = installed("/usr/bin/qemu-aarch64"), "-L", installed("/usr/aarch64-linux-gnu")
-    python, packages = installed(CACHE / "arm/python/bin/python3"), CACHE / "arm/packages"
-    printed = run(
-        *(*qemu, python, "-m", "tests.backends.cpu.levels", name),
-        PYTHONPATH=f"{packages}:{ROOT}",
-        TRUENO_CACHE=tmp_path,
-    )
+    printed = emulated_python("-m", "tests.backends.cpu.levels", name, TRUENO_CACHE=tmp_path)
     assert re.search(r"^(\d{3}) of \1 cases passed", printed, re.MULTILINE), printed

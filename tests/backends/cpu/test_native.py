@@ -1,11 +1,15 @@
 """The native backend's threads, cache and choice, and how it shares a launch list with NumPy."""
 
+import ctypes
 import os
+import struct
 import subprocess
 import sys
 import threading
 import time
 import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,10 +19,18 @@ from tests.support import oracles, targets
 from tests.support.guards import assert_close, compute
 from trueno.backends import cpu, selection
 from trueno.backends.cpu import open_native
+from trueno.backends.cpu.cores import macos_cores, usable_threads, windows_cores
 from trueno.backends.cpu.llvm import compiler
+from trueno.backends.cpu.llvm.code import Code, Routine
+from trueno.backends.cpu.llvm.printer import Printer
 from trueno.backends.cpu.llvm.processor import host_processors
-from trueno.backends.cpu.pool import Pool, usable_threads
+from trueno.backends.cpu.pool import Pool
+from trueno.core import code_cache
+from trueno.graph.expr import Expr, position
+from trueno.graph.ops.scatter import Scatter
 from trueno.quant.random import random_weights
+from trueno.runtime import executor
+from trueno.runtime.program import plan_of
 
 
 def opened(threads):
@@ -63,6 +75,7 @@ def test_threads_sleep_when_idle_and_end_with_the_device(rng, normal):
     assert not any(thread.is_alive() for thread in own)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="these are files of Linux")
 @pytest.mark.parametrize(
     ("files", "variable", "expected"),
     [
@@ -100,6 +113,144 @@ def test_threads_follow_affinity_quotas_and_cores(tmp_path, monkeypatch, files, 
     assert usable_threads(tmp_path) == expected
 
 
+def test_windows_gives_a_thread_to_each_performance_core():
+    """Six fast cores with two threads each, and eight efficient ones."""
+    cores = [(1, 1)] * 6 + [(0, 0)] * 8
+    records = b"".join(struct.pack("<IIBB38x", 0, 48, *core) for core in cores)
+
+    def describe(relation, buffer, size):
+        fits = relation == 0 and size[0] >= len(records)
+        size[0] = len(records)
+        return fits and ctypes.memmove(buffer, records, len(records))
+
+    assert windows_cores(SimpleNamespace(GetLogicalProcessorInformationEx=describe)) == 6
+
+
+@pytest.mark.parametrize(("levels", "expected"), [({b"hw.perflevel0.physicalcpu": 6}, 6), ({}, 10)])
+def test_macos_gives_a_thread_to_each_performance_core(levels, expected):
+    known = {b"hw.physicalcpu": 10, b"hw.logicalcpu": 20, **levels}
+
+    def ask(name, value, size, new_value, new_size):
+        value[0] = known.get(name, 0)
+        return 0 if name in known else -1
+
+    assert macos_cores(SimpleNamespace(sysctlbyname=ask)) == expected
+
+
+def storing(number, processor):
+    """The text of a routine that stores `number`."""
+    code = Code("store", processor)
+    (out,) = code.arguments("*i64")
+    out[0] = number
+    return code.finish().text
+
+
+def stored_by(loaded):
+    out = ctypes.c_int64()
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.address)(ctypes.byref(out))
+    return out.value
+
+
+def test_code_for_one_processor_is_never_taken_for_anothers(tmp_path, monkeypatch):
+    """Machines with different processors may share a home folder."""
+    monkeypatch.setenv("TRUENO_CACHE", str(tmp_path))
+    compiled_for, machine_code = [], compiler.machine_code
+
+    def noted(text, processor):
+        compiled_for.append(processor)
+        return machine_code(text, processor)
+
+    monkeypatch.setattr(compiler, "machine_code", noted)
+    compiler.load.cache_clear()
+    text = storing(7, host_processors()[0])
+    for processor in host_processors():
+        assert stored_by(compiler.load(text, processor)) == 7
+    assert compiled_for == list(host_processors())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts mappings in /proc")
+def test_code_that_nothing_uses_is_unloaded_and_leaves_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUENO_CACHE", str(tmp_path))
+    monkeypatch.setattr(code_cache, "MOST_FILES", 10)
+    monkeypatch.setattr(code_cache, "_WRITES_BETWEEN_TRIMS", 1)
+    monkeypatch.setattr(compiler, "_LIBRARIES_FOR_A_LINKER", 16)
+    processor, load = host_processors()[0], compiler.load.__wrapped__
+
+    def executable_bytes():
+        lines = [line.split() for line in Path("/proc/self/maps").read_text("utf-8").splitlines()]
+        spans = [line[0].split("-") for line in lines if "x" in line[1]]
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+    kept = load(storing(-1, processor), processor)
+    before = executable_bytes()
+    for number in range(60):
+        assert stored_by(load(storing(number, processor), processor)) == number
+    assert executable_bytes() - before < 10 * 4096
+    assert stored_by(kept) == -1
+    assert len(list((tmp_path / "cpu").iterdir())) == 10
+    assert compiler.load.cache_info().maxsize < 10_000
+
+
+@pytest.mark.parametrize("target", targets.select("native", "vulkan", "cuda"))
+def test_a_device_keeps_few_pipelines_and_programs_outlive_theirs(target, monkeypatch, normal):
+    monkeypatch.setattr(executor, "KEPT_PIPELINES", 1)
+    x, programs = normal(70), {}
+    with targets.open_target(target) as device:
+        for function in (np.tanh, np.exp):
+            g = trueno.ComputeGraph()
+            g.output("y", function(g.input("x", x.shape)))
+            programs[function] = device.compile(g)
+        assert len(executor.executor_of(device).pipelines) == 1
+        compiler.load.cache_clear()
+        for function, program in programs.items():
+            assert_close(program.run_sync({"x": x}).outputs["y"], function(x))
+
+
+def test_division_by_multiplication_is_exact_for_every_position():
+    """The worst cases lie just below a multiple, near the largest position."""
+    processor = host_processors()[0]
+    divisors = [3, 7, 641, 1000, 65_537, 151_936, 2**24 + 1, 2**30 + 1]
+    code = Code("divide", processor)
+    x, out = code.arguments("*i32", "*i32")
+    for n, divisor in enumerate(divisors):
+        symbol = Expr("symbol", "i32")
+        printer = Printer(code, {symbol: (x + 8 * n).load(8)})
+        out[8 * n] = printer((position(symbol, 2**31) // divisor).value)
+    loaded = compiler.load(code.finish().text, processor)
+    column = np.array(divisors)[:, None]
+    last_multiple = (2**31 - 1) // column * column
+    given = np.hstack([column - 1, column, last_multiple, last_multiple - 1]).astype(np.int32)
+    given = np.hstack([given, 2**31 - 1 - given])
+    found = np.zeros_like(given)
+    divide = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(loaded.address)
+    divide(given.ctypes.data, found.ctypes.data)
+    np.testing.assert_array_equal(found, given // column)
+
+
+def _scattered(g, x):
+    return Scatter("add")(x, g.constant([2, -1, 2], "i32"), x[:3])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g, x: np.cumsum(x, 0),
+        lambda g, x: np.cumsum(x, 1),
+        lambda g, x: np.sort(x),
+        lambda g, x: np.concatenate([x * n for n in range(70)]),
+        _scattered,
+    ],
+    ids=["scan of columns", "scan of rows", "long sort", "decomposed join", "scatter"],
+)
+def test_no_built_in_op_falls_back_to_numpy(build, normal):
+    g, x = trueno.ComputeGraph(), normal(5, 600)
+    g.output("y", build(g, g.input("x", x.shape)))
+    program = targets.shared_device("native").compile(g)
+    assert all(isinstance(launch.kernel, Routine) for launch in plan_of(program).launches)
+    expected = targets.shared_device("cpu").compile(g).run_sync({"x": x}).outputs["y"]
+    assert_close(program.run_sync({"x": x}).outputs["y"], expected)
+
+
 def test_code_is_kept_on_disk_and_made_again_if_damaged(tmp_path, monkeypatch, normal):
     monkeypatch.setenv("TRUENO_CACHE", str(tmp_path))
     x, machine_code, made = normal(70), compiler.machine_code, []
@@ -108,10 +259,9 @@ def test_code_is_kept_on_disk_and_made_again_if_damaged(tmp_path, monkeypatch, n
     def compilations():
         """As in a new process."""
         made.clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(compiler, "_loaded", {})
-            with opened(1) as device:
-                assert_close(compute(device, lambda b: b.upload(x).tanh()), np.tanh(x))
+        compiler.load.cache_clear()
+        with opened(1) as device:
+            assert_close(compute(device, lambda b: b.upload(x).tanh()), np.tanh(x))
         return len(made)
 
     assert (compilations(), compilations()) == (2, 0)

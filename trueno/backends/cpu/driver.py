@@ -1,19 +1,21 @@
 """The driver for native code. It shares host memory, copies and NumPy's launches with NumPy's."""
 
+import math
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trueno.backends.cpu.cores import usable_threads
 from trueno.backends.cpu.kernels.weights import LAYOUTS, pack
 from trueno.backends.cpu.llvm.code import Routine
-from trueno.backends.cpu.llvm.compiler import address_of
+from trueno.backends.cpu.llvm.compiler import Loaded, load
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.memory import aligned
-from trueno.backends.cpu.pool import Pool, usable_threads
+from trueno.backends.cpu.pool import LaunchRow, Pool
 from trueno.backends.cpu.reference import NumpyDriver
 from trueno.core.numbers import ceil_div
 from trueno.graph.custom import Kernel
@@ -23,47 +25,68 @@ from trueno.quant.host import Shape
 from trueno.runtime.buffer import memory_of
 from trueno.runtime.driver import Builtin, Bytes, DeviceInfo, Launch
 
-#: The address of a kernel, and those of the routines that it calls.
-Pipeline = Mapping[Routine, int]
+#: A kernel's code, and that of the routines that it calls.
+LoadedRoutines = Mapping[Routine, Loaded]
 
 
-class _Native:
+class _BoundKernel(NamedTuple):
+    kernel: Routine
+    routines: LoadedRoutines
+    tasks: int
+    #: Its arrays and numbers, by name.
+    arguments: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, launch: Launch, routines: LoadedRoutines) -> "_BoundKernel":
+        assert isinstance(launch.kernel, Routine)
+        arrays = {name: memory_of(buffer).handle for name, buffer in launch.buffers.items()}
+        return cls(launch.kernel, routines, launch.grid, {**launch.params, **arrays})
+
+    def slots(self) -> list[int]:
+        return [
+            _as_word(self.arguments[slot]) if isinstance(slot, str) else self.routines[slot].address
+            for slot in self.kernel.slots
+        ]
+
+
+def _as_word(argument: Bytes | float) -> int:
+    if isinstance(argument, np.ndarray):
+        return argument.ctypes.data
+    if isinstance(argument, float):
+        return int(struct.unpack("q", struct.pack("d", argument))[0])
+    return argument
+
+
+class _NativeRun:
     """Launches that follow one another with no NumPy between them."""
 
-    def __init__(
-        self, pool: Pool, launches: Sequence[tuple[Routine, Pipeline, int, Mapping[str, Any]]]
-    ) -> None:
-        """Each is a kernel, its pipeline, its tasks, and its arrays and numbers by name."""
+    def __init__(self, pool: Pool, kernels: Sequence[_BoundKernel]) -> None:
         self._pool = pool
-        # Slots hold only addresses, so the arrays are kept here.
-        self._given = [given for *_, given in launches]
-        self._slots = [
-            np.array([_word(given[x] if isinstance(x, str) else found[x]) for x in kernel.slots])
-            for kernel, found, _, given in launches
-        ]
+        # The table holds only addresses, so the arrays and the code are kept here.
+        self._kernels = kernels
+        self._slots = [np.array(bound.slots(), np.int64) for bound in kernels]
         rows = [
-            (found[kernel], slots.ctypes.data, tasks, given.get("grain", 1))
-            for (kernel, found, tasks, given), slots in zip(launches, self._slots, strict=True)
+            LaunchRow(
+                bound.routines[bound.kernel].address,
+                slots.ctypes.data,
+                bound.tasks,
+                bound.arguments.get("grain", 1),
+            )
+            for bound, slots in zip(kernels, self._slots, strict=True)
         ]
         self._table = np.array(rows, np.int64)
-        self._width = max(ceil_div(tasks, grain) for *_, tasks, grain in rows)
+        self._useful_threads = max(ceil_div(row.tasks, row.grain) for row in rows)
 
     def __call__(self) -> None:
-        self._pool.run(self._table, self._width)
+        self._pool.run(self._table, self._useful_threads)
 
     def time(self) -> list[float]:
         seconds = []
         for n in range(len(self._table)):
             started = time.perf_counter()
-            self._pool.run(self._table[n : n + 1], self._width)
+            self._pool.run(self._table[n : n + 1], self._useful_threads)
             seconds.append(time.perf_counter() - started)
         return seconds
-
-
-def _word(value: Any) -> np.int64:
-    if isinstance(value, float):
-        return np.int64(struct.unpack("q", struct.pack("d", value))[0])
-    return np.int64(value.ctypes.data if isinstance(value, np.ndarray) else value)
 
 
 class NativeDriver(NumpyDriver):
@@ -77,20 +100,20 @@ class NativeDriver(NumpyDriver):
     def packed_bytes(self, dtype: str, shape: Shape) -> int:
         *rows, columns = shape or (1,)
         panel = self.processor.panel
-        panels = ceil_div(int(np.prod(rows)), panel)
+        panels = ceil_div(math.prod(rows), panel)
         return FORMATS[dtype].nbytes((panels * panel, columns))
 
     def write_weights(self, handle: Bytes, weights: QuantizedArray) -> int:
         source = np.ascontiguousarray(weights.data)
         rows, row_bytes = source.size // source.shape[-1], source.shape[-1]
-        given = {"source": source, "out": handle, "rows": rows, "row_bytes": row_bytes}
+        arguments = {"source": source, "out": handle, "rows": rows, "row_bytes": row_bytes}
         kernel = pack(self.processor, LAYOUTS[weights.dtype])
         panels = ceil_div(rows, self.processor.panel)
-        _Native(self.pool, [(kernel, self._pipeline(kernel), panels, given)])()
+        _NativeRun(self.pool, [_BoundKernel(kernel, self._load(kernel), panels, arguments)])()
         return self.packed_bytes(weights.dtype, weights.shape)
 
     def compile(self, kernel: Kernel | Builtin) -> Any:
-        return self._pipeline(kernel) if isinstance(kernel, Routine) else None
+        return self._load(kernel) if isinstance(kernel, Routine) else None
 
     def record(
         self, launches: Sequence[Launch], pipelines: Sequence[Any]
@@ -101,21 +124,18 @@ class NativeDriver(NumpyDriver):
             if is_numpy:
                 steps += [self.bind(launch) for launch, _ in run]
             else:
-                steps.append(_Native(self.pool, [_resolved(*pair) for pair in run]))
+                steps.append(_NativeRun(self.pool, [_BoundKernel.of(*pair) for pair in run]))
         return steps
 
     def time(self, recording: list[Callable[[], None]]) -> list[float]:
-        plain = super().time
-        return [x for s in recording for x in (s.time() if isinstance(s, _Native) else plain([s]))]
+        seconds = []
+        for step in recording:
+            seconds += step.time() if isinstance(step, _NativeRun) else super().time([step])
+        return seconds
 
     def close(self) -> None:
         self.pool.close()
 
-    def _pipeline(self, kernel: Routine) -> Pipeline:
+    def _load(self, kernel: Routine) -> LoadedRoutines:
         routines = [kernel, *(slot for slot in kernel.slots if isinstance(slot, Routine))]
-        return {routine: address_of(routine.text, self.processor) for routine in routines}
-
-
-def _resolved(launch: Launch, pipeline: Pipeline) -> tuple[Any, Pipeline, int, dict[str, Any]]:
-    arrays = {name: memory_of(buffer).handle for name, buffer in launch.buffers.items()}
-    return launch.kernel, pipeline, launch.grid, {**launch.params, **arrays}
+        return {routine: load(routine.text, self.processor) for routine in routines}

@@ -5,28 +5,40 @@ another that has no task, so a thread that wakes late or shares its core only he
 """
 
 import ctypes
-import math
-import os
 import sys
 import threading
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueno.backends.cpu.llvm.code import LINE_BYTES, WORKSPACE_BYTES, Code, Routine
-from trueno.backends.cpu.llvm.compiler import address_of
+from trueno.backends.cpu.llvm.compiler import load
 from trueno.backends.cpu.llvm.instructions import pause
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Pointer, Value
 from trueno.backends.cpu.memory import aligned
+from trueno.runtime.driver import Bytes
 
-#: A row for each launch: its kernel, its slots, its tasks, and the fewest worth taking at once.
-Launches = NDArray[np.int64]
-_COLUMNS, _COUNTER_WORDS = 4, LINE_BYTES // 8
+
+class LaunchRow(NamedTuple):
+    """A row of the table that the threads replay."""
+
+    kernel_address: int
+    slots_address: int
+    tasks: int
+    #: The fewest tasks that are worth taking at once.
+    grain: int
+
+
+class _Job(NamedTuple):
+    launches: NDArray[np.int64]
+    #: A cache line for each launch, with the number of tasks that are taken, and that are done.
+    counters: Bytes
+
+
 #: After this many turns, a thread that waits offers its core: the other may need it to finish.
 _SPINS = 2000
 
@@ -34,10 +46,10 @@ _SPINS = 2000
 class Pool:
     def __init__(self, processor: Processor, threads: int) -> None:
         self.threads = threads
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
-        self._replay = signature(address_of(replay(processor).text, processor))
+        self._code = load(_replay(processor).text, processor)
+        self._replay = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(self._code.address)
         self._workspace = aligned(WORKSPACE_BYTES)
-        self._jobs: SimpleQueue[tuple[Launches, NDArray[np.uint8]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._helpers = [
             threading.Thread(target=self._help, name="trueno-cpu", daemon=True)
             for _ in range(threads - 1)
@@ -45,12 +57,12 @@ class Pool:
         for helper in self._helpers:
             helper.start()
 
-    def run(self, launches: Launches, width: int) -> None:
+    def run(self, launches: NDArray[np.int64], width: int) -> None:
         """With at most `width` threads. A helper that comes too late finds no task left."""
-        job = launches, aligned(len(launches) * LINE_BYTES)
+        job = _Job(launches, aligned(len(launches) * LINE_BYTES))
         for _ in range(min(width, self.threads) - 1):
             self._jobs.put(job)
-        self._work(*job, self._workspace)
+        self._work(job, self._workspace)
 
     def close(self) -> None:
         for _ in self._helpers:
@@ -61,86 +73,58 @@ class Pool:
     def _help(self) -> None:
         workspace = aligned(WORKSPACE_BYTES)
         while job := self._jobs.get():
-            self._work(*job, workspace)
+            self._work(job, workspace)
 
-    def _work(
-        self, launches: Launches, counters: NDArray[np.uint8], own: NDArray[np.uint8]
-    ) -> None:
-        addresses = (array.ctypes.data for array in (launches, counters, own))
-        self._replay(*addresses, len(launches), self.threads, _give_way())
+    def _work(self, job: _Job, workspace: Bytes) -> None:
+        addresses = [array.ctypes.data for array in (job.launches, job.counters, workspace)]
+        self._replay(*addresses, len(job.launches), self.threads, _yield_address())
 
 
 @cache
-def replay(processor: Processor) -> Routine:
+def _replay(processor: Processor) -> Routine:
     code = Code("replay", processor)
-    launches, counters, workspace, count, threads, give_way = code.arguments(
-        "*i64", "*i64", "*i8", "i64", "i64", "ptr"
+    launches, counters, workspace, count, threads, yield_core = code.arguments(
+        "*i64", "*i8", "*i8", "i64", "i64", "ptr"
     )
 
     def read(counter: Pointer) -> Value:
         return code.emit(f"load atomic i64, {counter.address} acquire, align 8", "i64")
 
-    def add(counter: Pointer, amount: Value) -> Value:
+    def fetch_add(counter: Pointer, amount: Value) -> Value:
         return code.emit(f"atomicrmw add {counter.address}, {amount} acq_rel", "i64")
 
     for n in code.range(0, count):
-        launch, taken = launches + n * _COLUMNS, counters + n * _COUNTER_WORDS
-        kernel, slots, done = launch.of("ptr")[0], launch.of("ptr")[1], taken + 1
-        tasks, grain = launch[2], launch[3]
-        mine, spins = code.variable(0, "i64"), code.variable(0, "i64")
+        row = launches + n * len(LaunchRow._fields)
+        kernel, slots = row.of("ptr")[0], row.of("ptr")[1]
+        tasks, grain = row[2], row[3]
+        taken = (counters + n * LINE_BYTES).of("i64")
+        done = taken + 1
+
+        done_here = code.variable(0, "i64")
         with code.repeat(lambda: read(taken) < tasks):
             # Long runs first, which stream well, and short ones to finish together.
-            share = ((tasks - read(taken)).max(0) // (2 * threads - 1)).max(grain)
-            first = add(taken, share)
+            remaining = (tasks - read(taken)).max(0)
+            share = (remaining // (2 * threads - 1)).max(grain)
+            first = fetch_add(taken, share)
             with code.when(first < tasks):
                 end = (first + share).min(tasks)
                 code.call(kernel, Pointer(slots, "i64"), first, end, workspace)
-                mine.value += end - first
-        with code.when(mine.value > 0):
-            add(done, mine.value)
+                done_here.value += end - first
+        with code.when(done_here.value > 0):
+            fetch_add(done, done_here.value)
+
+        spins = code.variable(0, "i64")
         with code.repeat(lambda: read(done) < tasks):
             pause(code)
             spins.value += 1
             with code.when(spins.value > _SPINS):
-                code.call(give_way)
+                code.call(yield_core)
     return code.finish()
 
 
 @cache
-def _give_way() -> int | None:
+def _yield_address() -> int | None:
+    """Of the system's function that lets another thread have this core."""
     if sys.platform == "win32":
         return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value
     return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
-
-
-def usable_threads(root: Path = Path("/")) -> int:
-    """One for each core that this process may use, within its container's quota.
-
-    OMP_NUM_THREADS lowers that, as it does for NumPy.
-    """
-    affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in affinity(0)})]
-    for folder in _control_groups(root):
-        old = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-        with suppress(ValueError):
-            quota, period = map(int, (_read(folder / "cpu.max") or old).split())
-            limits.append(math.ceil(quota / period))
-    with suppress(ValueError):
-        limits.append(int(os.environ.get("OMP_NUM_THREADS", "")))
-    return min(limit for limit in limits if limit > 0)
-
-
-def _control_groups(root: Path) -> list[Path]:
-    """The folders of this process's groups and of those above them, in both of Linux's layouts."""
-    lines = _read(root / "proc/self/cgroup").splitlines()
-    groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines] or [Path()]
-    mounts = (root / "sys/fs/cgroup", root / "sys/fs/cgroup/cpu")
-    return [*{mount / x for mount in mounts for group in groups for x in (group, *group.parents)}]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8").strip()
-    except OSError:
-        return ""

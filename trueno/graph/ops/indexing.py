@@ -30,7 +30,8 @@ from trueno.graph.rules import (
 from trueno.graph.value import Result, Spec
 from trueno.quant.host import Shape
 
-_INDEX = "index"
+#: What the error about an index that is out of range calls it.
+INDEX_FAULT = "index"
 
 
 class Arange(View):
@@ -51,7 +52,7 @@ class Arange(View):
 
 def _from_either_end(index: Expr, size: int) -> Expr:
     limit = parameter(size, "i32")
-    index = checked(index, (index >= -limit) & (index < limit), _INDEX, size)
+    index = checked(index, (index >= -limit) & (index < limit), INDEX_FAULT, size)
     return where(index < 0, index + limit, index)
 
 
@@ -67,7 +68,7 @@ class CheckIndex(Indexed):
         return Result(indices.shape, "i32")
 
     def numpy(self, indices: Array) -> Array:
-        check_range(_INDEX, indices, self.size, -self.size)
+        check_range(INDEX_FAULT, indices, self.size, -self.size)
         return np.where(indices < 0, indices + self.size, indices)
 
     def element(self, at: Place, indices: Operand) -> Expr:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from trueno.backends.cpu.kernels.cache import check_starts
-from trueno.backends.cpu.kernels.part import Given, NativePart
-from trueno.backends.cpu.kernels.rows import reader, row_sum
+from trueno.backends.cpu.kernels.part import Arguments, NativePart
+from trueno.backends.cpu.kernels.rows import reader, sum_of_squares
+from trueno.backends.cpu.kernels.sequences import check_starts
 from trueno.backends.cpu.llvm.code import Code, Routine, total
 from trueno.backends.cpu.llvm.instructions import exp
 from trueno.backends.cpu.llvm.printer import computed
@@ -27,124 +27,173 @@ from trueno.graph.ops.sequences import default_starts, start_fault
 from trueno.kernels.lowering.part import Lower
 from trueno.runtime.buffer import Buffer
 
+#: Of a task of the convolution.
 _CHANNELS = 256
+#: The vectors of a head's values that the rule works on at once.
+_VALUE_REGISTERS = 4
 
 
-class _Run(NamedTuple):
-    """A sequence's tokens are the rows up to `end`, and its padding those up to `limit`."""
+class _Sequence(NamedTuple):
+    """Its tokens are the rows from `first` up to `end`, and its padding goes on to `limit`."""
 
     first: Value
     end: Value
     limit: Value
+    #: Where its state is kept.
     slot: Value
+    #: Whether it starts at position 0, and so from an empty state.
     is_new: Value
 
+    @property
+    def has_tokens(self) -> Value:
+        return self.end > self.first
 
-def _run_of(code: Code, sequence: Value) -> _Run:
-    """With no tokens if anything is wrong with it."""
+
+def _checked_sequence(code: Code, number: Value) -> _Sequence:
+    """It has no tokens if anything is wrong with it."""
     starts, positions = code.buffer("starts", "i32"), code.buffer("positions", "i32")
     rows = code.integer("rows")
-    first, limit = (starts[sequence + n].max(0).min(rows) for n in range(2))
-    end, is_right = code.variable(first), code.variable(1, "i1")
+    first = starts[number].max(0).min(rows)
+    limit = starts[number + 1].max(0).min(rows)
+    end = code.variable(first)
     for row in code.range(first, limit):
         end.value += (positions[row] >= 0).to("i64")
+
+    in_order = code.variable(True, "i1")
     for row in code.range(first, limit):
-        is_expected = positions[row].equals(
-            (row < end.value).where(positions[first] + row - first, PADDING)
-        )
-        code.report(is_right.value & ~is_expected, code.integer("position_check"), positions[row])
-        is_right.value &= is_expected
-    slot = code.buffer("slots", "i32")[sequence].to("i64")
+        expected = (row < end.value).where(positions[first] + row - first, PADDING)
+        is_expected = positions[row].equals(expected)
+        code.report(in_order.value & ~is_expected, code.integer("position_check"), positions[row])
+        in_order.value &= is_expected
+
+    slot = code.buffer("slots", "i32")[number].to("i64")
     exists = slot.is_below(code.integer("slot_count"))
-    code.report(is_right.value & (end.value > first) & ~exists, code.integer("slot_check"), slot)
-    limit = (sequence + 1 < code.integer("sequences")).where(limit, rows)
-    return _Run(
+    code.report(in_order.value & (end.value > first) & ~exists, code.integer("slot_check"), slot)
+    # The rows after the last sequence are its padding too.
+    is_last = (number + 1).equals(code.integer("sequences"))
+    return _Sequence(
         first,
-        (is_right.value & exists).where(end.value, first),
-        limit,
-        slot,
-        positions[first].equals(0),
+        end=(in_order.value & exists).where(end.value, first),
+        limit=is_last.where(rows, limit),
+        slot=slot,
+        is_new=positions[first].equals(0),
     )
 
 
 @cache
 def _convolve(processor: Processor, past: int) -> Routine:
+    """From `x` to `mixed`. `history` is (slots, past, channels): the last rows before these."""
     code, lanes = Code("delta_convolve", processor), processor.lanes
     channels, pieces = code.integer("channels"), code.integer("pieces")
+
+    def convolve_vector(sequence: _Sequence, at: Value) -> None:
+        channel = (at + code.ramp(lanes)).min(channels - 1)
+        weights = code.buffer("weight") + channel * (past + 1)
+        taps = [(weights + n).load(lanes) for n in range(past + 1)]
+        history = code.buffer("history") + (sequence.slot * past * channels + at)
+        earlier = [
+            code.variable(sequence.is_new.where(0, (history + n * channels).load(lanes)))
+            for n in range(past)
+        ]
+        for row in code.range(sequence.first, sequence.end):
+            newest = (code.buffer("x") + row * channels + at).load(lanes)
+            window = [*(x.value for x in earlier), newest]
+            mixed = total([tap * x for tap, x in zip(taps, window, strict=True)])
+            out = code.buffer("mixed") + row * channels + at
+            code.store(out, computed(code, silu.formula, mixed), channels - at)
+            for variable, value in zip(earlier, window[1:], strict=True):
+                variable.value = value
+        for n, variable in enumerate(earlier):
+            code.store(history + n * channels, variable.value, channels - at)
+
     for task in code.tasks():
         check_starts(code, task)
-        run, start = _run_of(code, task // pieces), task % pieces * _CHANNELS
-        stop = (run.end > run.first).where((start + _CHANNELS).min(channels), 0)
-        for at in code.range(start, stop, lanes):
-            weights = code.buffer("weight") + (at + code.ramp(lanes)).min(channels - 1) * (past + 1)
-            taps = [(weights + n).load(lanes) for n in range(past + 1)]
-            kept = [
-                code.buffer("history") + (run.slot * past + n) * channels + at for n in range(past)
-            ]
-            earlier = [code.variable(run.is_new.where(0, place.load(lanes))) for place in kept]
-            for row in code.range(run.first, run.end):
-                inputs = [
-                    *(x.value for x in earlier),
-                    (code.buffer("x") + row * channels + at).load(lanes),
-                ]
-                mixed = total([tap * x for tap, x in zip(taps, inputs, strict=True)])
-                out = code.buffer("mixed") + row * channels + at
-                code.store(out, computed(code, silu.formula, mixed), channels - at)
-                for variable, value in zip(earlier, inputs[1:], strict=True):
-                    variable.value = value
-            for place, variable in zip(kept, earlier, strict=True):
-                code.store(place, variable.value, channels - at)
+        sequence, start = _checked_sequence(code, task // pieces), task % pieces * _CHANNELS
+        with code.when(sequence.has_tokens):
+            for at in code.range(start, (start + _CHANNELS).min(channels), lanes):
+                convolve_vector(sequence, at)
     return code.finish()
+
+
+class _Token(NamedTuple):
+    """What the rule takes from one row, for one head."""
+
+    q: Pointer
+    k: Pointer
+    v: Pointer
+    #: These give q and k their lengths.
+    q_scale: Value
+    k_scale: Value
+    decay: Value
+    gate: Value
+
+
+def _token(code: Code, row: Value, head: Value) -> _Token:
+    """A row of `mixed` has all heads of q, then those of k, and then those of v."""
+    key_heads, key_dim = code.integer("key_heads"), code.integer("key_dim")
+    mixed = code.buffer("mixed") + row * code.integer("channels")
+    q = mixed + head % key_heads * key_dim
+    k = q + key_heads * key_dim
+    v = mixed + 2 * key_heads * key_dim + head * code.integer("value_dim")
+
+    def inverse_length(x: Pointer) -> Value:
+        return 1 / (sum_of_squares(code, key_dim, reader(code, x)) + 1e-6).sqrt()
+
+    index = row * code.integer("heads") + head
+    rate = code.buffer("a")[index] + code.buffer("a_bias")[head]
+    softplus = computed(code, logaddexp.formula, rate, code.number(0, "f32"))
+    return _Token(
+        q,
+        k,
+        v,
+        q_scale=inverse_length(q) / key_dim.to("f32").sqrt(),
+        k_scale=inverse_length(k),
+        decay=exp(code.buffer("a_scale")[head] * softplus),
+        gate=computed(code, sigmoid.formula, code.buffer("b")[index]),
+    )
 
 
 @cache
 def _rule(processor: Processor, width: int) -> Routine:
-    """Takes `width` of a head's values at a time, whose state stays cached for both passes."""
-    code = Code("delta_rule", processor)
-    heads, key_heads, key_dim, value_dim = map(
-        code.integer, ("heads", "key_heads", "key_dim", "value_dim")
-    )
+    """`memory` is (slots, heads, key_dim, value_dim). For each token, a head's state S becomes
+    decay * S + k (v - decay * k S) * gate, and the result is q S.
 
-    def inverse_length(x: Pointer) -> Value:
-        squares = row_sum(code, key_dim, lambda at: reader(code, x)(at) * reader(code, x)(at))
-        return 1 / (squares + 1e-6).apply("sqrt")
+    It takes `width` of the head's values at a time, whose state stays cached for both passes.
+    """
+    code = Code("delta_rule", processor)
+    heads, key_dim, value_dim = map(code.integer, ("heads", "key_dim", "value_dim"))
+
+    def step(token: _Token, state: Pointer, at: Value) -> Value:
+        recalled = code.variable(code.zeros(width))
+        for dim in code.range(0, key_dim):
+            recalled.value += (state + dim * value_dim + at).load(width) * token.k[dim]
+        surprise = (token.v + at).load(width) - recalled.value * (token.decay * token.k_scale)
+        change = surprise * (token.gate * token.k_scale)
+        result = code.variable(code.zeros(width))
+        for dim in code.range(0, key_dim):
+            place = state + dim * value_dim + at
+            updated = place.load(width) * token.decay + change * token.k[dim]
+            place[0] = updated
+            result.value += updated * token.q[dim]
+        return result.value * token.q_scale
 
     for task in code.tasks():
-        run, head = _run_of(code, task // heads), task % heads
-        state = code.buffer("memory") + (run.slot * heads + head) * key_dim * value_dim
-        for at in code.range(
-            0, (run.is_new & (run.end > run.first)).where(key_dim * value_dim, 0), width
-        ):
-            state[at] = code.number(0, "f32", width)
-        for row in code.range(run.first, run.end):
-            mixed, own = code.buffer("mixed") + row * code.integer("channels"), row * heads + head
-            q = mixed + head % key_heads * key_dim
-            k, v = q + key_heads * key_dim, mixed + 2 * key_heads * key_dim + head * value_dim
-            q_scale, k_scale = (
-                inverse_length(q) / key_dim.to("f32").apply("sqrt"),
-                inverse_length(k),
-            )
-            rate = code.buffer("a")[own] + code.buffer("a_bias")[head]
-            softplus = computed(code, logaddexp.formula, rate, code.number(0, "f32"))
-            decay = exp(code.buffer("a_scale")[head] * softplus)
-            gate = computed(code, sigmoid.formula, code.buffer("b")[own])
+        sequence, head = _checked_sequence(code, task // heads), task % heads
+        state = code.buffer("memory") + (sequence.slot * heads + head) * key_dim * value_dim
+
+        def out(row: Value) -> Pointer:
+            return code.buffer("out") + (row * heads + head) * value_dim
+
+        with code.when(sequence.is_new & sequence.has_tokens):
+            for at in code.range(0, key_dim * value_dim, width):
+                state[at] = code.zeros(width)
+        for row in code.range(sequence.first, sequence.end):
+            token = _token(code, row, head)
             for at in code.range(0, value_dim, width):
-                recalled, result = (code.variable(0, "f32", width) for _ in range(2))
-                for dim in code.range(0, key_dim):
-                    recalled.value += (state + dim * value_dim + at).load(width) * k[dim]
-                change = ((v + at).load(width) - recalled.value * (decay * k_scale)) * (
-                    gate * k_scale
-                )
-                for dim in code.range(0, key_dim):
-                    place = state + dim * value_dim + at
-                    place[0] = values = place.load(width) * decay + change * k[dim]
-                    result.value += values * q[dim]
-                code.buffer("out")[own * value_dim + at] = result.value * q_scale
-        for row in code.range(run.end, run.limit):
+                out(row)[at] = step(token, state, at)
+        for row in code.range(sequence.end, sequence.limit):
             for at in code.range(0, value_dim, width):
-                code.buffer("out")[(row * heads + head) * value_dim + at] = code.number(
-                    0, "f32", width
-                )
+                out(row)[at] = code.zeros(width)
     return code.finish()
 
 
@@ -156,8 +205,8 @@ class DeltaKernels(NativePart):
         named, check = node.operation.named(inputs), self.recorder.check
         (rows, channels), sequences = named["x"].shape, named["slots"].size
         slot_count, heads, key_dim, value_dim = named["memory"].shape
-        pieces = ceil_div(channels, _CHANNELS)
-        given: Given = {
+        past, pieces = named["history"].shape[1], ceil_div(channels, _CHANNELS)
+        arguments: Arguments = {
             "starts": self.recorder.table(default_starts(rows, sequences)),
             **named,
             "out": out,
@@ -175,7 +224,7 @@ class DeltaKernels(NativePart):
             "position_check": check(POSITION_FAULT, None),
             "slot_check": check(SLOT_FAULT, slot_count),
         }
-        kernel = _convolve(self.processor, named["history"].shape[1])
-        self.launch(kernel, sequences * pieces, 4 * _CHANNELS, given)
-        kernel = _rule(self.processor, math.gcd(value_dim, 4 * self.processor.lanes))
-        self.launch(kernel, sequences * heads, key_dim * value_dim, given)
+        kernel = _convolve(self.processor, past)
+        self.launch(kernel, arguments, tasks=sequences * pieces, task_values=(past + 1) * _CHANNELS)
+        kernel = _rule(self.processor, math.gcd(value_dim, _VALUE_REGISTERS * self.processor.lanes))
+        self.launch(kernel, arguments, tasks=sequences * heads, task_values=key_dim * value_dim)

@@ -4,55 +4,20 @@ import math
 from collections.abc import Mapping
 from functools import cache
 
-from trueno.backends.cpu.kernels.part import Given
+from trueno.backends.cpu.kernels.part import Arguments
 from trueno.backends.cpu.kernels.products import INT8_TOKENS, Ending, Multiplier, Side, Term
-from trueno.backends.cpu.kernels.ranks import FIRST, LAST, id_of, ranks
-from trueno.backends.cpu.kernels.rows import reader, row_max, row_sum
 from trueno.backends.cpu.kernels.sums import Tile
 from trueno.backends.cpu.kernels.tiles import TILE_WORDS, Epilogue
 from trueno.backends.cpu.llvm.code import Code, Routine
-from trueno.backends.cpu.llvm.instructions import exp
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Value
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
-from trueno.graph.ops.experts import MOST_EXPERTS, Experts, Glu, Route
+from trueno.graph.ops.experts import MOST_EXPERTS, Experts, Glu
 from trueno.graph.passes.products import products_of
 from trueno.kernels.ir.function import Function
 from trueno.kernels.lowering.part import Lower
 from trueno.runtime.buffer import Buffer
-
-
-@cache
-def _route(processor: Processor, normalizes: bool) -> Routine:
-    """A task is a token."""
-    code = Code("route", processor)
-    experts, choices = code.integer("experts"), code.integer("choices")
-    for token in code.tasks():
-        logits = code.buffer("logits") + token * experts
-        ids, shares = (
-            code.buffer("ids", "i32") + token * choices,
-            code.buffer("shares") + token * choices,
-        )
-        above = code.variable(FIRST, "i64")
-
-        def later(at: Value) -> Value:
-            own = ranks(code, reader(code, logits)(at), at)
-            return (own < above.value).where(own, LAST)
-
-        for n in code.range(0, choices):
-            above.value = row_max(code, experts, later, "i64")
-            ids[n] = id_of(above.value)
-            shares[n] = exp(logits[ids[n]] - logits[ids[0]])
-        if normalizes:
-            total = row_sum(code, choices, reader(code, shares))
-        else:
-            total = row_sum(
-                code, experts, lambda at: exp(reader(code, logits)(at) - logits[ids[0]])
-            )
-        for n in code.range(0, choices):
-            shares[n] = shares[n] / total
-    return code.finish()
 
 
 @cache
@@ -112,15 +77,7 @@ def _combine(processor: Processor, epilogue: Epilogue) -> Routine:
 
 class ExpertKernels(Multiplier):
     def lowerings(self) -> Mapping[type[Op], Lower]:
-        return {Route: self._route, Experts: self._experts}
-
-    def _route(self, node: TensorNode, out: tuple[Buffer, Buffer], logits: Buffer) -> None:
-        op, experts = node.operation, logits.shape[-1]
-        given: Given = {"ids": out[0], "shares": out[1], "logits": logits}
-        given |= {"experts": experts, "choices": op.k}
-        self.launch(
-            _route(self.processor, op.normalize), logits.size // experts, op.k * experts, given
-        )
+        return {Experts: self._experts}
 
     def _experts(
         self, node: TensorNode, out: Buffer, x: Buffer, ids: Buffer, shares: Buffer, *stacks: Buffer
@@ -131,7 +88,13 @@ class ExpertKernels(Multiplier):
         tiles = scratch((min(count, experts + count // most), TILE_WORDS), "i32")
         order, hidden = scratch((count,), "i32"), scratch((count, hidden_width))
         each = scratch((count, width))
-        given: Given = {"ids": ids, "shares": shares, "tiles": tiles, "order": order, "each": each}
+        given: Arguments = {
+            "ids": ids,
+            "shares": shares,
+            "tiles": tiles,
+            "order": order,
+            "each": each,
+        }
         given |= {"experts": experts, "count": count, "choices": ids.shape[-1], "most": most}
         given |= {
             "places": scratch((count,), "i32"),
@@ -139,7 +102,7 @@ class ExpertKernels(Multiplier):
             "columns": width,
         }
         given["check"] = self.recorder.check("experts: id", experts)
-        self.launch(_sort(self.processor), 1, count, given)
+        self.launch(_sort(self.processor), given, tasks=1, task_values=count)
 
         def side(n: int, result: Buffer | None, function: Function | None = None) -> Side:
             stack, terms = stacks[n], [Term(bias, *bias.shape) for bias in stacks[3 + n : 4 + n]]
@@ -154,4 +117,6 @@ class ExpertKernels(Multiplier):
         self.multiply(last, False, tiles, most, self.left(hidden, last, None))
         ending = self.ending(node, products_of(node).products[0], out)
         kernel = _combine(self.processor, ending.epilogue)
-        self.launch(kernel, tokens, width * ids.shape[-1], given | ending.given(""))
+        self.launch(
+            kernel, given | ending.given(""), tasks=tokens, task_values=width * ids.shape[-1]
+        )

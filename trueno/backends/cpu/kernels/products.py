@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.backends.cpu.kernels.part import Given, NativePart
+from trueno.backends.cpu.kernels.part import Arguments, NativePart
 from trueno.backends.cpu.kernels.rows import reader, row_store
 from trueno.backends.cpu.kernels.sums import (
     CONV_AXES,
@@ -67,8 +67,8 @@ class Ending:
         wide = tuple(term.width > 1 for term in self.terms)
         return Epilogue(wide, self.adds, self.function, self.by_matrix)
 
-    def given(self, name: str) -> Given:
-        given: Given = {f"{name}out": self.out}
+    def given(self, name: str) -> Arguments:
+        given: Arguments = {f"{name}out": self.out}
         for n, term in enumerate(self.terms):
             given |= {f"{name}term{n}": term.values, f"{name}period{n}": term.period}
         return given
@@ -110,27 +110,29 @@ class Multiplier(NativePart):
 
     def left(
         self, x: Buffer, sides: Sequence[Side], node: TensorNode | None, order: Buffer | None = None
-    ) -> Given:
+    ) -> Arguments:
         """`x` as the sides take it: with the norm that is fused into `node`, and in `order`."""
         depth, norm = x.shape[-1], products_of(node).norm if node else None
         tokens = order.size if order else math.prod(x.shape[:-1])
         kinds = {isinstance(side.source, Int8) for side in sides}
         as_floats, as_records = False in kinds and bool(norm or order), True in kinds
-        given: Given = {"left": x, "depth": depth, "record_tokens": tokens}
+        given: Arguments = {"left": x, "depth": depth, "record_tokens": tokens}
         if as_floats:
             given["left"] = self.recorder.scratch((tokens, depth))
         if as_records:
             given["records"] = self.recorder.scratch((depth // GROUP, tokens, RECORD_WORDS), "i32")
         if as_floats or as_records:
             kernel = prepare(self.processor, bool(norm), bool(order), as_floats, as_records)
-            gains: Given = (
+            gains: Arguments = (
                 {"gamma": self.recorder.buffer(norm.gamma), "eps": float(norm.eps)} if norm else {}
             )
-            self.launch(kernel, tokens, depth, {**given, **gains, "x": x, "order": order})
+            self.launch(
+                kernel, {**given, **gains, "x": x, "order": order}, tasks=tokens, task_values=depth
+            )
         return given
 
     def multiply(
-        self, sides: Sequence[Side], is_gated: bool, tiles: Buffer, tokens: int, given: Given
+        self, sides: Sequence[Side], is_gated: bool, tiles: Buffer, tokens: int, given: Arguments
     ) -> None:
         """A tile has at most `tokens`."""
         given, panels = {**given, "tiles": tiles}, 0
@@ -143,7 +145,7 @@ class Multiplier(NativePart):
         )
         depth = given["depth"]
         assert isinstance(depth, int)
-        self.launch(kernel, tiles.shape[0] * panels, 4 * tokens * depth, given)
+        self.launch(kernel, given, tasks=tiles.shape[0] * panels, task_values=4 * tokens * depth)
 
     def unpacked(self, weights: Buffer) -> Buffer:
         """As float32."""
@@ -155,10 +157,12 @@ class Multiplier(NativePart):
 
     def look_up(self, out: Buffer, weights: Buffer, ids: Buffer) -> None:
         *rows, columns = weights.shape or (1,)
-        given: Given = {"out": out, "weights": weights, "ids": ids, "columns": columns}
+        given: Arguments = {"out": out, "weights": weights, "ids": ids, "columns": columns}
         given["rows"] = count = math.prod(rows)
         given["check"] = self.recorder.check("get_rows: id", count)
-        self.launch(_get_rows(self.processor, weights.dtype), ids.size, columns, given)
+        self.launch(
+            _get_rows(self.processor, weights.dtype), given, tasks=ids.size, task_values=columns
+        )
 
 
 class ProductKernels(Multiplier):
@@ -200,7 +204,7 @@ class ProductKernels(Multiplier):
     def _conv(self, node: TensorNode, out: Buffer, x: Buffer, w: Buffer) -> None:
         op: Conv = node.operation
         check_count(node, x.size)
-        given: Given = {"left": w, "depth": math.prod(w.shape[1:])}
+        given: Arguments = {"left": w, "depth": math.prod(w.shape[1:])}
         given |= {"taps": math.prod(w.shape[2:]), "pixels": math.prod(x.shape[2:])}
         for name, values, unused in (
             *(("size", x.shape[2:], 1), ("result", out.shape[2:], 1), ("window", w.shape[2:], 1)),
@@ -219,7 +223,7 @@ class ProductKernels(Multiplier):
         sides: Sequence[Side],
         is_gated: bool,
         tokens: int,
-        given: Given,
+        given: Arguments,
         lefts: NDArray[np.int_] | Sequence[int] = (0,),
         rights: NDArray[np.int_] | Sequence[int] = (0,),
     ) -> None:

@@ -1,14 +1,16 @@
-"""The kernel of `sample`. A task is a row. Its filters are thresholds, found by halving."""
+"""The kernel of `sample`. A task is a row. Its filters are thresholds on ranks, found by halving.
 
-import math
+`graph/ops/sampling.py` says what the settings mean.
+"""
+
 from collections.abc import Mapping
 from functools import cache
 
-from trueno.backends.cpu.kernels.part import Given, NativePart
-from trueno.backends.cpu.kernels.ranks import FIRST, LAST, id_of, ranks
+from trueno.backends.cpu.kernels.part import Arguments, NativePart
+from trueno.backends.cpu.kernels.ranks import HIGHEST_RANK, LOWEST_RANK, id_of, next_rank, ranks
 from trueno.backends.cpu.kernels.rows import Terms, reader, row_max, row_store, row_sum
 from trueno.backends.cpu.llvm.code import Code, Routine
-from trueno.backends.cpu.llvm.instructions import exp, log2
+from trueno.backends.cpu.llvm.instructions import EXPONENT_BITS, exp, log
 from trueno.backends.cpu.llvm.printer import computed
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Number, Value
@@ -22,97 +24,80 @@ from trueno.runtime.buffer import Buffer
 
 
 class _Row:
+    """Writes the code for one row."""
+
     def __init__(self, code: Code, row: Value) -> None:
-        self.code, self._row, self._columns = code, row, code.integer("columns")
-        self._logits, self._scores, self._weights = (
-            code.buffer(name) + row * self._columns for name in ("logits", "scores", "weights")
-        )
-        self._ranks = code.buffer("ranks", "i64") + row * self._columns
+        self._code, self._row, self._columns = code, row, code.integer("columns")
+        start = row * self._columns
+        self._logits = code.buffer("logits") + start
+        #: Temporaries: the logits after penalties and the mask, their ranks, and their weights.
+        self._scores = code.buffer("scores") + start
+        self._ranks = code.buffer("ranks", "i64") + start
+        self._weights = code.buffer("weights") + start
+        self._ranked = code.buffer("ranked", "i32") + row * (1 + MOST_LOGPROBS)
+        self._logprobs = code.buffer("logprobs") + row * (1 + MOST_LOGPROBS)
+        self._token = code.variable(0, "i32")
+        self._status = code.variable(sampling.DRAWN, "i32")
 
     def write(self) -> None:
-        code, columns = self.code, self._columns
-        token, status = code.variable(0, "i32"), code.variable(sampling.DRAWN, "i32")
-        ranked = code.buffer("ranked", "i32") + self._row * (1 + MOST_LOGPROBS)
-        logprobs = code.buffer("logprobs") + self._row * (1 + MOST_LOGPROBS)
+        code = self._code
         for n in code.range(0, 1 + MOST_LOGPROBS):
-            ranked[n] = logprobs[n] = 0
+            self._ranked[n] = self._logprobs[n] = 0
         with code.when(~self._setting("used").equals(0)):
-            size = row_max(
-                code, columns, lambda at: abs(reader(code, self._logits)(at)).view("i32"), "i32"
-            )
-            status.value = (size < 0x7F800000).where(status.value, sampling.NOT_FINITE)
-            with code.when(size < 0x7F800000):
-                best, forced = self._score(), self._setting("forced")
-                is_empty = (forced < 0) & (self._scores[id_of(best)] <= -LARGEST)
-                status.value = is_empty.where(sampling.NOTHING_ALLOWED, status.value)
-                with code.when(~is_empty):
-                    token.value = (forced < 0).where(id_of(best), forced)
-                    with code.when((forced < 0) & (self._setting("temperature") > 0)):
-                        token.value = self._draw(best)
-                    with code.when(self._setting("logprobs") >= 0):
-                        peak = row_max(code, columns, self._raw)
-                        total = row_sum(code, columns, lambda at: exp(self._raw(at) - peak))
-                        ranked[0], above = token.value, code.variable(FIRST, "i64")
-                        for n in code.range(0, self._setting("logprobs").min(columns) + 1):
-                            with code.when(n > 0):
-                                above.value = self._next_raw(above.value)
-                                ranked[n] = id_of(above.value)
-                            logprobs[n] = _clipped(self._logits[ranked[n]]) - peak - _log(total)
+            is_finite = self._is_finite()
+            self._status.value = is_finite.where(self._status.value, sampling.NOT_FINITE)
+            with code.when(is_finite):
+                self._choose()
         picks = code.buffer("picks", "i32") + self._row
-        picks[0], picks[code.integer("rows")] = token.value, status.value
+        picks[0] = self._token.value
+        picks[code.integer("rows")] = self._status.value
 
     def _setting(self, name: str) -> Value:
         assert SETTINGS.fields
-        kind, offset = SETTINGS.fields[name][:2]
-        words = self.code.buffer("settings", "i32") + self._row * words_in(SETTINGS)
-        return words.of("f32" if kind.kind == "f" else "i32")[offset // 4]
+        dtype, offset = SETTINGS.fields[name][:2]
+        words = self._code.buffer("settings", "i32") + self._row * words_in(SETTINGS)
+        return words.of("f32" if dtype.kind == "f" else "i32")[offset // 4]
 
-    def _raw(self, at: Value) -> Value:
-        return _clipped(reader(self.code, self._logits)(at))
+    def _clipped_logits(self, at: Value) -> Value:
+        return _clipped((self._logits + at).load(self._code.lanes))
 
-    def _next_raw(self, above: Value) -> Value:
-        def later(at: Value) -> Value:
-            own = ranks(self.code, self._raw(at), at)
-            return (own < above).where(own, LAST)
+    def _is_finite(self) -> Value:
+        def size_bits(at: Value) -> Value:
+            return abs((self._logits + at).load(self._code.lanes)).view("i32")
 
-        return row_max(self.code, self._columns, later, "i64")
+        return row_max(self._code, self._columns, size_bits, "i32") < EXPONENT_BITS
 
-    def _score(self) -> Value:
-        """Fills the scores, and gives the best one's rank."""
-        code, columns, scores = self.code, self._columns, reader(self.code, self._scores)
-        row_store(code, self._scores, columns, self._raw)
-        self._edit()
+    def _choose(self) -> None:
+        code, forced = self._code, self._setting("forced")
+        row_store(code, self._scores, self._columns, self._clipped_logits)
+        self._apply_edits()
         with code.when(self._setting("mask") >= 0):
-            words = code.buffer("masks", "i32") + self._setting("mask") * ((columns + 31) >> 5)
+            self._apply_mask()
+        best, is_free = self._best_rank(), forced < 0
+        allows_nothing = is_free & (self._scores[id_of(best)] <= -LARGEST)
+        self._status.value = allows_nothing.where(sampling.NOTHING_ALLOWED, self._status.value)
+        with code.when(~allows_nothing):
+            self._token.value = is_free.where(id_of(best), forced)
+            with code.when(is_free & (self._setting("temperature") > 0)):
+                self._token.value = self._draw(best)
+            with code.when(self._setting("logprobs") >= 0):
+                self._write_logprobs()
 
-            def allowed(at: Value) -> Value:
-                bits = words[at >> 5] >> (at.to("i32") & 31) + code.ramp(code.lanes) & 1
-                return bits.equals(0).where(-LARGEST, scores(at))
-
-            row_store(code, self._scores, columns, allowed)
-        peak = row_max(code, columns, scores)
-        at = code.variable(0, "i64")
-        with code.repeat(
-            lambda: (
-                (~scores(at.value).equals(peak)).reduce("and") & (at.value + code.lanes < columns)
-            )
-        ):
-            at.value += code.lanes
-        exists = code.first(columns - at.value, code.lanes)
-        return exists.where(ranks(code, scores(at.value), at.value), LAST).reduce("smax")
-
-    def _edit(self) -> None:
-        code, counts = self.code, self._weights.of("i32")
-        edits, fed = code.buffer("edits", "i32"), code.buffer("fed", "i32")
-        own_edits = self._setting("first_edit"), self._setting("end_edit")
+    def _apply_edits(self) -> None:
+        """Penalties and biases. Only the tokens that have any get a count, in `weights`' place."""
+        code, counts = self._code, self._weights.of("i32")
+        fed = code.buffer("fed", "i32")
         own_fed = self._setting("first_fed"), self._setting("end_fed")
+        own_edits = self._setting("first_edit"), self._setting("end_edit")
+
+        def edit(n: Value) -> tuple[Value, Value, Value]:
+            """Its token, count and bias."""
+            words = code.buffer("edits", "i32") + n * words_in(EDIT)
+            return words[0], words[1], words.of("f32")[2]
 
         def rescore(token: Value, bias: Number) -> None:
-            logit, count, repetition = (
-                _clipped(self._logits[token]),
-                counts[token],
-                self._setting("repetition"),
-            )
+            logit, count = _clipped(self._logits[token]), counts[token]
+            repetition = self._setting("repetition")
             repeated = (logit > 0).where(logit / repetition, logit * repetition)
             penalty = self._setting("presence") + self._setting("frequency") * count
             score = (count > sampling.UNSEEN).where(repeated, logit) - (count > 0).where(penalty, 0)
@@ -121,97 +106,141 @@ class _Row:
         for n in code.range(*own_fed):
             counts[fed[n]] = sampling.UNSEEN
         for n in code.range(*own_edits):
-            counts[edits[n * words_in(EDIT)]] = edits[n * words_in(EDIT) + 1]
+            token, count, _ = edit(n)
+            counts[token] = count
         for n in code.range(*own_fed):
             counts[fed[n]] = counts[fed[n]].max(0) + 1
             rescore(fed[n], 0)
         for n in code.range(*own_edits):
-            rescore(edits[n * words_in(EDIT)], edits.of("f32")[n * words_in(EDIT) + 2])
+            token, _, bias = edit(n)
+            rescore(token, bias)
+
+    def _apply_mask(self) -> None:
+        code = self._code
+        words = code.buffer("masks", "i32") + self._setting("mask") * ((self._columns + 31) // 32)
+
+        def masked(at: Value) -> Value:
+            bit_numbers = at.to("i32") % 32 + code.ramp(code.lanes)
+            is_banned = ((words[at // 32] >> bit_numbers) & 1).equals(0)
+            return is_banned.where(-LARGEST, (self._scores + at).load(code.lanes))
+
+        row_store(code, self._scores, self._columns, masked)
+
+    def _best_rank(self) -> Value:
+        """Comparing floats is faster, so only the first vector that has the peak is ranked."""
+        code, columns, scores = self._code, self._columns, reader(self._code, self._scores)
+        peak, at = row_max(code, columns, scores), code.variable(0, "i64")
+
+        def lies_further() -> Value:
+            return ~scores(at.value).equals(peak).any() & (at.value + code.lanes < columns)
+
+        with code.repeat(lies_further):
+            at.value += code.lanes
+        exists = code.first_lanes(columns - at.value, code.lanes)
+        return exists.where(ranks(code, scores(at.value), at.value), LOWEST_RANK).largest()
 
     def _draw(self, best: Value) -> Value:
-        code, columns, scores = self.code, self._columns, reader(self.code, self._scores)
+        code, columns, scores = self._code, self._columns, reader(self._code, self._scores)
         peak, temperature = self._scores[id_of(best)], self._setting("temperature")
 
         def scaled(at: Value) -> Value:
             return (scores(at) - peak) / temperature
 
         for at in code.range(0, columns, code.lanes):
-            counts = (scaled(at) >= -sampling.NOISE_SPAN) & (scores(at) > -LARGEST)
-            code.store(
-                self._ranks + at, counts.where(ranks(code, scores(at), at), LAST), columns - at
-            )
+            can_win = (scaled(at) >= -sampling.NOISE_SPAN) & (scores(at) > -LARGEST)
+            own_ranks = can_win.where(ranks(code, scores(at), at), LOWEST_RANK)
+            code.store(self._ranks + at, own_ranks, columns - at)
             code.store(self._weights + at, exp(scaled(at)), columns - at)
-        weights, floor = reader(code, self._weights), code.variable(LAST + 1, "i64")
+
+        floor = self._lowest_kept_rank(best)
+        winners = code.variable(LOWEST_RANK, "i64", code.lanes)
+        for at in code.range(0, columns, code.lanes):
+            is_kept = code.first_lanes(columns - at, code.lanes)
+            is_kept &= (self._ranks + at).load(code.lanes) >= floor
+            is_kept &= (self._weights + at).load(code.lanes) >= self._setting("min_p")
+            with code.when(is_kept.any()):
+                noisy = ranks(code, scaled(at) + self._noise(at), at)
+                winners.value = winners.value.max(is_kept.where(noisy, LOWEST_RANK))
+        winner = winners.value.largest()
+        return id_of(winner.equals(LOWEST_RANK).where(best, winner))
+
+    def _lowest_kept_rank(self, best: Value) -> Value:
+        """By `top_k`, and then by `top_p`."""
+        code, weights = self._code, reader(self._code, self._weights)
+        floor = code.variable(LOWEST_RANK + 1, "i64")
         with code.when(self._setting("top_k") > 0):
             floor.value = self._cut(floor.value, best, None, self._setting("top_k").to("f32"))
         with code.when(self._setting("top_p") < 1):
             wanted = self._setting("top_p") * self._sum_from(floor.value, weights)
             floor.value = self._cut(floor.value, best, weights, wanted)
-
-        winners = code.variable(LAST, "i64", code.lanes)
-        for at in code.range(0, columns, code.lanes):
-            kept = (reader(code, self._ranks)(at) >= floor.value) & code.first(
-                columns - at, code.lanes
-            )
-            kept &= weights(at) >= self._setting("min_p")
-            with code.when(kept.reduce("or")):
-                noisy = ranks(code, scaled(at) + self._noise(at), at)
-                winners.value = winners.value.max(kept.where(noisy, LAST))
-        winner = winners.value.reduce("smax")
-        return id_of(winner.equals(LAST).where(best, winner))
+        return floor.value
 
     def _sum_from(self, floor: Value, weights: Terms | None) -> Value:
         """Of the weights, or else the count, of the tokens down to that rank."""
-        code, own = self.code, reader(self.code, self._ranks)
-        return row_sum(
-            code,
-            self._columns,
-            lambda at: (own(at) >= floor).where(
-                weights(at) if weights else code.number(1, "f32"), 0
-            ),
-        )
+        code = self._code
+
+        def terms(at: Value) -> Value:
+            is_above = (self._ranks + at).load(code.lanes) >= floor
+            return is_above.where(weights(at) if weights else code.number(1, "f32"), 0)
+
+        return row_sum(code, self._columns, terms)
 
     def _cut(self, floor: Value, best: Value, weights: Terms | None, wanted: Value) -> Value:
         """The rank from which the fewest tokens reach `wanted`, but no lower than `floor`."""
-        code = self.code
+        code = self._code
         low, high = code.variable(floor), code.variable(best + 1)
-        # The counts at both ends. Once a single token lies between, it is the last one kept.
-        many, few = code.variable(self._sum_from(floor, None)), code.variable(0, "f32")
-        with code.repeat(lambda: (few.value + 1 < many.value) & (low.value + 1 < high.value)):
+        low_count, high_count = code.variable(self._sum_from(floor, None)), code.variable(0, "f32")
+
+        def is_open() -> Value:
+            """Once a single token lies between the two ends, it is the last one kept."""
+            return (high_count.value + 1 < low_count.value) & (low.value + 1 < high.value)
+
+        with code.repeat(is_open):
             middle = low.value + ((high.value - low.value) >> 1)
             count = self._sum_from(middle, None)
-            is_enough = (self._sum_from(middle, weights) if weights else count) >= wanted
-            is_enough &= count > 0
-            low.value, many.value = (
-                is_enough.where(middle, low.value),
-                is_enough.where(count, many.value),
-            )
-            high.value, few.value = (
-                is_enough.where(high.value, middle),
-                is_enough.where(few.value, count),
-            )
+            reached = self._sum_from(middle, weights) if weights else count
+            is_enough = (reached >= wanted) & (count > 0)
+            with code.when(is_enough):
+                low.value, low_count.value = middle, count
+            with code.when(~is_enough):
+                high.value, high_count.value = middle, count
         return low.value
 
     def _noise(self, at: Value) -> Value:
+        """Gumbel noise, from the same hash as on the other backends."""
+        code = self._code
         low, high, position = map(self._setting, ("key_low", "key_high", "position"))
         first, second = _mix(_mix(position + low) ^ high), _mix(_mix(position + high) + low)
-        word = _mix(_mix(at.to("i32") + self.code.ramp(self.code.lanes) + first) ^ second)
+        word = _mix(_mix(at.to("i32") + code.ramp(code.lanes) + first) ^ second)
         uniform = ((word.to("f32", signed=False) + 0.5) * 2.0**-32).min(1 - 2.0**-24)
-        return -_log(-computed(self.code, log1p.formula, -uniform))
+        return -log(-computed(code, log1p.formula, -uniform))
+
+    def _write_logprobs(self) -> None:
+        """Of the chosen token, and then of the likeliest ones."""
+        code, columns, logits = self._code, self._columns, self._clipped_logits
+        peak = row_max(code, columns, logits)
+        log_total = log(row_sum(code, columns, lambda at: exp(logits(at) - peak)))
+
+        def write(place: Value | int, token: Value) -> None:
+            self._ranked[place] = token
+            self._logprobs[place] = _clipped(self._logits[token]) - peak - log_total
+
+        write(0, self._token.value)
+        rank = code.variable(HIGHEST_RANK, "i64")
+        for n in code.range(0, self._setting("logprobs").min(columns)):
+            rank.value = next_rank(code, columns, logits, rank.value)
+            write(n + 1, id_of(rank.value))
 
 
 def _clipped(x: Value) -> Value:
     return x.min(LARGEST).max(-LARGEST)
 
 
-def _log(x: Value) -> Value:
-    return log2(x) * math.log(2)
-
-
 def _mix(x: Value) -> Value:
-    x = (x ^ x >> 16) * 0x85EBCA6B
-    x = (x ^ x >> 13) * 0xC2B2AE35
-    return x ^ x >> 16
+    """MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
 
 
 @cache
@@ -227,13 +256,22 @@ class SamplingKernels(NativePart):
         return {Sample: self._lower}
 
     def _lower(self, node: TensorNode, out: tuple[Buffer, ...], *inputs: Buffer) -> None:
-        names = ("picks", "ranked", "logprobs", "logits", "settings", "edits", "masks", "fed")
-        (rows, columns), scratch = inputs[0].shape, self.recorder.scratch
-        given: Given = {
+        picks, ranked, logprobs = out
+        logits, settings, edits, masks, fed = inputs
+        rows, columns = logits.shape
+        arguments: Arguments = {
+            "picks": picks,
+            "ranked": ranked,
+            "logprobs": logprobs,
+            "logits": logits,
+            "settings": settings,
+            "edits": edits,
+            "masks": masks,
+            "fed": fed,
             "rows": rows,
             "columns": columns,
-            **dict(zip(names, (*out, *inputs), strict=True)),
+            "scores": self.recorder.scratch(logits.shape),
+            "weights": self.recorder.scratch(logits.shape),
+            "ranks": self.scratch_of("i64", logits.size),
         }
-        given |= {"scores": scratch((rows, columns)), "weights": scratch((rows, columns))}
-        given["ranks"] = scratch((rows, columns, 2), "i32")
-        self.launch(_sample(self.processor), rows, columns, given)
+        self.launch(_sample(self.processor), arguments, tasks=rows, task_values=columns)

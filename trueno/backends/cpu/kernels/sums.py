@@ -229,7 +229,7 @@ def _transpose(processor: Processor) -> Routine:
                 (row + (step + 64)).prefetch()
             for _ in range(lanes.bit_length() - 1):
                 pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
-                square = [a.pick(zipped[n:][:lanes], b) for a, b in pairs for n in (0, lanes)]
+                square = [a.shuffle(zipped[n:][:lanes], b) for a, b in pairs for n in (0, lanes)]
             for n, values in enumerate(square):
                 block[(step + n) * processor.panel + first] = values
     return code.finish()
@@ -251,7 +251,7 @@ class Windows(Floats):
             size = code.integer(f"result{axis}").to("i32")
             places.append(rest - (above := quotient(rest, size)) * size)
             rest = above
-        exists = code.first(tile.columns - tile.column, panel)
+        exists = code.first_lanes(tile.columns - tile.column, panel)
         for tap in code.range(0, taps.min(steps)):
             offsets, inside = self._offsets(code, places, (first + tap) % taps, exists)
             start = channels + (first + tap) // taps * pixels

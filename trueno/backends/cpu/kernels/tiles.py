@@ -6,12 +6,12 @@ kernel serves plain products, batches of them, convolutions and experts.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from trueno.backends.cpu.kernels.rows import inverse_rms, reader, row_store
 from trueno.backends.cpu.kernels.sums import RECORD_WORDS, Source, Tile, prefetch_next, write_record
 from trueno.backends.cpu.kernels.weights import GROUP
-from trueno.backends.cpu.llvm.code import Code, Routine
+from trueno.backends.cpu.llvm.code import KEPT_VARIANTS, Code, Routine
 from trueno.backends.cpu.llvm.printer import applied
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Pointer, Value
@@ -55,7 +55,7 @@ class Epilogue:
                 values[0] += terms.pop(0)
             if self.function:
                 values[0] = applied(code, self.function, values + terms)
-            yield token, values[0].spread(panel)
+            yield token, values[0].splat(panel)
 
     def store(
         self, code: Code, name: str, tile: Tile, first: Value, inputs: Sequence[Pointer]
@@ -66,7 +66,7 @@ class Epilogue:
             code.store(out + token * tile.columns, result, tile.columns - tile.column)
 
 
-@cache
+@lru_cache(KEPT_VARIANTS)
 def products(
     processor: Processor, sides: tuple[tuple[Source, Epilogue], ...], is_gated: bool
 ) -> Routine:

@@ -16,7 +16,7 @@ from functools import cache
 from trueno.backends.cpu.llvm.code import LINE_BYTES, Code, Routine
 from trueno.backends.cpu.llvm.instructions import from_half, lookup
 from trueno.backends.cpu.llvm.processor import Processor
-from trueno.backends.cpu.llvm.values import BITS, Pointer, Value, Whole
+from trueno.backends.cpu.llvm.values import BITS, Integer, Pointer, Value
 from trueno.quant.codebook_planes import codebook
 from trueno.quant.formats import FORMATS
 
@@ -48,32 +48,32 @@ class Block:
     code: Code
     start: Pointer
 
-    def at(self, offset: Whole, kind: str = "i8") -> Pointer:
+    def at(self, offset: Integer, kind: str = "i8") -> Pointer:
         return (self.start + offset * self.code.processor.panel).of(kind)
 
-    def item(self, offset: Whole, kind: str = "i8", signed: bool = False) -> Value:
+    def item(self, offset: Integer, kind: str = "i8", signed: bool = False) -> Value:
         return self.at(offset, kind).load(self.code.processor.panel).to("i32", signed)
 
-    def word(self, offset: Whole) -> Value:
+    def word(self, offset: Integer) -> Value:
         return self.item(offset, "i32")
 
-    def half(self, offset: Whole) -> Value:
+    def half(self, offset: Integer) -> Value:
         return from_half(self.code, self.at(offset, "i16").load(self.code.processor.panel))
 
-    def fields(self, offset: Whole, shift: Whole, mask: int, count: int = 8) -> list[Value]:
+    def fields(self, offset: Integer, shift: Integer, mask: int, count: int = 8) -> list[Value]:
         return [self.word(offset + 4 * j) >> _small(shift) & mask for j in range(count)]
 
-    def nibbles(self, offset: Whole) -> list[Value]:
+    def nibbles(self, offset: Integer) -> list[Value]:
         """Sixteen bytes, with the first columns in their low halves."""
         return self.fields(offset, 0, _NIBBLES, 4) + self.fields(offset, 4, _NIBBLES, 4)
 
-    def prefetch(self, offset: Whole, count: int) -> None:
+    def prefetch(self, offset: Integer, count: int) -> None:
         for level, ahead in _AHEAD_BYTES.items():
             for line in range(0, count * self.code.processor.panel, LINE_BYTES):
                 (self.at(offset) + (ahead + line)).prefetch(level)
 
 
-def _small(number: Whole) -> Whole:
+def _small(number: Integer) -> Integer:
     """So that a counter does not widen the words that it meets."""
     return number.to("i32") if isinstance(number, Value) else number
 
@@ -92,14 +92,14 @@ def _five_bits(b: Block, offset: int) -> list[Value]:
     return _with(b.nibbles(offset + 4), [b.word(offset) >> j & _BITS for j in range(8)], 4)
 
 
-def _q2_k(b: Block, g: Whole) -> list[Run]:
+def _q2_k(b: Block, g: Integer) -> list[Run]:
     scales = [b.item(2 * g + h) for h in range(2)]
     words = b.fields(16 + 32 * (g >> 2), 2 * (g & 3), _CRUMBS)
     runs = _halves(words, lambda h: b.half(80) * (scales[h] & 15), 3)
     return [replace(x, minimum=b.half(82) * (s >> 4)) for x, s in zip(runs, scales, strict=True)]
 
 
-def _q3_k(b: Block, g: Whole) -> list[Run]:
+def _q3_k(b: Block, g: Integer) -> list[Run]:
     def scale(h: int) -> Value:
         low = b.item(96 + 2 * (g & 3) + h) >> _small(g & 4) & 15
         high = b.item(104 + 2 * (g & 1) + h) >> _small(g & 6) & 3
@@ -109,7 +109,7 @@ def _q3_k(b: Block, g: Whole) -> list[Run]:
     return _halves(_with(crumbs, b.fields(0, g, _BITS), 2), scale, 7, zero=4)
 
 
-def _k_run(b: Block, g: Whole, words: Sequence[Value], top: int) -> list[Run]:
+def _k_run(b: Block, g: Integer, words: Sequence[Value], top: int) -> list[Run]:
     """Scales and minimums take six bits. Those of the last four groups are in two pieces."""
     is_early, rest = b.code.number(g, "i64") < 4, b.item(12 + (g & 3))
     scale, minimum = (
@@ -119,30 +119,30 @@ def _k_run(b: Block, g: Whole, words: Sequence[Value], top: int) -> list[Run]:
     return [Run(words, b.half(0) * scale, top, minimum=b.half(2) * minimum)]
 
 
-def _k_nibbles(b: Block, offset: int, g: Whole) -> list[Value]:
+def _k_nibbles(b: Block, offset: int, g: Integer) -> list[Value]:
     return b.fields(offset + 32 * (g >> 1), 4 * (g & 1), _NIBBLES)
 
 
-def _q5_k(b: Block, g: Whole) -> list[Run]:
+def _q5_k(b: Block, g: Integer) -> list[Run]:
     return _k_run(b, g, _with(_k_nibbles(b, 48, g), b.fields(16, g, _BITS), 4), 31)
 
 
-def _q6_k(b: Block, g: Whole) -> list[Run]:
+def _q6_k(b: Block, g: Integer) -> list[Run]:
     low = b.fields(64 * (g >> 2) + 32 * (g & 1), 2 * (g & 2), _NIBBLES)
     words = _with(low, b.fields(128 + 32 * (g >> 2), 2 * (g & 3), _CRUMBS), 4)
     return _halves(words, lambda h: b.half(208) * b.item(192 + 2 * g + h, signed=True), 63, 32)
 
 
-def _iq4(b: Block, offset: Whole, scale: Value) -> list[Run]:
+def _iq4(b: Block, offset: Integer, scale: Value) -> list[Run]:
     return [Run([lookup(b.code, _IQ4_LEVELS, word) for word in b.nibbles(offset)], scale)]
 
 
-def _iq4_xs(b: Block, g: Whole) -> list[Run]:
+def _iq4_xs(b: Block, g: Integer) -> list[Run]:
     low, high = b.item(4 + (g >> 1)) >> _small(4 * (g & 1)), b.item(2, "i16") >> _small(2 * g)
     return _iq4(b, 8 + 16 * g, b.half(0) * ((low & 15 | (high & 3) << 4) - 32))
 
 
-def _mxfp4(b: Block, g: Whole) -> list[Run]:
+def _mxfp4(b: Block, g: Integer) -> list[Run]:
     """The levels are doubled to be whole, so the power of two is halved."""
     power, levels = b.item(0), [level + 12 for level in _FP4_LEVELS]
     scale = (power < 2).where(0x200000 << power, power - 1 << 23).view("f32")
@@ -173,28 +173,28 @@ def _iq2(b: Block, words: Sequence[Value], scales: Value) -> list[Run]:
     return _halves(words, lambda h: b.half(0) * ((scales >> 4 * h & 15).to("f32") + 0.5) * 0.25)
 
 
-def _iq2_xxs(b: Block, g: Whole) -> list[Run]:
+def _iq2_xxs(b: Block, g: Integer) -> list[Run]:
     codes = [b.word(2 + 8 * g) >> 8 * n & 255 for n in range(4)]
     return _xxs(b, "iq2_xxs", codes, b.word(6 + 8 * g), 0.25)
 
 
-def _iq2_xs(b: Block, g: Whole) -> list[Run]:
+def _iq2_xs(b: Block, g: Integer) -> list[Run]:
     both = [b.item(2 + 8 * g + 2 * n, "i16") for n in range(4)]
     words = _signed(b, "iq2_xs", [x & 511 for x in both], [_even(x >> 9) for x in both])
     return _iq2(b, words, b.item(66 + g))
 
 
-def _iq2_s(b: Block, g: Whole) -> list[Run]:
+def _iq2_s(b: Block, g: Integer) -> list[Run]:
     codes = [b.item(2 + 4 * g + n) | (b.item(66 + g) >> 2 * n & 3) << 8 for n in range(4)]
     words = _signed(b, "iq2_s", codes, [b.item(34 + 4 * g + n) for n in range(4)])
     return _iq2(b, words, b.item(74 + g))
 
 
-def _iq3_xxs(b: Block, g: Whole) -> list[Run]:
+def _iq3_xxs(b: Block, g: Integer) -> list[Run]:
     return _xxs(b, "iq3_xxs", [b.item(2 + 8 * g + j) for j in range(8)], b.word(66 + 4 * g), 0.5)
 
 
-def _iq3_s(b: Block, g: Whole) -> list[Run]:
+def _iq3_s(b: Block, g: Integer) -> list[Run]:
     codes = [b.item(2 + 8 * g + j) | (b.item(66 + g) >> j & 1) << 8 for j in range(8)]
     words = _signed(b, "iq3_s", codes, [b.item(74 + 4 * g + n) for n in range(4)])
     return [Run(words, b.half(0) * (1 + 2 * (b.item(106 + (g >> 1)) >> _small(4 * (g & 1)) & 15)))]
@@ -204,7 +204,7 @@ def _iq3_s(b: Block, g: Whole) -> list[Run]:
 class Layout:
     #: A block's items as `struct` spells them: B is a byte, H a half and I a word.
     items: str
-    decode: Callable[[Block, Whole], list[Run]] | None = None
+    decode: Callable[[Block, Integer], list[Run]] | None = None
     #: A word with a bit for each column, which is stored with that of 4j + b as bit j of byte b.
     fifth_bits: int | None = None
 
@@ -233,7 +233,7 @@ LAYOUTS = {
 }
 
 
-def decode(dtype: str, block: Block, group: Whole) -> list[Run]:
+def decode(dtype: str, block: Block, group: Integer) -> list[Run]:
     decoder = LAYOUTS[dtype].decode
     assert decoder
     return decoder(block, group)

@@ -1,55 +1,69 @@
-"""Compiles routines, keeps their machine code on disk, and loads it."""
+"""Compiles routines to machine code, and loads that into the process."""
 
-import hashlib
+import os
 import sys
 import threading
-from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from itertools import count
 from typing import Any
 
 from trueno._version import __version__
 from trueno.backends.cpu.llvm.processor import Processor, llvm
-from trueno.core.errors import DeviceError, TruenoError
-from trueno.core.files import atomic_path, cache_directory
+from trueno.core.code_cache import cached_code
+from trueno.core.errors import DeviceError
 
-_DIGEST_BYTES = 32
+#: The routines that stay loaded although nothing uses them. Each takes two of the 65,530 memory
+#: mappings that Linux allows a process, and LLVM aborts when it gets no more.
+KEPT_ROUTINES = 512
+#: A linker never forgets a library's name, so a new linker takes over after this many.
+_LIBRARIES_FOR_A_LINKER = 1024
 #: JITLink keeps a routine's code and constants together. LLVM's older linker, the only one on
 #: Windows, may put them gigabytes apart, and then aborts unless addresses have all 64 bits.
 _HAS_JITLINK = sys.platform != "win32"
 _ADDRESSING = (
     {"reloc": "pic", "codemodel": "small"} if _HAS_JITLINK else {"codemodel": "jitdefault"}
 )
+
+_library_numbers = count()
 _lock = threading.Lock()
-#: By the name of its file. The code stays as long as the process.
-_loaded: dict[str, Any] = {}
-_libraries = map(str, count())
+if sys.platform != "win32":
+    # A child would inherit LLVM's locks without the thread that holds them, so a fork waits.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
-def address_of(text: str, processor: Processor) -> int:
-    """Of the function `run` in a module of LLVM's assembly."""
+@dataclass(frozen=True)
+class Loaded:
+    """A routine in memory. Whoever may call `address` must keep this: dropping it unloads it."""
+
+    address: int
+    library: Any
+
+
+@lru_cache(KEPT_ROUTINES)
+def load(text: str, processor: Processor) -> Loaded:
+    """The function `run` of a module of LLVM's assembly."""
     binding = llvm()
-    versions = __version__, binding.llvm_version_info
-    identity = repr((versions, binding.get_process_triple(), processor, text))
-    name = hashlib.sha256(identity.encode()).hexdigest()[:32]
     with _lock:
-        if name not in _loaded:
-            library = binding.JITLibraryBuilder().add_object_img(_cached(name, text, processor))
-            try:
-                _loaded[name] = (
-                    library.add_current_process()
-                    .export_symbol("run")
-                    .link(_jit(), next(_libraries))
-                )
-            except RuntimeError as error:
-                raise DeviceError(f"cannot load native code: {error}") from None
-        return int(_loaded[name]["run"])
+        toolchain = __version__, binding.llvm_version_info, binding.get_process_triple()
+        identity = repr((toolchain, processor, text))
+        code = cached_code("cpu", identity, partial(machine_code, text, processor))
+        builder = binding.JITLibraryBuilder()
+        builder.add_object_img(code).add_current_process().export_symbol("run")
+        number = next(_library_numbers)
+        try:
+            library = builder.link(_linker(number // _LIBRARIES_FOR_A_LINKER), str(number))
+        except RuntimeError as error:
+            raise DeviceError(f"cannot load native code: {error}") from None
+    return Loaded(int(library["run"]), library)
 
 
 def machine_code(text: str, processor: Processor, triple: str | None = None) -> bytes:
     """An object file, for this machine's system unless `triple` names another."""
     binding = llvm()
-    machine = _machine(processor, triple or binding.get_process_triple())
+    machine = _target_machine(processor, triple or binding.get_process_triple())
     module = binding.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -62,36 +76,22 @@ def machine_code(text: str, processor: Processor, triple: str | None = None) -> 
     return bytes(machine.emit_object(module))
 
 
-def _cached(name: str, text: str, processor: Processor) -> bytes:
-    """A file is its code and then a digest, so one that is damaged or misnamed is made again."""
-    path = cache_directory() / "cpu" / name
-
-    def digest(code: bytes) -> bytes:
-        return hashlib.sha256(name.encode() + code).digest()
-
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if digest(stored[:-_DIGEST_BYTES]) == stored[-_DIGEST_BYTES:]:
-            return stored[:-_DIGEST_BYTES]
-    code = machine_code(text, processor)
-    with suppress(TruenoError), atomic_path(path) as partial:
-        partial.write_bytes(code + digest(code))
-    return code
-
-
 @cache
-def _machine(processor: Processor, triple: str) -> Any:
+def _target_machine(processor: Processor, triple: str) -> Any:
     binding = llvm()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    features = [*processor.features, *["fast-gather"] * ("avx2" in processor.features)]
+    features = list(processor.features)
+    if "avx2" in features:
+        features.append("fast-gather")  # Otherwise LLVM spells a gather out as single loads.
     return binding.Target.from_triple(triple).create_target_machine(
         features=",".join(f"+{name}" for name in features), jit=True, **_ADDRESSING
     )
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    """An earlier generation's linker lives on until the last of its libraries is dropped."""
     binding = llvm()
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()

@@ -6,18 +6,24 @@ scalar, and a load whose position rises with it by one takes a single instructio
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from trueno.backends.cpu.llvm.code import Code
 from trueno.backends.cpu.llvm.instructions import exp, exp2, log2, quotient
 from trueno.backends.cpu.llvm.values import Value
+from trueno.core.numbers import ceil_div
 from trueno.graph.expr import Digit, Expr, Index, Opaque
 from trueno.kernels.ir.function import Function
 from trueno.kernels.ir.kernel import Array
 
 _KINDS = {"bool": "i1", "i32": "i32", "f32": "f32"}
 _PRIMITIVES: Mapping[str, Callable[..., Value]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "xor": operator.xor,
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
@@ -36,12 +42,25 @@ _PRIMITIVES: Mapping[str, Callable[..., Value]] = {
     "floor": lambda x: x.apply("floor"),
     "trunc": lambda x: x.apply("trunc"),
     "round": lambda x: x.apply("rint"),
-    "sqrt": lambda x: x.apply("sqrt"),
+    "sqrt": Value.sqrt,
     "bits": lambda x: x.view("i32"),
     "from_bits": lambda x: x.view("f32"),
     "copy": lambda x: x,
     "index": lambda x: x,
 }
+
+#: A node of an expression's tree.
+_Item: TypeAlias = Expr | Index | Digit | Opaque
+
+
+class Ramp(NamedTuple):
+    """The symbol that rises by one from lane to lane."""
+
+    symbol: Expr
+    #: Its value in the first lane.
+    first: Value
+    #: The mask of the lanes that count.
+    active: Value
 
 
 class Parameters:
@@ -58,109 +77,137 @@ class Parameters:
 
 
 class Printer:
-    """For one run of instructions without a loop. `known` gives the values of symbols."""
+    """For one run of instructions without a loop. `known` gives the values of symbols.
+
+    Without `parameters`, numbers are printed into the text.
+    """
 
     def __init__(
         self,
         code: Code,
         known: Mapping[Expr, Value],
         parameters: Parameters | None = None,
-        ramp: tuple[Expr, Value, Value] | None = None,
+        ramp: Ramp | None = None,
     ) -> None:
-        """`ramp` is a symbol, its value in the first lane, and the mask of the lanes that count."""
-        self._code, self._parameters = code, parameters
-        self._values: dict[object, Value] = {**known}  # type: ignore[dict-item]
-        self._ramp, self._active = None, code.number(1, "i1")
+        self._code, self._parameters, self._ramp = code, parameters, ramp
+        self._values: dict[_Item, Value] = dict(known.items())
+        self._active = ramp.active if ramp else code.number(True, "i1")
         if ramp:
-            self._ramp, first, self._active = ramp
-            self._first = first.to("i32")
-            self._values[self._ramp] = self._first + code.ramp(self._active.lanes)
+            self._values[ramp.symbol] = ramp.first.to("i32") + code.ramp(ramp.active.lanes)
 
     def __call__(self, root: Expr) -> Value:
         """Without recursion, since a long chain of ops is a deep expression."""
-        stack: list[Any] = [root]
+        stack: list[_Item] = [root]
         while stack:
             item = stack[-1]
             if item in self._values:
                 stack.pop()
-            elif missing := [part for part in self._parts(item) if part not in self._values]:
+                continue
+            operands = self._operands(item)
+            if missing := [x for x in operands if x not in self._values]:
                 stack += reversed(missing)
             else:
-                self._values[item] = self._print(item, [self._values[x] for x in self._parts(item)])
+                self._values[item] = self._print(item, [self._values[x] for x in operands])
         return self._values[root]
 
-    def _parts(self, item: Expr | Index | Digit | Opaque) -> list[Any]:
+    def _operands(self, item: _Item) -> list[_Item]:
         match item:
             case Expr(op="load"):
-                return [self._without_ramp(item.value[1])]
+                _, index = item.value
+                return [self._without_ramp(index)]
+            case Expr(op="index"):
+                return [item.value]
             case Expr():
-                return [item.value] if item.op == "index" else [*item.args]
+                return list(item.args)
             case Index():
                 return [atom for atom, _ in item.terms]
-        return [item.base if isinstance(item, Digit) else item.expr]
+            case Digit():
+                return [item.base]
+            case Opaque():
+                return [item.expr]
 
     def _without_ramp(self, index: Index) -> Index:
         """`index` less the ramp, if that is one of its terms."""
-        terms = (t for t in index.terms if getattr(t[0], "expr", t) is not self._ramp or t[1] != 1)
-        return Index(tuple(terms), index.offset)
+
+        def is_ramp(atom: Opaque | Digit, factor: int) -> bool:
+            symbol = self._ramp.symbol if self._ramp else None
+            return factor == 1 and isinstance(atom, Opaque) and atom.expr is symbol
+
+        return Index(tuple(term for term in index.terms if not is_ramp(*term)), index.offset)
 
     def _number(self, number: Any, kind: str = "i32") -> Value:
-        return (self._parameters or self._code.number)(number, kind)
+        if self._parameters:
+            return self._parameters(number, kind)
+        return self._code.number(number, kind)
 
-    def _print(self, item: Expr | Index | Digit | Opaque, parts: list[Value]) -> Value:
+    def _print(self, item: _Item, operands: list[Value]) -> Value:
         match item:
             case Opaque():
-                return parts[0]
+                return operands[0]
             case Digit():
-                value = self._quotient(parts[0], item.divisor)
+                value = self._quotient(operands[0], item.divisor)
                 if item.modulus:
                     value -= self._quotient(value, item.modulus) * self._number(item.modulus)
                 return value
             case Index():
-                terms = [
-                    part if factor == 1 else part * self._number(factor)
-                    for part, (_, factor) in zip(parts, item.terms, strict=True)
-                ]
-                offset = self._number(item.offset) if item.offset else self._code.number(0, "i32")
-                return sum(sorted(terms, key=lambda term: term.lanes), offset)
-        kind = _KINDS[item.dtype]
-        match item.op:
+                return self._print_index(item, operands)
+            case Expr():
+                return self._print_expression(item, operands)
+
+    def _print_index(self, index: Index, atoms: list[Value]) -> Value:
+        terms = [
+            atom if factor == 1 else atom * self._number(factor)
+            for atom, (_, factor) in zip(atoms, index.terms, strict=True)
+        ]
+        offset = self._number(index.offset) if index.offset else self._code.number(0, "i32")
+        scalars_first = sorted(terms, key=lambda term: term.lanes)
+        return sum(scalars_first, offset)
+
+    def _print_expression(self, expr: Expr, operands: list[Value]) -> Value:
+        kind = _KINDS[expr.dtype]
+        match expr.op:
             case "literal":
-                return self._code.number(item.value, kind)
+                return self._code.number(expr.value, kind)
             case "parameter":
-                return self._number(item.value, kind)
+                return self._number(expr.value, kind)
             case "convert":
-                return parts[0].to(kind)
+                return operands[0].to(kind)
             case "load":
-                array, index = item.value
-                return self._load(array, parts[0], self._without_ramp(index) != index)
+                array, index = expr.value
+                return self._load(array, operands[0], self._without_ramp(index) != index)
             case "check":
                 assert self._parameters, "only a generated kernel can report a fault"
-                check = self._parameters(self._parameters.check(*item.value))
-                self._code.report(self._active & ~parts[0], check, parts[1])
-                return parts[0]
-        return _PRIMITIVES[item.op](*parts)
+                is_valid, value = operands
+                check = self._parameters(self._parameters.check(*expr.value))
+                self._code.report(self._active & ~is_valid, check, value)
+                return is_valid
+        return _PRIMITIVES[expr.op](*operands)
 
     def _quotient(self, value: Value, divisor: int) -> Value:
         """A product and a shift, which are exact below 2^31. Processors divide slowly."""
         if divisor == 1:
             return value
         shift = 31 + (divisor - 1).bit_length()
-        factor = self._number(-(-(2**shift) // divisor))
-        wide = value.to("i64", signed=False) * factor.spread(value.lanes).to("i64", signed=False)
+        factor = self._number(ceil_div(2**shift, divisor))
+        wide = value.to("i64", signed=False) * factor.splat(value.lanes).to("i64", signed=False)
         return (wide >> self._number(shift, "i64")).to("i32")
 
-    def _load(self, array: Array, index: Value, rises: bool) -> Value:
+    def _load(self, array: Array, index: Value, plus_ramp: bool) -> Value:
+        """From `index`, to which the ramp must still be added if `plus_ramp`."""
         code, lanes = self._code, self._active.lanes
         values = code.buffer(array.name, array.stored)
+        if plus_ramp:
+            assert self._ramp
+            if index.lanes == 1:
+                return (values + (index + self._ramp.first.to("i32"))).load(lanes)
+            index += self._values[self._ramp.symbol]
         if index.lanes == 1:
-            return (values + (index + self._first)).load(lanes) if rises else values[index]
-        index = index + self._values[self._ramp] if rises else index
+            return values[index]
         # A gather takes many times as long as a load, and most of a pad or a join needs none.
-        first, ignored = index.lane(0), ~self._active
-        is_run = (index.equals(first + code.ramp(lanes)) | ignored).reduce("and")
+        first = index.lane(0)
+        are_adjacent = (index.equals(first + code.ramp(lanes)) | ~self._active).all()
         found = code.variable((values + first).load(lanes))
-        with code.when(~is_run):
+        with code.when(~are_adjacent):
             found.value = (values + index).load(lanes, self._active)
         return found.value
 

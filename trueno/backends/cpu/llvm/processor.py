@@ -1,5 +1,6 @@
 """The instruction sets that kernels are written for, and which of them this machine has."""
 
+import ctypes
 import platform
 import sys
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ class Processor:
         return 2 * self.lanes
 
     @property
+    def has_masked_store(self) -> bool:
+        return "avx" in self.features
+
+    @property
     def accumulators(self) -> int:
         """The vectors of sums that leave enough registers for the operands."""
         return self.registers * 3 // 4
@@ -41,6 +46,8 @@ PROCESSORS = (
     Processor("Neon", "aarch64", (), lanes=4, registers=32),
 )
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+#: In Linux's auxiliary vector: the entry that lists a processor's features, and the bit for `sdot`.
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 def llvm() -> Any:
@@ -50,16 +57,29 @@ def llvm() -> Any:
 @cache
 def host_processors() -> tuple[Processor, ...]:
     """Those whose code this machine runs, the best first."""
-    machine, binding = platform.machine().lower(), llvm()
+    machine = platform.machine().lower()
     architecture = _ARCHITECTURES.get(machine, machine)
-    try:
-        present = {name for name, has in binding.get_host_cpu_features().items() if has}
-    except RuntimeError:
-        present = set()
-    if sys.platform == "darwin" and architecture == "aarch64":
-        present.add("dotprod")  # Every Apple chip has it, but LLVM may not list their features.
+    binding = llvm()
+    present = _arm_features() if architecture == "aarch64" else _features_by_llvm(binding)
     return tuple(
         processor
         for processor in PROCESSORS
         if processor.architecture == architecture and present.issuperset(processor.features)
     )
+
+
+def _features_by_llvm(binding: Any) -> set[str]:
+    try:
+        return {name for name, has in binding.get_host_cpu_features().items() if has}
+    except RuntimeError:
+        return set()
+
+
+def _arm_features() -> set[str]:
+    """From the system, since LLVM lists `dotprod` neither on Linux nor on macOS."""
+    has_dot_product = sys.platform == "darwin"  # Every Apple chip has it.
+    if sys.platform == "linux":
+        getauxval = ctypes.CDLL(None).getauxval
+        getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+        has_dot_product = bool(getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+    return {"dotprod"} if has_dot_product else set()
