@@ -24,14 +24,12 @@ __device__ void stage(Staged<Item, ROWS, BY_OCTET>& octets, Row* tile, float fac
 }
 
 // Two blocks on an SM would leave too few registers for the results of large heads.
-extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 64 ? 1 : 2) attention(
-#include "include/query_tile_params.cu"
-) {
+extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 64 ? 1 : 2) attention(${parameters()}) {
     __shared__ Row query_tile[QUERIES], kv_tile[KEYS];
     // By key, with a team's queries side by side. The padding spreads keys over the banks.
     __shared__ alignas(16) float weights[KEYS][QUERIES + 4];
 
-    const auto block = ${BLOCK};
+    const auto block = THIS_BLOCK;
     if (!block.count()) return;
     const Range range = block.stretch();
     const u32 lane = threadIdx.x % LANES, first_row = threadIdx.x / LANES * MY_QUERIES;

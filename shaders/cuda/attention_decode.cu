@@ -100,18 +100,16 @@ __device__ float4 across_teams(float4 v) {
             across_lanes<Sum, WARP, TEAM>(v.z), across_lanes<Sum, WARP, TEAM>(v.w)};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
-#include "include/new_token_params.cu"
-    float4* __restrict__ out,
-#include "include/softmax_params.cu"
-) {
+#buffer float4* out
+
+extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(${parameters()}) {
     // The heads' queries, and after them the new key.
     __shared__ Octet rotated[HEADS + 1][OCTETS];
     // Each warp's result, and after them the new token's. Stats are (peak, weight).
     __shared__ Octet part_sums[HEADS][WARPS + 1][OCTETS];
     __shared__ float2 part_stats[HEADS][WARPS + 1];
 
-    const auto pool = ${CACHE_ARGUMENTS};
+    const auto pool = THE_CACHE;
     const u32 split = blockIdx.x % splits, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const u32 member = blockIdx.x / splits * HEADS % sharing, family = blockIdx.x / splits * HEADS / sharing;
     const u32 row = family / launch_kv_heads, kv_head = first_kv_head + family % launch_kv_heads;
@@ -140,8 +138,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
         const u32 head = item / OCTETS, octet = item % OCTETS;
 #if STORES
         // One path for q and k, so that a warp that has both does not run them in turn.
-        const Octet turned = (head < HEADS ? ${new_head("q", "first_head + head")} : ${new_head("k", "new_head")})(octet);
-        const Loaded key = as_cached(turned), value = as_cached(${new_head("v", "new_head")}(octet));
+        const Octet turned = (head < HEADS ? TURNED_HEAD(q, first_head + head) : TURNED_HEAD(k, new_head))(octet);
+        const Loaded key = as_cached(turned), value = as_cached(VALUE_HEAD(new_head)(octet));
         rotated[head][octet] = head < HEADS ? turned * scale : widened(key);
         if (head < HEADS) {
             part_sums[head][WARPS][octet] = widened(value);
@@ -149,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
             store_token(pool.page_of(row, position, kv_head), position, octet, key, value);
         }
 #else
-        rotated[head][octet] = ${new_head("q", "first_head + head")}(octet) * scale;
+        rotated[head][octet] = TURNED_HEAD(q, first_head + head)(octet) * scale;
         part_sums[head][WARPS][octet] = {};
 #endif
     }

@@ -3,17 +3,18 @@
 // peak score and its weight relative to that. A stretch with no keys has a weight of 0, and
 // nothing else. A thread makes one quad of a head.
 #include "include/entry.cu"
-#include "include/quads.cu"
+#include "include/quads.cu" ALIGNED
 
 // The kernel is all latency, so the loads of this many stretches are in flight together.
 constexpr u32 BATCH = 16;
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(
+#buffer const float* partial
+#buffer float* out
 #if SINKS
-    const float* __restrict__ sinks, u32 heads,
+#buffer const float* sinks
 #endif
-    const float* __restrict__ partial, float* __restrict__ out, u32 count, u32 head_dim, u32 splits
-) {
+
+extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(${parameters()}) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count) return;
     const u32 quads = ceil_div(head_dim, 4), head = index / quads, column = index % quads * 4, stride = head_dim + 4;

@@ -9,19 +9,17 @@
 #include "include/query_tile.cu"
 #include "include/mma_f16.cu"
 
-#if QUANTIZED
+#if CACHE == "q8_0"
 __device__ uint4 as_f16(Loaded octet) { return as_f16(widened(octet)); }
 #else
 __device__ uint4 as_f16(Loaded octet) { return octet; }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_mma(
-#include "include/query_tile_params.cu"
-) {
+extern "C" __global__ void __launch_bounds__(THREADS) attention_mma(${parameters()}) {
     // Either way, the same octet of eight adjacent keys covers all banks.
     __shared__ uint4 key_tile[OCTETS][KEYS], value_tile[KEYS][OCTETS + 1];
 
-    const auto block = ${BLOCK};
+    const auto block = THIS_BLOCK;
     if (!block.count()) return;
     const Range range = block.stretch();
     const u32 lane = threadIdx.x % WARP, column = lane % 4 * 2, top = threadIdx.x / WARP * 16 + lane / 4;

@@ -5,11 +5,11 @@
 #include "include/new_token.cu"
 #include "include/sequences.cu"
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_store(
-#include "include/new_token_params.cu"
-    Octet* __restrict__ out, const int* __restrict__ starts, u32 sequences, u32 rows
-) {
-    const auto pool = ${CACHE_ARGUMENTS};
+#buffer const int* starts
+#buffer Octet* out
+
+extern "C" __global__ void __launch_bounds__(THREADS) attention_store(${parameters()}) {
+    const auto pool = THE_CACHE;
     const u32 index = blockIdx.x * THREADS + threadIdx.x, members = sharing + ${int(STORES)};
     const u32 octet = index % OCTETS, member = index / OCTETS % members, family = index / OCTETS / members;
     const u32 kv_head = first_kv_head + family % launch_kv_heads;
@@ -20,11 +20,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_store(
     const u32 position = found;
     if (member < sharing) {
         const u32 query = head * sharing + member;
-        out[query * OCTETS + octet] = found < 0 ? Octet{} : ${new_head("q", "query")}(octet);
+        out[query * OCTETS + octet] = found < 0 ? Octet{} : TURNED_HEAD(q, query)(octet);
 #if STORES
     } else if (found >= 0) {
-        const Loaded key = as_cached(${new_head("k", "head")}(octet));
-        const Loaded value = as_cached(${new_head("v", "head")}(octet));
+        const Loaded key = as_cached(TURNED_HEAD(k, head)(octet));
+        const Loaded value = as_cached(VALUE_HEAD(head)(octet));
         store_token(pool.page_of(tile.sequence, position, kv_head), position, octet, key, value);
 #endif
     }

@@ -14,12 +14,15 @@ constexpr u32 COLUMNS = THREADS / LANES, SLICE = QUADS / LANES;
 
 __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(__expf(-fabsf(x))); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta(
-#include "include/runs_params.cu"
-    const float4* __restrict__ mixed, const float* __restrict__ a, const float* __restrict__ b,
-    const float* __restrict__ a_bias, const float* __restrict__ a_scale, float4* __restrict__ memory,
-    float* __restrict__ out, u32 key_heads, u32 value_dim
-) {
+#buffer const float4* mixed
+#buffer const float* a
+#buffer const float* b
+#buffer const float* a_bias
+#buffer const float* a_scale
+#buffer float4* memory
+#buffer float* out
+
+extern "C" __global__ void __launch_bounds__(THREADS) delta(${parameters()}) {
     // The chunk's k, then its q. The extra quad puts neighbouring rows in different banks.
     __shared__ float4 vectors[2 * CHUNK][QUADS + 1];
     // Each of them times each k that is no later, and last times itself.
@@ -27,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta(
     // Each token's decay and gate, and each thread's part of its k . S and q . S.
     __shared__ float2 gates[CHUNK], partial_projections[CHUNK][THREADS];
 
-    const auto runs = ${RUNS_ARGUMENTS};
+    const auto runs = THE_RUNS;
     const u32 across = ceil_div(value_dim, COLUMNS), head = blockIdx.x / across % HEADS, sequence = blockIdx.x / across / HEADS;
     const u32 team = threadIdx.x % COLUMNS, lane = threadIdx.x / COLUMNS, slice = lane * SLICE;
     const bool is_inside = blockIdx.x % across * COLUMNS + team < value_dim;

@@ -8,12 +8,13 @@
 
 constexpr u32 TOKENS = ${TOKENS}, TAPS = ${TAPS}, PAST = TAPS - 1;
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(
-#include "include/runs_params.cu"
-    const float* __restrict__ x, const float* __restrict__ weight, float* history, float* __restrict__ out,
-    u32 channels, u32 start_check, u32 position_check
-) {
-    const auto runs = ${RUNS_ARGUMENTS};
+#buffer const float* x
+#buffer const float* weight
+#buffer float* history
+#buffer float* out
+
+extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(${parameters()}) {
+    const auto runs = THE_RUNS;
     const u32 across = ceil_div(channels, THREADS), channel = blockIdx.x % across * THREADS + threadIdx.x;
     const Tile tile = runs.sequences.tile_at(blockIdx.x / across, 1, TOKENS);
     if (blockIdx.x % across == 0) {

@@ -4,7 +4,7 @@
 // A block owns a row, and its threads take adjacent units: once to find the row's peak, and again,
 // from L1, to convert. cuBLASLt wants a multiple of 16 rows, so those past the last become zeros.
 #include "include/entry.cu"
-#include "include/weights.cu" FORMATS = [FORMAT]
+#include "include/weights.cu" [FORMAT]
 #include "include/prepare.cu"
 
 using Format = ${FORMAT.upper()};
@@ -18,12 +18,13 @@ __device__ u32 to_e4m3_pair(float low, float high) {
     return pair;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) fp8_convert(
-    const void* __restrict__ w, u32 w_rows, u32 w_plane, ${"const float4* __restrict__ gamma," * NORM}
-    Converted* __restrict__ values, float* __restrict__ scales, u32 columns, float eps
-) {
+#buffer const void* w
+#buffer Converted* values
+#buffer float* scales
+
+extern "C" __global__ void __launch_bounds__(THREADS) fp8_convert(${parameters()}) {
     const Weights<Format> weights{w, w_plane, w_rows};
-    const FloatRows norm{nullptr, ${"gamma" if NORM else "nullptr"}, columns / 4, eps};
+    const FloatRows norm{nullptr, gamma, columns / 4, eps};
     const u32 row = blockIdx.x, units = columns / weights.UNIT;
     values += row * units;
     if (row >= w_rows) {

@@ -10,13 +10,12 @@
 //
 // Where there are too few tiles to fill the card, `splits` blocks take `span` columns each, and
 // finish.cu adds up their results.
-#set W, FORMAT, EPILOGUE = MATRIX
 #set INT8 = FORMAT not in ("f16", "bf16")
 #include "include/entry.cu"
-#include "include/weights.cu" FORMATS = [FORMAT]
-#include "include/tokens.cu" TILE_TOKENS = 128
+#include "include/weights.cu" [FORMAT]
+#include "include/tokens.cu" TILE_TOKENS=128
 #include "include/term.cu"
-#include "include/epilogue.cu"
+#include "include/epilogue.cu" "w", EPILOGUE
 #include "include/int8.cu"
 
 using Format = ${FORMAT.upper()};
@@ -49,7 +48,7 @@ union Shared {
     float results[TILE / 2][TILE + 4];
 };
 
-#include "include/multiply.cu"
+#include "include/multiply.cu" INT8
 
 // A thread stages one group of two lines of either operand. Groups past the end repeat the last
 // weights, and have an x of zeros.
@@ -127,19 +126,18 @@ struct Stage {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(
-    const uint4* __restrict__ x_values, const ${"float2" if INT8 else "float"}* __restrict__ x_scales,
-#include "include/matrix_params.cu"
-#include "include/tokens_params.cu"
-    u32 columns, u32 splits, u32 span
-) {
+#buffer const void* w
+#buffer const uint4* x_values
+#buffer const ${"float2" if INT8 else "float"}* x_scales
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(${parameters()}) {
     __shared__ Shared shared;
     // Blocks for different tokens of the same rows are neighbours, and share them in L2.
-    const TokenTile tile = ${tokens_of("blockIdx.x % token_tiles")};
+    const TokenTile tile = TOKENS_OF(blockIdx.x % token_tiles);
     if (tile.count == 0) return;
     const u32 split = blockIdx.x / token_tiles % splits, first_row = blockIdx.x / token_tiles / splits * TILE;
     const u32 begin = split * span / GROUP_COLUMNS, end = min(columns, (split + 1) * span) / GROUP_COLUMNS;
-    Stage stage{${weights_of(W, FORMAT)}, x_values, x_scales, columns / GROUP_COLUMNS, end};
+    Stage stage{WEIGHTS_OF(w, ${FORMAT.upper()}), x_values, x_scales, columns / GROUP_COLUMNS, end};
     #pragma unroll
     for (u32 i = 0; i < 2; i++) {
         stage.w_starts[i] = kept(stage.weights.stored_row(first_row + stage.line(i)) * stage.groups);
@@ -175,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(
     }
 
     // The sums pass through shared memory, half at a time, from where the stores coalesce.
-    const auto output = ${epilogue_of(W, EPILOGUE)};
+    const auto output = EPILOGUE_OF_w;
     const u32 row = threadIdx.x % TILE;
     #pragma unroll
     for (u32 first = 0; first < TILE; first += TILE / 2) {

@@ -11,12 +11,14 @@
 //
 // ACTIVATIONS is "int8" (from quantize.cu), "inline" (each block normalizes and quantizes x into
 // shared memory while its first weights are on their way, which saves a launch) or "f32".
+// A gate has no tiles of its own.
+#set TILED = [W for W, _, EPILOGUE in MATRICES if EPILOGUE.stores]
 #include "include/entry.cu"
-#include "include/weights.cu" FORMATS = [form for _, form, _ in MATRICES]
-#include "include/tokens.cu" TILE_TOKENS = TOKENS
+#include "include/weights.cu" [form for _, form, _ in MATRICES]
+#include "include/tokens.cu" TILE_TOKENS=TOKENS
 #include "include/term.cu"
 #for W, _, EPILOGUE in MATRICES
-#include "include/epilogue.cu"
+#include "include/epilogue.cu" W, EPILOGUE
 #endfor
 #include "include/prepare.cu"
 #include "include/int8_dot.cu"
@@ -186,31 +188,25 @@ struct Products {
     }
 };
 
-// The matrices that have tiles of their own, each with the number of its first.
-#set STARTS = ["0"] + [W + "_tiles_end" for W, _, _ in MATRICES[GATED:-1]]
-#set TILED = list(zip(MATRICES[GATED:], STARTS))
-
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(
 #if ACTIVATIONS == "int8"
-    const uint4* __restrict__ x_values, const float2* __restrict__ x_scales,
+#buffer const uint4* x_values
+#buffer const float2* x_scales
 #else
-    const float4* __restrict__ x, ${"const float4* __restrict__ gamma, " * NORM}float eps,
+#buffer const float4* x
 #endif
-#for W, _, EPILOGUE in MATRICES
-#include "include/matrix_params.cu"
-    u32 ${W}_tiles_end,
+#for W, _, _ in MATRICES
+#buffer const void* ${W}
 #endfor
-#include "include/tokens_params.cu"
-    u32 row_groups
-) {
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(${parameters()}) {
     // Blocks for different tokens of the same rows are neighbours, and share them in L2.
     const u32 passes = ${"token_tiles" if EXPERTS or TOKENS == 8 else "1"};
     const u32 first_tile = blockIdx.x / passes;
-    const TokenTile tile = ${tokens_of("blockIdx.x % passes")};
+    const TokenTile tile = TOKENS_OF(blockIdx.x % passes);
     if (tile.count == 0) return;
 #for W, FORMAT, EPILOGUE in MATRICES
-    const auto ${W}_weights = ${weights_of(W, FORMAT)};
-    const auto ${W}_output = ${epilogue_of(W, EPILOGUE)};
+    const auto ${W}_weights = WEIGHTS_OF(${W}, ${FORMAT.upper()});
+    const auto ${W}_output = EPILOGUE_OF_${W};
 #endfor
     Tokens mine;
     mine.tile = tile;
@@ -225,11 +221,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(
 #if GATED
     walk(w0_weights, first_tile).prefetch(0);
 #endif
-#for (W, _, _), start in TILED
-    ${"" if start == "0" else "else "}if (first_tile < ${W}_tiles_end) walk(${W}_weights, first_tile - ${start}).prefetch(0);
+#for W in TILED
+    if (first_tile >= ${W}_tiles_begin && first_tile < ${W}_tiles_end) walk(${W}_weights, first_tile - ${W}_tiles_begin).prefetch(0);
 #endfor
 #endif
-    const FloatRows floats{x, ${"gamma" if NORM else "nullptr"}, COLUMNS / 4, eps};
+    const FloatRows floats{x, gamma, COLUMNS / 4, eps};
 #endif
 #if ACTIVATIONS == "f32"
     mine.x = floats;
@@ -251,13 +247,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(
 #endif
 
     #pragma unroll 1
-    for (u32 rows = first_tile; rows < ${MATRICES[-1][0]}_tiles_end; rows += row_groups) {
+    for (u32 rows = first_tile; rows < row_tiles; rows += row_groups) {
 #if GATED
         const Products gates(w0_weights, w0_output, mine, rows);
         Products(w1_weights, w1_output, mine, rows).store(mine, gates);
 #else
-#for (W, _, _), start in TILED
-        ${"" if start == "0" else "else "}if (rows < ${W}_tiles_end) Products(${W}_weights, ${W}_output, mine, rows - ${start}).store(mine);
+#for W in TILED
+        if (rows >= ${W}_tiles_begin && rows < ${W}_tiles_end) Products(${W}_weights, ${W}_output, mine, rows - ${W}_tiles_begin).store(mine);
 #endfor
 #endif
         if (!PREPARES) break;

@@ -5,9 +5,10 @@
 // and how many it has. Spare tiles have none. An id that is out of range gets no tile.
 #include "include/entry.cu"
 
-extern "C" __global__ void __launch_bounds__(THREADS) group_experts(
-    const u32* __restrict__ ids, u32* __restrict__ plan, u32 slots, u32 experts, u32 tile_tokens, u32 tiles
-) {
+#buffer const u32* ids
+#buffer u32* plan
+
+extern "C" __global__ void __launch_bounds__(THREADS) group_experts(${parameters()}) {
     // Each expert's count, and later the place of its next slot.
     __shared__ u32 places[${MOST_EXPERTS}];
     // The tiles and slots of each thread's run of experts.

@@ -9,14 +9,12 @@
 // operands through shared memory, 16 columns at a step, and load the next step while they multiply
 // this one. Otherwise all threads have the same tokens, and read memory directly, which suits
 // products with few tokens. `splits` and `span` are as in gemm.cu.
-#set W, FORMAT, EPILOGUE = MATRIX
 #set IS_WEIGHTS = FORMAT not in ("plain", "image")
-#set STRIDED = ["x", "w"]
 #include "include/entry.cu"
-#include "include/quads.cu"
-#include "include/tokens.cu" TILE_TOKENS = TOKENS * (16 if STAGED else 1)
+#include "include/quads.cu" ALIGNED
+#include "include/tokens.cu" TILE_TOKENS=TOKENS * (16 if STAGED else 1)
 #include "include/term.cu"
-#include "include/epilogue.cu"
+#include "include/epilogue.cu" "w", EPILOGUE
 
 constexpr u32 TOKENS = ${TOKENS}, ROWS = ${ROWS}, LANES = ${16 if STAGED else "THREADS"};
 constexpr u32 TEAMS = THREADS / LANES, BLOCKS = ROWS / 4;
@@ -47,7 +45,7 @@ __device__ u32 staged_item(u32 i) { return 64 * i + threadIdx.x / 4; }
 __device__ u32 staged_quad() { return threadIdx.x % 4; }
 
 #if IS_WEIGHTS
-#include "include/weights.cu" FORMATS = [FORMAT]
+#include "include/weights.cu" [FORMAT]
 
 struct Right {
     using Matrix = Weights<${FORMAT.upper()}>;
@@ -95,6 +93,8 @@ struct Operand {
     __device__ Row row(u32 number) const { return number; }
     __device__ float operator()(Row row, u32 column) const { return values[column * rows + row]; }
 };
+
+#define OPERAND_AT(values) Operand{values, w_rows}
 #endif
 
 struct Right {
@@ -132,28 +132,22 @@ struct Right {
 };
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(
-    const float* __restrict__ x,
-#include "include/matrix_params.cu"
-#include "include/tokens_params.cu"
-#include "include/strided_params.cu"
-#if FORMAT == "image"
-#include "include/image_params.cu"
-#endif
-    u32 columns, u32 splits, u32 span
-) {
-#include "include/strided.cu"
+#buffer const float* x
+#buffer const void* w
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(${parameters()}) {
+#include "include/strided.cu" "x"
+#include "include/strided.cu" "w"
     // Blocks for different tokens of the same rows are neighbours, and share them in L2.
-    const TokenTile tile = ${tokens_of("blockIdx.x % token_tiles")};
+    const TokenTile tile = TOKENS_OF(blockIdx.x % token_tiles);
     if (tile.count == 0) return;
     const u32 split = blockIdx.x / token_tiles % splits, place = blockIdx.x / token_tiles / splits;
     const u32 row_tiles = ceil_div(w_rows, ROWS * LANES), first_row = place % row_tiles * ROWS * LANES, batch = place / row_tiles;
     const u32 begin = split * span, end = min(columns, begin + span);
 #if IS_WEIGHTS
-    Right right{${weights_of(W, FORMAT)}, first_row, columns};
+    Right right{WEIGHTS_OF(w, ${FORMAT.upper()}), first_row, columns};
 #else
-#set axes = "{%s}" % ", ".join("{input%d, output%d, stride%d, dilation%d, padding%d}" % ((axis,) * 5) for axis in range(len(WINDOW))) if FORMAT == "image" else "w_rows"
-    Right right{{static_cast<const float*>(w) + w_offset(batch), ${axes}}, columns};
+    Right right{OPERAND_AT(static_cast<const float*>(w) + w_offset(batch)), columns};
     #pragma unroll
     for (u32 r = 0; r < ROWS; r++) right.rows[r] = right.operand.row(min(first_row + lane() + r * LANES, w_rows - 1));
 #endif
@@ -206,7 +200,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(
     }
 #endif
 
-    const auto output = ${epilogue_of(W, EPILOGUE)};
+    const auto output = EPILOGUE_OF_w;
     #pragma unroll
     for (u32 t = 0; t < TOKENS; t++) {
         if (t * TEAMS + team() >= tile.count) break;

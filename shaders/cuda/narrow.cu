@@ -5,11 +5,12 @@
 #include "include/prepare.cu"
 #include "include/mma.cu"
 
-extern "C" __global__ void __launch_bounds__(THREADS) narrow(
-    const float4* __restrict__ x, ${"const float4* __restrict__ gamma," * NORM}
-    uint2* __restrict__ x_values, float* __restrict__ x_scales, u32 columns, float eps
-) {
-    const FloatRows rows{x, ${"gamma" if NORM else "nullptr"}, columns / 4, eps};
+#buffer const float4* x
+#buffer uint2* x_values
+#buffer float* x_scales
+
+extern "C" __global__ void __launch_bounds__(THREADS) narrow(${parameters()}) {
+    const FloatRows rows{x, gamma, columns / 4, eps};
     const u32 token = blockIdx.x;
     float peak = 0;
     for (u32 quad = threadIdx.x; quad < rows.quads; quad += THREADS) peak = Peak()(peak, peak_of(rows(token, quad)));

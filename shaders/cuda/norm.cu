@@ -2,22 +2,23 @@
 // which is whole, like x, or one value. A block owns a row, and its threads take adjacent quads.
 // The passes after the first find the row in L1.
 #include "include/entry.cu"
-#include "include/quads.cu"
+#include "include/quads.cu" ALIGNED
 #include "include/workgroup.cu"
 #if FUNCTION
 ${FUNCTION.source("cuda", "mapped")}
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) row_norm(
-    const float* __restrict__ x, const float* __restrict__ gamma,
+#buffer const float* x
+#buffer const float* gamma
+#buffer float* out
 #if CENTERED
-    const float* __restrict__ beta,
+#buffer const float* beta
 #endif
 #for term, _ in TERMS
-    const float* __restrict__ ${term},
+#buffer const float* ${term}
 #endfor
-    float* __restrict__ out, u32 columns, float eps
-) {
+
+extern "C" __global__ void __launch_bounds__(THREADS) row_norm(${parameters()}) {
     x += blockIdx.x * columns;
     out += blockIdx.x * columns;
 
@@ -39,7 +40,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_norm(
     #pragma unroll 4
     for (u32 i = 4 * threadIdx.x; i < columns; i += 4 * THREADS) {
         const u32 left = columns - i;
-        float4 quad = (load_quad(x + i, left) - mean) * factor * load_quad(gamma + i, left)${" + load_quad(beta + i, left)" * CENTERED};
+        float4 quad = (load_quad(x + i, left) - mean) * factor * load_quad(gamma + i, left);
+#if CENTERED
+        quad = quad + load_quad(beta + i, left);
+#endif
 #for term, whole in TERMS
 #if whole
         const float4 ${term}_quad = load_quad(${term} + blockIdx.x * columns + i, left);
@@ -47,9 +51,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_norm(
         const float4 ${term}_quad = {*${term}, *${term}, *${term}, *${term}};
 #endif
 #endfor
-#for lane in "xyzw" if FUNCTION else ""
-        quad.${lane} = mapped(quad.${lane}${"".join(", %s_quad.%s" % (term, lane) for term, _ in TERMS)});
+#if FUNCTION
+#for k in "xyzw"
+        quad.${k} = mapped(quad.${k}${"".join(f", {term}_quad.{k}" for term, _ in TERMS)});
 #endfor
+#endif
         store_quad(out + i, left, quad);
     }
 }

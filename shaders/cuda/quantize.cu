@@ -3,14 +3,12 @@
 #include "include/entry.cu"
 #include "include/prepare.cu"
 
-extern "C" __global__ void __launch_bounds__(THREADS) quantize(
-    const float4* __restrict__ x,
-#if NORM
-    const float4* __restrict__ gamma,
-#endif
-    uint4* __restrict__ x_values, float2* __restrict__ x_scales, u32 columns, float eps
-) {
-    const FloatRows rows{x, ${"gamma" if NORM else "nullptr"}, columns / 4, eps};
+#buffer const float4* x
+#buffer uint4* x_values
+#buffer float2* x_scales
+
+extern "C" __global__ void __launch_bounds__(THREADS) quantize(${parameters()}) {
+    const FloatRows rows{x, gamma, columns / 4, eps};
     const u32 token = blockIdx.x, groups = columns / 32;
     float2* scales = x_scales + token * groups;
     const float squares = quantize_token<4, true>(rows, token, x_values + 2 * token * groups, scales, groups);

@@ -3,9 +3,10 @@
 // With ADJACENT the threads take turns; otherwise each has a run to itself.
 #include "include/entry.cu"
 
-extern "C" __global__ void __launch_bounds__(THREADS) read_all(
-    const uint4* __restrict__ x, u32* __restrict__ out
-) {
+#buffer const uint4* x
+#buffer u32* out
+
+extern "C" __global__ void __launch_bounds__(THREADS) read_all(${parameters()}) {
     x += blockIdx.x * ${THREADS * LOADS} + threadIdx.x * ${1 if ADJACENT else LOADS};
     u32 sum = 0;
 #pragma unroll 8

@@ -3,11 +3,13 @@
 #include "include/fault.cu"
 #include "include/rotation.cu"
 
-extern "C" __global__ void __launch_bounds__(THREADS) rope(
-    const float* __restrict__ x, const int* __restrict__ positions, const uint2* __restrict__ turns,
-    float* __restrict__ out, int2* fault,
-    u32 count, u32 pairs, u32 heads, u32 position_count, u32 position_limit, u32 check
-) {
+#buffer const float* x
+#buffer const int* positions
+#buffer const uint2* turns
+#buffer float* out
+#buffer int2* fault
+
+extern "C" __global__ void __launch_bounds__(THREADS) rope(${parameters()}) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count) return;
     const u32 head = index / pairs, pair = index % pairs;

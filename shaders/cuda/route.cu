@@ -11,10 +11,11 @@ __device__ int key_of(float logit) {
     return __float_as_int(logit) < 0 && magnitude <= 0x7f800000 ? -magnitude : magnitude;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) route(
-    const float* __restrict__ logits, int* __restrict__ ids, float* __restrict__ shares,
-    u32 experts, u32 choices, u32 normalize
-) {
+#buffer const float* logits
+#buffer int* ids
+#buffer float* shares
+
+extern "C" __global__ void __launch_bounds__(THREADS) route(${parameters()}) {
     __shared__ int keys[OWNED * THREADS];
     float mine[OWNED], peak = LOWEST;
     #pragma unroll

@@ -178,11 +178,15 @@ __device__ void rank_logprobs(const float* logits, u32 columns, u32 token, u32 c
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) sample_draw(
-    const float* __restrict__ logits, const Settings* __restrict__ settings,
-    const float4* __restrict__ scores, const float* __restrict__ peaks,
-    u32* __restrict__ picks, u32* __restrict__ ranked, float* __restrict__ logprobs, u32 columns, u32 tiles
-) {
+#buffer const float* logits
+#buffer const Settings* settings
+#buffer const float4* scores
+#buffer const float* peaks
+#buffer u32* picks
+#buffer u32* ranked
+#buffer float* logprobs
+
+extern "C" __global__ void __launch_bounds__(THREADS) sample_draw(${parameters()}) {
     const u32 row = blockIdx.x, cells = tiles * CELLS;
     const Settings wish = settings[row];
     ranked += row * RANKED;

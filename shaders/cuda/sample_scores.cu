@@ -5,11 +5,15 @@
 
 struct Edit { u32 token; int count; float bias; };
 
-extern "C" __global__ void __launch_bounds__(THREADS) sample_scores(
-    const float* __restrict__ logits, const Settings* __restrict__ settings,
-    const Edit* __restrict__ edits, const u32* __restrict__ masks, const u32* __restrict__ fed,
-    float4* __restrict__ scores, float* __restrict__ peaks, u32 columns, u32 tiles
-) {
+#buffer const float* logits
+#buffer const Settings* settings
+#buffer const Edit* edits
+#buffer const u32* masks
+#buffer const u32* fed
+#buffer float4* scores
+#buffer float* peaks
+
+extern "C" __global__ void __launch_bounds__(THREADS) sample_scores(${parameters()}) {
     __shared__ __align__(16) float tile[TILE];
     const u32 row = blockIdx.x / tiles, start = blockIdx.x % tiles * TILE;
     const Settings wish = settings[row];

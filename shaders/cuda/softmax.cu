@@ -1,13 +1,14 @@
 // Softmax, or its LOG, along rows. A block owns a row, and its threads take adjacent quads.
 #include "include/entry.cu"
-#include "include/quads.cu"
+#include "include/quads.cu" ALIGNED
 #include "include/workgroup.cu"
 
 __device__ float4 exponentials(float4 x) { return {expf(x.x), expf(x.y), expf(x.z), expf(x.w)}; }
 
-extern "C" __global__ void __launch_bounds__(THREADS) softmax(
-    const float* __restrict__ x, float* __restrict__ out, u32 columns
-) {
+#buffer const float* x
+#buffer float* out
+
+extern "C" __global__ void __launch_bounds__(THREADS) softmax(${parameters()}) {
     x += blockIdx.x * columns;
     out += blockIdx.x * columns;
     const auto quad_at = [=](u32 i) { return load_quad(x + i, columns - i, negative_infinity()); };

@@ -12,29 +12,14 @@
 #set WIDTH = min(KEYS, 4)
 #set SCORES = "vec%d<f32>" % WIDTH
 #set EACH_QUAD, EACH_PACK = range(2 * SLICE), range(KEYS // WIDTH)
-struct Params {
-    groups: u32,
-    tiles: u32,
-#include "include/heads_params.wgsl"
-#include "include/softmax_params.wgsl"
-#if CACHE
-#include "include/sequences_params.wgsl"
-#include "include/cache_params.wgsl"
-#else
-    queries: u32,
-    keys: u32,
-    causal: u32,
-#endif
-#if MASK
-    mask_head_step: u32,
-    mask_query_step: u32,
-    mask_key_step: u32,
-#endif
-}
 
 #include "include/entry.wgsl"
-#include "include/quads.wgsl" READ = ["q"] if CACHE else ["q", "k", "v"]; WRITE = ["out"]; ALIGNED = HEAD_DIM % 4 == 0
-#include "include/soft_cap.wgsl"
+#set READ = ["q"] if CACHE else ["q", "k", "v"]
+#for name in READ
+#include "include/quads.wgsl" name, HEAD_DIM % 4 == 0
+#endfor
+#include "include/quads.wgsl" "out", HEAD_DIM % 4 == 0, WRITTEN=True
+#include "include/soft_cap.wgsl" SCORES
 
 alias Octet = mat2x4<f32>;
 alias Scores = ${SCORES};
@@ -68,7 +53,7 @@ fn ${name}_quad(head: u32, column: u32) -> vec4<f32> {
 #if CACHE
 #include "include/fault.wgsl"
 #include "include/sequences.wgsl"
-#include "include/cache.wgsl" STORES = False
+#include "include/cache.wgsl" STORES=False
 
 // Past the last key that a token sees.
 fn horizon(tile: Tile, token: u32) -> u32 {

@@ -9,18 +9,13 @@
 //
 // The new token is taken from shared memory, since no workgroup may wait for another's store.
 #set EACH_HEAD = range(HEADS)
-struct Params {
-    groups: u32,
-#include "include/softmax_params.wgsl"
-#include "include/new_token_params.wgsl"
-}
 
 var<storage, read_write> out: array<vec4<f32>>;
 
 #include "include/entry.wgsl"
 #include "include/fault.wgsl"
 #include "include/new_token.wgsl"
-#include "include/soft_cap.wgsl" SCORES = "f32"
+#include "include/soft_cap.wgsl" "f32"
 
 const HEADS = ${HEADS}u;
 const TEAMS = THREADS / OCTETS;

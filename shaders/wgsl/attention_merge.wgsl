@@ -2,14 +2,14 @@
 // value is zero. `partial` holds each stretch's own attention, then a quad that starts with its
 // peak score and its weight relative to that. A stretch with no keys has a weight of 0, and
 // nothing else. A thread makes one quad of a head.
-struct Params { groups: u32, count: u32, heads: u32, head_dim: u32, splits: u32 }
 
 #if SINKS
 var<storage, read> sinks: array<f32>;
 #endif
 
 #include "include/entry.wgsl"
-#include "include/quads.wgsl" READ = ["partial"]; WRITE = ["out"]
+#include "include/quads.wgsl" "partial", ALIGNED
+#include "include/quads.wgsl" "out", ALIGNED, WRITTEN=True
 
 fn stats(stretch: u32) -> vec2<f32> {
     return load_partial(stretch * (params.head_dim + 4u) + params.head_dim, 2u).xy;

@@ -1,10 +1,5 @@
 // The first half of attention for runs of tokens: the rotated q goes to `out`, and if STORES, the
 // rotated k and v into the cache. A thread takes an octet of a head of q, or of k and v.
-struct Params {
-    groups: u32,
-#include "include/sequences_params.wgsl"
-#include "include/new_token_params.wgsl"
-}
 
 var<storage, read_write> out: array<Octet>;
 

@@ -8,14 +8,6 @@
 // other then take a few scalars, with no barrier, and S is updated once.
 #set QUADS = KEY_DIM // 4
 #set EACH_TOKEN, EACH_QUAD = range(CHUNK), range(QUADS // LANES)
-struct Params {
-    groups: u32,
-    key_heads: u32,
-    value_dim: u32,
-    slot_count: u32,
-    slot_check: u32,
-#include "include/sequences_params.wgsl"
-}
 
 var<storage, read> mixed: array<vec4<f32>>;
 var<storage, read> a: array<f32>;

@@ -4,14 +4,6 @@
 // `history` is [slot][TAPS - 1][channel], the inputs before a run. The thread that starts a run
 // is the only one to read them, and so also replaces them.
 #set PAST = range(TAPS - 1)
-struct Params {
-    groups: u32,
-    channels: u32,
-    slot_count: u32,
-    slot_check: u32,
-    position_check: u32,
-#include "include/sequences_params.wgsl"
-}
 
 var<storage, read> x: array<f32>;
 var<storage, read> weight: array<f32>;

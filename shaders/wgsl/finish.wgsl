@@ -1,22 +1,9 @@
 // Adds up the `parts` of each token's product, and applies the epilogue. A thread makes one result.
 // The parts are stretches of the columns or, if WEIGHTED, the results of the token's experts.
-#set W, _, EPILOGUE = MATRIX
-#set EXPERTS = None
-struct Params {
-    groups: u32,
-    tokens: u32,
-    parts: u32,
-#if WEIGHTED
-    experts: u32,
-    check: u32,
-#endif
-#include "include/matrix_params.wgsl"
-}
-
 var<storage, read> partial: array<f32>;
 
 #include "include/entry.wgsl"
-#include "include/epilogue.wgsl"
+#include "include/epilogue.wgsl" "w", EPILOGUE
 #if WEIGHTED
 #include "include/fault.wgsl"
 var<storage, read> ids: array<i32>;
@@ -32,8 +19,10 @@ fn run(group: u32, thread: u32) {
     for (var part = token * params.parts; part < (token + 1u) * params.parts; part++) {
 #if WEIGHTED
         if row == 0u && u32(ids[part]) >= params.experts { report(params.check, ids[part]); }
+        sum += partial[part * params.w_rows + row] * shares[part];
+#else
+        sum += partial[part * params.w_rows + row];
 #endif
-        sum += partial[part * params.w_rows + row]${" * shares[part]" * WEIGHTED};
     }
-    w_store(token, row, sum);
+    w_store(token, row, sum, 0.0);
 }

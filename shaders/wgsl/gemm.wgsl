@@ -8,19 +8,11 @@
 //
 // Where there are too few tiles to fill a GPU, `splits` workgroups take `span` columns each, and
 // finish.wgsl adds up their results.
-#set W, FORMAT, EPILOGUE = MATRIX
-struct Params {
-    groups: u32,
-    token_tiles: u32,
-    columns: u32,
-    splits: u32,
-    span: u32,
-#include "include/tokens_params.wgsl"
-#include "include/matrix_params.wgsl"
-}
-
-const TILE_TOKENS = ${16 * TOKENS}u;
-const TILE_ROWS = 64u;
+const TOKENS = ${TOKENS}u;
+const ROWS = 4u;
+const LANES = 16u;
+const TILE_TOKENS = LANES * TOKENS;
+const TILE_ROWS = LANES * ROWS;
 const DEPTH = 2u;
 
 var<storage, read> x_values: array<vec4<u32>>;
@@ -30,13 +22,14 @@ var<storage, read> x_scales: array<vec2<f32>>;
 #include "include/unit.wgsl"
 #include "include/int8.wgsl"
 #include "include/tokens.wgsl"
-#include "include/weights.wgsl"
-#include "include/int8_dot.wgsl" ROWS = 4
-#include "include/epilogue.wgsl"
+#include "include/weights.wgsl" "w", FORMAT
+#include "include/int8_dot.wgsl" "w"
+#include "include/epilogue.wgsl" "w", EPILOGUE
+#include "include/store_tile.wgsl"
 
 // By sixteens, so that the check of a thread's one index serves all its reads.
-var<workgroup> weight_tile: array<array<array<Unit, 16>, 4>, DEPTH>;
-var<workgroup> token_tile: array<array<array<Int8Group, 16>, ${TOKENS}>, DEPTH>;
+var<workgroup> weight_tile: array<array<array<Unit, LANES>, ROWS>, DEPTH>;
+var<workgroup> token_tile: array<array<array<Int8Group, LANES>, TOKENS>, DEPTH>;
 
 // `line` is the row of the weights, or of x, that this thread stages.
 fn stage(line: u32, first_group: u32, thread: u32) {
@@ -46,11 +39,24 @@ fn stage(line: u32, first_group: u32, thread: u32) {
     let item = thread / DEPTH;
     if item < TILE_ROWS {
         let unit = line * groups + group;
-        weight_tile[depth][item / 16u][item % 16u] = w_decode(w_header(unit), unit);
+        weight_tile[depth][item / LANES][item % LANES] = w_decode(w_header(unit), unit);
     } else if item < TILE_ROWS + TILE_TOKENS {
         let low = 2u * line * groups + group;
         let scales = x_scales[line * groups + group];
-        token_tile[depth][item / 16u - 4u][item % 16u] = Int8Group(x_values[low], x_values[low + groups], scales.x, scales.y);
+        token_tile[depth][item / LANES - ROWS][item % LANES] = Int8Group(x_values[low], x_values[low + groups], scales.x, scales.y);
+    }
+}
+
+// Adds one of the staged groups to a thread's sums.
+fn multiply(depth: u32, tokens: Tokens, thread: u32, sums: ptr<function, array<vec4<f32>, TOKENS>>) {
+    var weights: array<Unit, ROWS>;
+    #pragma unroll
+    for (var r = 0u; r < ROWS; r++) { weights[r] = weight_tile[depth][r][thread % LANES]; }
+    #pragma unroll
+    for (var t = 0u; t < TOKENS; t++) {
+        if (t == 1u || t == 2u) && tokens.count <= t * LANES { return; }
+        let products = w_dot(weights, token_tile[depth][t][thread / LANES]);
+        (*sums)[t] += vec4(products[0], products[1], products[2], products[3]);
     }
 }
 
@@ -63,33 +69,19 @@ fn run(group: u32, thread: u32) {
     let end = min(params.columns, (split + 1u) * params.span) / 32u;
     let item = thread / DEPTH;
     let line = select(source(tokens, item - TILE_ROWS), stored_row(first_row + item, params.w_rows), item < TILE_ROWS);
-    let my_row = thread % 16u;
-    let my_token = thread / 16u;
 
-#for t in range(TOKENS)
-    var sums${t} = vec4(0.0);
-#endfor
+    var sums: array<vec4<f32>, TOKENS>;
     for (var first_group = split * params.span / 32u; first_group < end; first_group += DEPTH) {
         stage(line, first_group, thread);
         workgroupBarrier();
         for (var depth = 0u; depth < min(DEPTH, end - first_group); depth++) {
-#for r in range(4)
-            let w${r} = weight_tile[depth][${r}][my_row];
-#endfor
-#for t in range(TOKENS)
-#if t in (1, 2)
-            if tokens.count <= ${16 * t}u { continue; }
-#endif
-            let products${t} = w_dot(w0, w1, w2, w3, token_tile[depth][${t}][my_token]);
-            sums${t} += vec4(products${t}[0], products${t}[1], products${t}[2], products${t}[3]);
-#endfor
+            multiply(depth, tokens, thread, &sums);
         }
         workgroupBarrier();
     }
 
-#for t in range(TOKENS)
-    store(tokens, my_token + ${16 * t}u, split, first_row + my_row, sums${t});
-#endfor
+    #pragma unroll
+    for (var t = 0u; t < TOKENS; t++) {
+        store(tokens, thread / LANES + t * LANES, 0u, split, first_row + thread % LANES, sums[t]);
+    }
 }
-
-#include "include/store_tile.wgsl" LANES = 16; BATCHED = False

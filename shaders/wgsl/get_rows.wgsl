@@ -1,24 +1,12 @@
 // Rows of a matrix in any weight FORMAT, as float32. A thread decodes one quad.
 // When the matrix is split, each piece has a launch, which fills the rows that it holds.
-#set W = "w"
-struct Params {
-    groups: u32,
-    count: u32,
-    columns: u32,
-    all_rows: u32,
-    check: u32,
-    w_rows: u32,
-    w_plane: u32,
-    w_first: u32,
-}
-
 var<storage, read> ids: array<i32>;
 
 #include "include/entry.wgsl"
 #include "include/fault.wgsl"
-#include "include/quads.wgsl" READ = []; WRITE = ["out"]
+#include "include/quads.wgsl" "out", ALIGNED, WRITTEN=True
 #include "include/unit.wgsl"
-#include "include/weights.wgsl"
+#include "include/weights.wgsl" "w", FORMAT
 
 fn run(group: u32, thread: u32) {
     let quads = ceil_div(params.columns, 4u);

@@ -3,7 +3,6 @@
 //
 // `plan` begins with three words for each of `tiles`: its expert, where in `plan` its slots are,
 // and how many it has. Spare tiles have none. An id that is out of range gets no tile.
-struct Params { groups: u32, slots: u32, experts: u32, tile_tokens: u32, tiles: u32 }
 
 var<storage, read> ids: array<u32>;
 var<storage, read_write> plan: array<u32>;

@@ -1,6 +1,5 @@
 // Activations to int8, after an RMS norm if NORM. A workgroup owns a token, and a thread takes a
 // group of 32, which is one 128-byte line. include/int8.wgsl has the layout.
-struct Params { groups: u32, columns: u32, eps: f32 }
 
 var<storage, read_write> x_values: array<vec4<u32>>;
 var<storage, read_write> x_scales: array<vec2<f32>>;

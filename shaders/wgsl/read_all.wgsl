@@ -4,9 +4,6 @@
 // of its share side by side, as a GEMV walks rows.
 #set STEP = THREADS if ADJACENT else 1
 #set IN_FLIGHT = 8
-struct Params {
-    groups: u32,
-}
 
 var<storage, read> x: array<vec4<u32>>;
 var<storage, read_write> out: array<u32>;

@@ -1,13 +1,4 @@
 // Rotary embedding. A thread turns one pair: (2i, 2i + 1) of a head, or (i, i + pairs) if NEOX.
-struct Params {
-    groups: u32,
-    count: u32,
-    pairs: u32,
-    heads: u32,
-    position_count: u32,
-    position_limit: u32,
-    check: u32,
-}
 
 var<storage, read> x: array<f32>;
 var<storage, read> positions: array<i32>;

@@ -1,6 +1,5 @@
 // Chooses the `choices` largest of each token's logits, and gives them softmax weights.
 // A workgroup owns a token. Each thread ranks OWNED experts, by counting those that beat them.
-struct Params { groups: u32, experts: u32, choices: u32, normalize: u32 }
 
 var<storage, read> logits: array<f32>;
 var<storage, read_write> ids: array<u32>;

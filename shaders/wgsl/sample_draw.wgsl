@@ -3,7 +3,6 @@
 // Nothing is sorted. Each filter keeps the tokens that rank before some bound, and `survey` tallies
 // those. It opens only the cells whose peaks reach the bound, which near the top are few. Sums run
 // in a fixed order, so a draw repeats exactly.
-struct Params { groups: u32, columns: u32, tiles: u32, side: u32 }
 
 #include "include/entry.wgsl"
 #include "include/sample.wgsl"

@@ -1,6 +1,5 @@
 // The first half of `sample`: logits become scores, by penalties, bias and mask. A workgroup edits
 // one tile in shared memory, and then each thread writes a cell of it, and that cell's peak.
-struct Params { groups: u32, columns: u32, tiles: u32 }
 
 #include "include/entry.wgsl"
 #include "include/sample.wgsl"

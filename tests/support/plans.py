@@ -3,6 +3,7 @@
 import pytest
 
 import trueno
+from trueno.kernels.paths import forced
 from trueno.llm.synthetic import SHAPES, ModelShape
 from trueno.runtime.executor import executor_of
 from trueno.runtime.plan import Plan
@@ -19,7 +20,7 @@ def launches_of(device, build):
     )
     for number, result in enumerate(results if isinstance(results, list) else [results]):
         graph.output(str(number), result)
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, forced(device):
         patch.setattr(executor.driver, "record", lambda *arguments: None)
         patch.setattr(executor, "pipeline", lambda *arguments: None)
         patch.setattr(Plan, "_allocate", lambda *arguments: None)

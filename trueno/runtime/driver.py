@@ -59,8 +59,8 @@ class Builtin:
     def source(self, language: str) -> str:
         raise NotImplementedError
 
-    def using(self, features: frozenset[str]) -> "Builtin":
-        """The form of it for a driver with these optional paths."""
+    def for_launch(self, features: frozenset[str], params: Mapping[str, int | float]) -> "Builtin":
+        """The form of it for a driver with these optional paths, and a launch with `params`."""
         return self
 
 

@@ -58,7 +58,8 @@ class Recorder:
         bound = {name: buffer for name, buffer in buffers.items() if buffer is not None}
         touched = sum(memory_of(buffer).nbytes for buffer in bound.values())
         if grid:
-            kernel = kernel.using(self.features) if isinstance(kernel, Builtin) else kernel
+            if isinstance(kernel, Builtin):
+                kernel = kernel.for_launch(self.features, params)
             moved = touched if nbytes is None else nbytes
             params = {**params, "groups": grid}
             self.launches.append(Launch(kernel, bound, params, grid, self.label, moved))

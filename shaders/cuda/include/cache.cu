@@ -4,6 +4,8 @@
 //   steps   [block][slot]   q8_0 only: a word has the f16 steps of 32 values of a key and a value
 // A page has 16 slots. Row `sequence` of `pages` lists a sequence's pages.
 // An octet is `Stored` in memory, and `Loaded` in registers, where it has its block's step.
+// Each kv head serves `sharing` heads of q. A launch covers the kv heads of one buffer of the cache.
+#takes STORES
 #set QUANTIZED = CACHE == "q8_0"
 #include "include/f16.cu"
 
@@ -98,5 +100,8 @@ struct Cache {
     }
 };
 
-// For kernels: the expression that gathers the arguments of cache_params.cu.
-#set CACHE_ARGUMENTS = "Cache{(%sStored*)cache, positions, pages, fault, first_kv_head, table_pages, pool_pages, position_check, page_check}" % CONST
+#buffer ${CONST}Stored* cache
+#buffer const int* positions
+#buffer const int* pages
+#buffer int2* fault
+#define THE_CACHE Cache{cache, positions, pages, fault, first_kv_head, table_pages, pool_pages, position_check, page_check}

@@ -1,5 +1,6 @@
 // What every kernel starts with. No kernel includes a header, so NVRTC alone compiles them all.
-// A kernel's arguments are matched by name to the buffers and scalars of its launch.
+// A kernel's parameters are the buffers that it and its includes declare, and the scalars of its
+// launch. An include that needs several of them gathers those in a macro, for the kernel to use.
 using u32 = unsigned;
 
 constexpr u32 THREADS = ${THREADS};

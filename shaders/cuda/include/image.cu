@@ -13,7 +13,11 @@ struct Operand {
     __device__ Row row(u32 pixel) const {
         Row row;
 #for axis in AXES
-        row.corners[${axis}] = pixel % axes[${axis}].output ${"+" if TRANSPOSED else "* axes[%d].stride -" % axis} axes[${axis}].padding;
+#if TRANSPOSED
+        row.corners[${axis}] = pixel % axes[${axis}].output + axes[${axis}].padding;
+#else
+        row.corners[${axis}] = pixel % axes[${axis}].output * axes[${axis}].stride - axes[${axis}].padding;
+#endif
         pixel /= axes[${axis}].output;
 #endfor
         return row;
@@ -42,3 +46,9 @@ struct Operand {
         return inside ? values[at + column * size] : 0;
     }
 };
+
+#define OPERAND_AT(values) Operand{values, { \
+#for axis in range(len(WINDOW))
+    {input${axis}, output${axis}, stride${axis}, dilation${axis}, padding${axis}}, \
+#endfor
+}}

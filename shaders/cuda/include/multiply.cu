@@ -1,4 +1,5 @@
 // The arithmetic of gemm.cu: a step of a warp's 32 rows by its tokens, in the chunks that `count` reaches.
+#takes INT8
 #if MMA
 #include "include/mma.cu"
 #endif

@@ -2,7 +2,7 @@
 // NORMS are normalized by head, and q and k are rotated.
 #include "include/fault.cu"
 #include "include/octet.cu"
-#include "include/cache.cu"
+#include "include/cache.cu" STORES
 #include "include/rotation.cu"
 
 constexpr u32 QUADS = 2 * OCTETS;
@@ -42,14 +42,26 @@ struct NewHead {
     }
 };
 
-// For kernels: the expression for one head, counting those of all rows, of "q", "k" or "v".
-#set new_head = lambda name, head: "NewHead{%s + (%s) * HEAD_DIM, %s, %s, position}" % (name, head, name + "_gamma, " + name + "_eps" if name in NORMS else "nullptr, 0", "nullptr" if name == "v" else "turns")
+#buffer const uint4* turns
+#for name in "qkv" if STORES else "q"
+#buffer const float* ${name}
+#if name in NORMS
+#buffer const float* ${name}_gamma
+#else
+constexpr const float* ${name}_gamma = nullptr;
+constexpr float ${name}_eps = 0;
+#endif
+#endfor
+
+// A head of q or k, or one of v. `head` counts those of all rows.
+#define TURNED_HEAD(x, head) NewHead{x + (head) * HEAD_DIM, x##_gamma, x##_eps, turns, position}
+#define VALUE_HEAD(head) NewHead{v + (head) * HEAD_DIM, v_gamma, v_eps, nullptr, position}
 #if STORES
 
 // As the cache holds it. The four lanes that have the octets of a block call it together.
 __device__ Loaded as_cached(Octet octet) {
     float peak = Peak()(peak_of(octet.low), peak_of(octet.high));
-#if QUANTIZED
+#if CACHE == "q8_0"
     const u32 block = 0xfu << (threadIdx.x % WARP & ~3);
     peak = Peak()(peak, __shfl_xor_sync(block, peak, 1));
     peak = Peak()(peak, __shfl_xor_sync(block, peak, 2));
@@ -60,10 +72,13 @@ __device__ Loaded as_cached(Octet octet) {
 __device__ void store_token(Page page, u32 position, u32 octet, Loaded key, Loaded value) {
     if (!page.valid) return;
     const u32 slot = position % PAGE;
-    page.stored_key(slot, octet) = key${".bytes" * QUANTIZED};
-    page.stored_value(slot, octet) = value${".bytes" * QUANTIZED};
-#if QUANTIZED
+#if CACHE == "q8_0"
+    page.stored_key(slot, octet) = key.bytes;
+    page.stored_value(slot, octet) = value.bytes;
     if (octet % 4 == 0) page.steps(slot, octet) = key.step | value.step << 16;
+#else
+    page.stored_key(slot, octet) = key;
+    page.stored_value(slot, octet) = value;
 #endif
 }
 #endif

@@ -5,6 +5,11 @@
 #include "include/workgroup.cu"
 
 constexpr bool NORM = ${int(NORM)};
+#if NORM
+#buffer const float4* gamma
+#else
+constexpr const float4* gamma = nullptr;
+#endif
 
 struct FloatRows {
     const float4* x;

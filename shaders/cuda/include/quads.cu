@@ -1,6 +1,7 @@
 // Rows of floats, four values (a quad) at a time. `left` is how many values remain in the row;
 // those past it read as `padding` and are not written.
 // If ALIGNED, rows are whole quads and each access is one 16-byte instruction.
+#takes ALIGNED
 constexpr bool ALIGNED = ${int(ALIGNED)};
 
 __device__ float4 load_quad(const float* at, u32 left, float padding = 0) {

@@ -4,10 +4,17 @@
 #include "include/entry.cu"
 #include "include/workgroup.cu"
 #include "include/fault.cu"
-#include "include/quads.cu" ALIGNED = HEAD_DIM % 4 == 0
+#include "include/quads.cu" ALIGNED=HEAD_DIM % 4 == 0
 #include "include/octet.cu"
 #include "include/sequences.cu"
 #include "include/soft_cap.cu"
+
+#buffer const float* q
+#buffer float* out
+#if MASK
+#buffer const ${"float" if MASK == "f32" else "u32"}* mask
+#buffer const u32* mask_starts
+#endif
 
 constexpr u32 QUERIES = ${QUERIES}, KEYS = ${KEYS};
 // A shorter stretch is not worth its merging.
@@ -27,7 +34,8 @@ __device__ Octet load_octet(const float* x, u32 head, u32 octet) {
 
 // Where keys and values come from. A token's `horizon` is past the last key that it sees.
 #if CACHE
-#include "include/cache.cu" STORES = False
+#include "include/cache.cu" STORES=False
+#buffer const int* starts
 
 struct Source {
     Cache cache;
@@ -47,8 +55,11 @@ struct Source {
     }
 #endfor
 };
-#set SOURCE = "Source{%s, {starts, sequences, rows}, start_check}" % CACHE_ARGUMENTS
+#define THE_SOURCE Source{THE_CACHE, {starts, sequences, rows}, start_check}
 #else
+#buffer const float* k
+#buffer const float* v
+
 using Loaded = Octet;
 
 struct Source {
@@ -66,7 +77,7 @@ struct Source {
     }
 #endfor
 };
-#set SOURCE = "Source{k, v, kv_heads, queries, keys, causal}"
+#define THE_SOURCE Source{k, v, kv_heads, queries, keys, causal}
 #endif
 
 // `row_head` counts the heads of all rows.
@@ -124,7 +135,7 @@ struct Block {
         return stats.y != 0 ? result : nullptr;
     }
 };
-#set BLOCK = "Block(%s, kv_heads, sharing, first_kv_head, launch_kv_heads, window, splits)" % SOURCE
+#define THIS_BLOCK Block(THE_SOURCE, kv_heads, sharing, first_kv_head, launch_kv_heads, window, splits)
 
 // The octets of ROWS rows that a thread carries to shared memory. Adjacent threads take adjacent
 // octets of a row or, if BY_OCTET, the same octet of adjacent rows.

@@ -24,5 +24,8 @@ struct Runs {
     }
 };
 
-// For kernels: the expression that gathers the arguments of runs_params.cu.
-#set RUNS_ARGUMENTS = "Runs{{starts, sequences, rows}, positions, slots, fault, slot_count, slot_check}"
+#buffer const int* positions
+#buffer const int* slots
+#buffer const int* starts
+#buffer int2* fault
+#define THE_RUNS Runs{{starts, sequences, rows}, positions, slots, fault, slot_count, slot_check}

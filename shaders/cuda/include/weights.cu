@@ -1,4 +1,5 @@
 // Matrices in any of FORMATS, each of which a file in formats/ decodes.
+#takes FORMATS
 #include "include/unit.cu"
 #include "include/float_format.cu"
 #for FORMAT in sorted(set(FORMATS))
@@ -71,6 +72,3 @@ struct Weights {
         return Format::floats(packed, column / UNIT, WHOLE_UNITS ? column % UNIT / 4 : 0);
     }
 };
-
-// For kernels: the expression that gathers a matrix's arguments.
-#set weights_of = lambda W, FORMAT: "Weights<%s>{%s, %s_plane, %s_rows%s}" % (FORMAT.upper(), W, W, W, ", (tile.expert - first_expert) * %s_rows" % W if EXPERTS else "")

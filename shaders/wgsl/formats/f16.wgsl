@@ -1,6 +1,6 @@
 // F16: eight weights in a unit.
-#set QUADS = 2
-#include "include/float_format.wgsl"
+#takes W
+#include "include/float_format.wgsl" W, QUADS=2
 
 fn ${W}_floats(unit: Unit, quad: u32) -> vec4<f32> {
     let pair = select(unit.low.xy, unit.low.zw, quad == 1u);

@@ -1,6 +1,7 @@
 // IQ2_S: weight = d / 8 * (2 * level + 1) * sign * magnitude, from 1,024 rows of 8.
 // Planes: four codes and the signs; the codes' top crumbs and two levels; d.
-#include "include/codebook.wgsl" BEFORE, WIDTH, TOP, HALVES = 10, 8, 2, True
+#takes W
+#include "include/codebook.wgsl" W, BEFORE=10, WIDTH=8, TOP=2, HALVES=True
 
 fn ${W}_decode(header: Header, unit: u32) -> Unit {
     let packed = ${W}_pair(0u, unit);

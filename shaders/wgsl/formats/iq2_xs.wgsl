@@ -1,6 +1,7 @@
 // IQ2_XS: weight = d / 8 * (2 * level + 1) * sign * magnitude, from 512 rows of 8.
 // Planes: four codes and the signs, whose spare bits are the codes' ninth; two levels; d.
-#include "include/codebook.wgsl" BEFORE, WIDTH, TOP, HALVES = 9, 8, 1, True
+#takes W
+#include "include/codebook.wgsl" W, BEFORE=9, WIDTH=8, TOP=1, HALVES=True
 
 fn ${W}_decode(header: Header, unit: u32) -> Unit {
     let packed = ${W}_pair(0u, unit);

@@ -1,6 +1,7 @@
 // IQ2_XXS: weight = d / 8 * (2 * level + 1) * sign * magnitude, from 256 rows of 8.
 // Planes: four codes and the signs, whose spare bits are the level; d.
-#include "include/codebook.wgsl" BEFORE, WIDTH, TOP = 8, 8, 0
+#takes W
+#include "include/codebook.wgsl" W, BEFORE=8, WIDTH=8, TOP=0
 
 fn ${W}_decode(header: Header, unit: u32) -> Unit {
     let packed = ${W}_pair(0u, unit);

@@ -1,6 +1,7 @@
 // IQ3_S: weight = d * (2 * level + 1) * sign * magnitude, from 512 rows of 4.
 // Planes: eight codes; the signs; the codes' ninth bits and the level; d.
-#include "include/codebook.wgsl" BEFORE, WIDTH, TOP = 14, 4, 1
+#takes W
+#include "include/codebook.wgsl" W, BEFORE=14, WIDTH=4, TOP=1
 
 fn ${W}_decode(header: Header, unit: u32) -> Unit {
     let codes = ${W}_pair(0u, unit);

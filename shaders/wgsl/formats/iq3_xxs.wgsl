@@ -1,6 +1,7 @@
 // IQ3_XXS: weight = d / 4 * (2 * level + 1) * sign * magnitude, from 256 rows of 4.
 // Planes: eight codes; the signs, whose spare bits are the level; d.
-#include "include/codebook.wgsl" BEFORE, WIDTH, TOP = 12, 4, 0
+#takes W
+#include "include/codebook.wgsl" W, BEFORE=12, WIDTH=4, TOP=0
 
 fn ${W}_decode(header: Header, unit: u32) -> Unit {
     let codes = ${W}_pair(0u, unit);

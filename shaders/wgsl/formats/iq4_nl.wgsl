@@ -1,4 +1,6 @@
 // IQ4_NL: weight = d * level[q]. Planes: nibbles, d.
+#takes W
+#include "include/quantized_format.wgsl" W
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(vec4(0u), vec2(${W}_f16(16u, unit), 0.0));

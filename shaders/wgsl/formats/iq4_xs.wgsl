@@ -1,5 +1,6 @@
 // IQ4_XS: weight = d * scale * level[q], in blocks of 256. Planes: nibbles, int8 scales, d.
-#set BLOCK = 8
+#takes W
+#include "include/quantized_format.wgsl" W, BLOCK=8
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(vec4(${W}_pair(16u, unit / 8u), 0u, 0u), vec2(${W}_f16(17u, unit / 8u), 0.0));

@@ -1,4 +1,6 @@
 // MXFP4: weight = 2^(e - 128) * level[q]. Planes: nibbles, e.
+#takes W
+#include "include/quantized_format.wgsl" W
 
 fn ${W}_header(unit: u32) -> Header {
     let e = (${W}_word(16u, unit / 4u) >> (8u * (unit % 4u))) & 255u;

@@ -1,6 +1,7 @@
 // Q2_K: weight = d * scale * q - dmin * min, in blocks of 256 with a byte of scale | min << 4
 // for each 16. Planes: crumbs, those bytes, (d, dmin).
-#set BLOCK, HALVES, OFFSET = 8, True, True
+#takes W
+#include "include/quantized_format.wgsl" W, BLOCK=8, HALVES=True, OFFSET=True
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(${W}_quad(8u, unit / 8u), f16_pair(${W}_word(10u, unit / 8u)));

@@ -1,6 +1,7 @@
 // Q3_K: weight = d * scale * (q - 4), in blocks of 256 with a scale for each 16.
 // Planes: crumbs, third bits, int8 scales, d.
-#set BLOCK, HALVES = 8, True
+#takes W
+#include "include/quantized_format.wgsl" W, BLOCK=8, HALVES=True
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(${W}_quad(12u, unit / 8u), vec2(${W}_f16(14u, unit / 8u), 0.0));

@@ -1,4 +1,6 @@
 // Q4_0: weight = d * (q - 8). Planes: nibbles, d.
+#takes W
+#include "include/quantized_format.wgsl" W
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(vec4(0u), vec2(${W}_f16(16u, unit), 0.0));

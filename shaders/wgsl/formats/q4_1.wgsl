@@ -1,5 +1,6 @@
 // Q4_1: weight = d * q + m. Planes: nibbles, (d, m).
-#set OFFSET = True
+#takes W
+#include "include/quantized_format.wgsl" W, OFFSET=True
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(vec4(0u), f16_pair(${W}_word(16u, unit)));

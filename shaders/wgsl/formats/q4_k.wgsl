@@ -1,5 +1,6 @@
 // Q4_K: weight = d * scale * q - dmin * min, in blocks of 256. Planes: nibbles, 16-byte headers.
-#set BLOCK, OFFSET = 8, True
+#takes W
+#include "include/quantized_format.wgsl" W, BLOCK=8, OFFSET=True
 
 fn ${W}_header(unit: u32) -> Header {
     let bytes = ${W}_quad(16u, unit / 8u);

@@ -1,4 +1,6 @@
 // Q5_0: weight = d * (q - 16). Planes: nibbles, fifth bits, d.
+#takes W
+#include "include/quantized_format.wgsl" W
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(vec4(0u), vec2(${W}_f16(20u, unit), 0.0));

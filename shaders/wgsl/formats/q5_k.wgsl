@@ -1,5 +1,6 @@
 // Q5_K: Q4_K with a fifth bit. Planes: nibbles, fifth bits, 16-byte headers.
-#set BLOCK, OFFSET = 8, True
+#takes W
+#include "include/quantized_format.wgsl" W, BLOCK=8, OFFSET=True
 
 fn ${W}_header(unit: u32) -> Header {
     let bytes = ${W}_quad(20u, unit / 8u);

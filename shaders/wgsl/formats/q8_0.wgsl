@@ -1,4 +1,6 @@
 // Q8_0: weight = d * q. Planes: the first 16 bytes, the last 16, d.
+#takes W
+#include "include/quantized_format.wgsl" W
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(vec4(0u), vec2(${W}_f16(32u, unit), 0.0));

@@ -3,6 +3,8 @@
 //   values  [slot][octet]   threads that sum adjacent octets of one value do
 //   steps   [block][slot]   q8_0 only: a word has the f16 steps of 32 values of a key and a value
 // A page has 16 slots. Row `sequence` of `pages` lists a sequence's pages.
+// Each kv head serves `sharing` heads of q. A launch covers the kv heads of one buffer of the cache.
+#takes STORES
 #set QUANTIZED = CACHE == "q8_0"
 alias Stored = ${dict(f32="mat2x4<f32>", f16="vec4<u32>", q8_0="array<u32, 2>")[CACHE]};
 var<storage, ${"read_write" if STORES else "read"}> cache: array<Stored>;

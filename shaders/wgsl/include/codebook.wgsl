@@ -1,6 +1,7 @@
 // What IQ2 and IQ3 share: blocks of 256, whose d is the plane after BEFORE bytes per group, and
 // then a codebook with rows of WIDTH magnitudes.
-#set BLOCK = 8
+#takes W, BEFORE, WIDTH, TOP, HALVES=False
+#include "include/quantized_format.wgsl" W, BLOCK=8, HALVES=HALVES
 
 fn ${W}_header(unit: u32) -> Header {
     return Header(vec4(0u), vec2(${W}_f16(${BEFORE}u, unit / 8u), 0.0));

@@ -1,7 +1,16 @@
-// The entry point. It calls the kernel's `run(group, thread)`, or, for a kernel that has set
-// SUBGROUPS, `run(group, thread, subgroup_size)`.
-#set SUBGROUPS = globals().get("SUBGROUPS")
+// The entry point. It calls the kernel's `run(group, thread)` or, WITH_SUBGROUP_SIZE, its
+// `run(group, thread, subgroup_size)`. That size is 0 on a device without subgroups.
+#takes WITH_SUBGROUP_SIZE=False
+#set HAS_SUBGROUPS = "subgroups" in FEATURES
 #include "include/floats.wgsl"
+
+// The launch's number of workgroups, and its scalars.
+struct Params {
+    groups: u32,
+#for name, kind in SCALARS
+    ${name}: ${kind},
+#endfor
+}
 var<uniform> params: Params;
 
 @compute @workgroup_size(${THREADS})
@@ -9,14 +18,18 @@ fn main(
     @builtin(workgroup_id) id: vec3<u32>,
     @builtin(num_workgroups) count: vec3<u32>,
     @builtin(local_invocation_index) thread: u32,
-#if SUBGROUPS
+#if WITH_SUBGROUP_SIZE and HAS_SUBGROUPS
     @builtin(subgroup_size) subgroup_size: u32,
 #endif
 ) {
     unknown_zero = count.z - 1u;
     let group = workgroup_index(id, count);
     if group < params.groups {
-        run(group, thread${", subgroup_size" if SUBGROUPS else ""});
+#if WITH_SUBGROUP_SIZE
+        run(group, thread, ${"subgroup_size" if HAS_SUBGROUPS else "0u"});
+#else
+        run(group, thread);
+#endif
     }
 }
 
@@ -37,6 +50,11 @@ fn is_nan(x: f32) -> bool {
 
 fn total(x: vec4<f32>) -> f32 {
     return (x.x + x.y) + (x.z + x.w);
+}
+
+// Which values of a quad exist, if `left` remain in its row.
+fn in_row(left: u32) -> vec4<bool> {
+    return vec4(0u, 1u, 2u, 3u) < vec4(left);
 }
 
 #if "int8_dot" not in FEATURES

@@ -3,5 +3,8 @@
 struct Int8Group { low: vec4<u32>, high: vec4<u32>, scale: f32, sum: f32 }
 
 fn byte_sum(words: vec4<u32>) -> i32 {
-    return ${" + ".join("dot4I8Packed(words[%d], 0x01010101u)" % i for i in range(4))};
+    var sum = 0;
+    #pragma unroll
+    for (var i = 0u; i < 4u; i++) { sum += dot4I8Packed(words[i], 0x01010101u); }
+    return sum;
 }

@@ -4,7 +4,7 @@ alias Octet = mat2x4<f32>;
 const HEAD_DIM = ${HEAD_DIM}u;
 const OCTETS = HEAD_DIM / 8u;
 
-#include "include/cache.wgsl"
+#include "include/cache.wgsl" STORES
 #include "include/rotation.wgsl"
 
 // WebGPU promises eight storage buffers, and Metal gives no more, so small tables are uniforms.
@@ -57,7 +57,7 @@ struct Token { key: Stored, value: Stored, steps: u32 }
 fn new_token(head: u32, octet: u32, position: u32) -> Token {
     let factors = vec2(k_factor(head), v_factor(head));
     var peaks = vec2(0.0);
-#if QUANTIZED
+#if CACHE == "q8_0"
     for (var i = octet / 4u * 32u; i < octet / 4u * 32u + 32u; i++) {
         // By their bits, among which a NaN is the largest and so survives.
         let sizes = abs(vec2(k_turned(head, i, position), v_turned(head, i, position)) * factors);
@@ -75,7 +75,7 @@ fn store_token(at: Slot, octet: u32, token: Token) {
     if at.valid {
         cache[key_index(at, octet)] = token.key;
         cache[value_index(at, octet)] = token.value;
-#if QUANTIZED
+#if CACHE == "q8_0"
         if octet % 4u == 0u { cache[steps_index(at, octet)][at.slot % 2u] = token.steps; }
 #endif
     }

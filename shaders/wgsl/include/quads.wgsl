@@ -1,36 +1,30 @@
-// Declares the float buffers in READ and WRITE, to be used four values (a quad) at a time.
-// `left` is how many values remain in the row; those past it read as 0 and are not written.
+// Declares the float buffer NAME, to be read or WRITTEN four values (a quad) at a time. `left` is
+// how many values remain in the row; those past it read as 0 and are not written.
 // If ALIGNED, rows are whole quads and each access is one 16-byte instruction.
-#set element = "vec4<f32>" if ALIGNED else "f32"
-#for name in READ
-var<storage, read> ${name}: array<${element}>;
+#takes NAME, ALIGNED, WRITTEN=False
+#set ELEMENT = "vec4<f32>" if ALIGNED else "f32"
+#if WRITTEN
+var<storage, read_write> ${NAME}: array<${ELEMENT}>;
 
-fn load_${name}(at: u32, left: u32) -> vec4<f32> {
+fn store_${NAME}(at: u32, left: u32, quad: vec4<f32>) {
 #if ALIGNED
-    return ${name}[at / 4u];
+    ${NAME}[at / 4u] = quad;
 #else
-    var quad = vec4(${name}[at], 0.0, 0.0, 0.0);
-#for i in (1, 2, 3)
-    if left > ${i}u { quad[${i}] = ${name}[at + ${i}u]; }
-#endfor
+    #pragma unroll
+    for (var i = 0u; i < 4u; i++) { if left > i { ${NAME}[at + i] = quad[i]; } }
+#endif
+}
+#else
+var<storage, read> ${NAME}: array<${ELEMENT}>;
+
+fn load_${NAME}(at: u32, left: u32) -> vec4<f32> {
+#if ALIGNED
+    return ${NAME}[at / 4u];
+#else
+    var quad = vec4(${NAME}[at], 0.0, 0.0, 0.0);
+    #pragma unroll
+    for (var i = 1u; i < 4u; i++) { if left > i { quad[i] = ${NAME}[at + i]; } }
     return quad;
 #endif
 }
-#endfor
-#for name in WRITE
-var<storage, read_write> ${name}: array<${element}>;
-
-fn store_${name}(at: u32, left: u32, quad: vec4<f32>) {
-#if ALIGNED
-    ${name}[at / 4u] = quad;
-#else
-#for i in range(4)
-    if left > ${i}u { ${name}[at + ${i}u] = quad[${i}]; }
-#endfor
 #endif
-}
-#endfor
-
-fn within(left: u32) -> vec4<bool> {
-    return vec4(0u, 1u, 2u, 3u) < vec4(left);
-}

@@ -42,16 +42,15 @@ fn k_scales(header: Header, group: u32) -> vec2<f32> {
 // IQ4's nibbles index the int8 levels -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
 fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
     var levels = vec4(0u);
-#for shift in (0, 8, 16, 24)
-    {
-        let index = nibbles >> vec4(${shift}u);
+    #pragma unroll
+    for (var shift = 0u; shift < 32u; shift += 8u) {
+        let index = nibbles >> vec4(shift);
         let upper = (index & vec4(4u)) != vec4(0u);
         let negative = select(vec4(0xbfad9881u), vec4(0xf6eaddcfu), upper);
         let positive = select(vec4(0x26190d01u), vec4(0x71594535u), upper);
         let word = select(negative, positive, (index & vec4(8u)) != vec4(0u));
-        levels |= ((word >> ((index & vec4(3u)) * 8u)) & vec4(0xffu)) << vec4(${shift}u);
+        levels |= ((word >> ((index & vec4(3u)) * 8u)) & vec4(0xffu)) << vec4(shift);
     }
-#endfor
     return levels;
 }
 

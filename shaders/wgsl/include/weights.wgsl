@@ -1,6 +1,6 @@
-// Declares the matrix W in FORMAT, which the file in formats/ decodes. That file sets:
-//   QUADS   weights in a unit, in fours     BLOCK   units that share a header
-//   HALVES  whether scales differ by half   OFFSET  whether there are offsets
+// Declares the matrix W in FORMAT, which the file in formats/ decodes. That file defines `header`
+// and `decode`, and includes quantized_format.wgsl or float_format.wgsl for the rest.
+#takes W, FORMAT
 var<storage, read> ${W}: array<vec4<u32>>;
 
 // Item `index` of a plane that follows planes of `before` bytes per 32 weights.
@@ -17,29 +17,20 @@ fn ${W}_f16(before: u32, index: u32) -> f32 {
     return f16_pair(${W}_word(before, index / 2u) >> (16u * (index % 2u))).x;
 }
 
-#set QUADS, BLOCK, HALVES, OFFSET = 8, 1, False, False
-#include "formats/${FORMAT}.wgsl"
-
-#if QUADS == 8
-fn ${W}_floats(unit: Unit, quad: u32) -> vec4<f32> {
-    let upper = quad >= 4u;
-    let word = select(unit.low, unit.high, upper)[quad % 4u];
-    let scale = select(unit.scale.x, unit.scale.y, upper);
-    return scale * vec4<f32>(unpack4xI8(word)) - select(unit.offset.x, unit.offset.y, upper);
-}
-#endif
+#include "formats/${FORMAT}.wgsl" W
 
 // The four weights from `at`, which is a multiple of 4, as floats.
 fn ${W}_aligned(at: u32) -> vec4<f32> {
-    let unit = at / ${4 * QUADS}u;
-    return ${W}_floats(${W}_decode(${W}_header(unit), unit), at / 4u % ${QUADS}u);
+    let unit = at / (4u * ${W}_QUADS);
+    return ${W}_floats(${W}_decode(${W}_header(unit), unit), at / 4u % ${W}_QUADS);
 }
 
 // The same from anywhere, with zeros after the `left` that remain in the row.
 fn ${W}_unaligned(at: u32, left: u32) -> vec4<f32> {
     var quad = vec4(0.0);
-#for i in range(4)
-    if left > ${i}u { quad[${i}] = ${W}_aligned((at + ${i}u) / 4u * 4u)[(at + ${i}u) % 4u]; }
-#endfor
+    #pragma unroll
+    for (var i = 0u; i < 4u; i++) {
+        if left > i { quad[i] = ${W}_aligned((at + i) / 4u * 4u)[(at + i) % 4u]; }
+    }
     return quad;
 }

@@ -1,9 +1,6 @@
 // Thread i of a probe reads words of x, and writes row i of out.
-struct Params {
-    groups: u32,
-}
-
-#include "include/entry.wgsl"
+#takes WITH_SUBGROUP_SIZE=False
+#include "include/entry.wgsl" WITH_SUBGROUP_SIZE
 
 var<storage, read> x: array<u32>;
 var<storage, read_write> out: array<array<u32, 8>>;

@@ -1,6 +1,5 @@
 // The operations that kernels may use, and that a subgroup is a run of consecutive threads.
-#set SUBGROUPS = True
-#include "probes/buffers.wgsl"
+#include "probes/buffers.wgsl" WITH_SUBGROUP_SIZE=True
 
 fn run(group: u32, thread: u32, size: u32) {
     let i = group * THREADS + thread;

@@ -49,7 +49,11 @@ def with_every_format(gemv, formats):
     """One GEMV can serve any number of matrices, so one compilation covers all their decoders."""
     ((_, _, epilogue),) = dict(gemv.defines)["MATRICES"]
     matrices = tuple((f"w{number}", name, epilogue) for number, name in enumerate(formats))
-    return Shader.of("gemv", gemv.threads, **{**dict(gemv.defines), "MATRICES": matrices})
+    scalars = {
+        (scalar.replace("w0", name), kind) for scalar, kind in gemv.scalars for name, *_ in matrices
+    }
+    defines = {**dict(gemv.defines), "MATRICES": matrices}
+    return Shader("gemv", gemv.threads, tuple(defines.items()), tuple(sorted(scalars)))
 
 
 @pytest.mark.parametrize(

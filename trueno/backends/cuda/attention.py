@@ -7,9 +7,9 @@ from trueno.kernels.lowering.attention import (
     SHARING_TOKENS,
     SPLIT_FROM,
     AttentionLowering,
+    AttentionTile,
     Decoder,
     Heads,
-    Tile,
     heads_to_share,
 )
 from trueno.kernels.tiles import tiles_of
@@ -22,11 +22,11 @@ _MANY_ROWS = 8
 
 
 class CudaAttention(AttentionLowering):
-    def tile(self, heads: Heads, queries: int) -> Tile:
+    def tile(self, heads: Heads, queries: int) -> AttentionTile:
         if self._takes_tensor_cores(heads):
             warps = min(max(4, SHARING_TOKENS * heads.sharing // 16), 8)
             keys = 32 if heads.head_dim <= 128 else 16
-            return Tile("attention_mma", warps * _WARP, 16 * warps, keys)
+            return AttentionTile("attention_mma", warps * _WARP, 16 * warps, keys)
         # Large tiles load the least, but a short input needs a block for each SM.
         is_large = queries >= 64 * gpu_of(self.recorder).multiprocessors
         most = SHARING_TOKENS * heads.sharing if heads.cache else 64 if is_large else 16
@@ -39,7 +39,7 @@ class CudaAttention(AttentionLowering):
             and (size + keys) * row_bytes + 4 * keys * (size + 4)
             <= self.recorder.limits.shared_bytes
         )
-        return Tile("attention", max(128, 4 * size), size, keys)
+        return AttentionTile("attention", max(128, 4 * size), size, keys)
 
     def decoder(self, heads: Heads, rows: int) -> Decoder:
         # A warp takes a page at a time.

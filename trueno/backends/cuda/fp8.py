@@ -74,7 +74,7 @@ class Fp8Kernels(ProductKernels):
         )
         operands = {"product": product, "x_scales": x_scales, "w_scales": w_scales}
         self.recorder.launch(
-            Shader.of("fp8_finish", 256, MATRIX=("w", None, matrix.epilogue.signature)),
+            Shader.of("fp8_finish", 256, EPILOGUE=matrix.epilogue.form, EXPERTS=None),
             ceil_div(source.tokens * matrix.rows, 256),
             {**operands, **matrix.epilogue.buffers("w")},
             {"tokens": source.tokens, "padded_rows": rows, "w_rows": matrix.rows}

@@ -5,7 +5,7 @@ from trueno.backends.cuda.fp8 import Fp8Kernels
 from trueno.core.numbers import ceil_div
 from trueno.kernels.lowering.products import ProductLowering
 from trueno.kernels.lowering.products.operands import Matrix
-from trueno.kernels.lowering.products.shapes import GemvShape, Shapes, Tile
+from trueno.kernels.lowering.products.shapes import GemvShape, ProductTile, Shapes
 from trueno.runtime.recorder import Recorder
 
 _WARP = 32
@@ -40,7 +40,14 @@ class CudaShapes(Shapes):
         while threads > min(usual, 128) and all_rows * lanes < sms * threads * rows:
             threads //= 2
         resident = sms * _GEMV_THREADS_PER_SM // threads
-        return GemvShape(threads, lanes, rows, _GEMV_PADDING_BYTES, resident, fixes_columns=True)
+        return GemvShape(
+            threads,
+            lanes,
+            rows,
+            shared_bytes=_GEMV_PADDING_BYTES,
+            resident_groups=resident,
+            fixes_columns=True,
+        )
 
     def quantize_threads(self) -> int:
         return 256
@@ -52,8 +59,9 @@ class CudaShapes(Shapes):
         weight = matrix.weight
         return self._has_mma and weight.dtype in ("f16", "bf16") and weight.shape[-1] % 16 == 0
 
-    def gemm(self, matrix: Matrix) -> Tile:
-        return Tile(128, 128, 128 if matrix.is_quantized else 64, defines={"MMA": self._has_mma})
+    def gemm(self, matrix: Matrix) -> ProductTile:
+        step = 128 if matrix.is_quantized else 64
+        return ProductTile("gemm", 128, 128, step, defines={"MMA": self._has_mma})
 
     def staged_sums(self, batches: int, tokens: int, rows: int, packed: bool) -> tuple[int, int]:
         # Only 8 x 8 sums to a thread keep the multipliers busier than shared memory.

@@ -3,14 +3,10 @@
 Drivers are known to get these wrong with no error. The kernels are in `shaders/wgsl/probes`.
 """
 
-import hashlib
-import json
 import platform
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +14,8 @@ import wgpu
 from numpy.typing import NDArray
 
 from trueno.backends.wgpu.pipeline import compile_pipeline
-from trueno.core.errors import CompileError, DeviceError, TruenoError
-from trueno.core.files import atomic_path, cache_directory
+from trueno.core.errors import CompileError, DeviceError
+from trueno.kernels.paths import Verdicts
 from trueno.kernels.templates import Shader
 
 _Words = NDArray[np.uint32]
@@ -70,46 +66,27 @@ _PROBES = {_BASICS: Probe(_basics), **PATHS}
 
 def probe_paths(device: Any, device_name: str) -> dict[str, bool]:
     """Whether each path that `device` offers gives right results. Verdicts are kept on disk."""
-    path = _verdicts_path(device.adapter)
-    verdicts = _stored(path)
+    # Metal's version is the system's.
+    identity = [dict(device.adapter.info), platform.mac_ver(), wgpu.__version__]
+    identity += [_shader(name).source("wgsl") for name in _PROBES]
+    verdicts = Verdicts(device_name, identity)
+    if not verdicts.passes(_BASICS, partial(_require_basics, device)):
+        # No failure of this one is stored, so the file is damaged.
+        _require_basics(device)
     offered = [name for name, probe in PATHS.items() if probe.needs in (None, *device.features)]
     if device.adapter.info["backend_type"] == "D3D12":
         offered.remove("int8_dot")  # FXC has no such instruction.
-    for name in [name for name in (_BASICS, *offered) if name not in verdicts]:
-        verdicts[name] = _is_right(device, name)
-        if not verdicts[_BASICS]:
-            raise DeviceError("it gets a first, simple kernel wrong; update its driver")
-        # At once, since a path that a driver refuses may take the device with it.
-        with suppress(TruenoError), atomic_path(path) as partial:
-            partial.write_text(json.dumps(verdicts), "utf-8")
-        if not verdicts[name]:
-            warnings.warn(
-                f"{device_name} fails the check of {name}, so slower kernels that do without it "
-                "will run. A new driver is checked again",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-    return {name: verdicts[name] for name in offered}
+    return {name: verdicts.passes(name, partial(_is_right, device, name)) for name in offered}
 
 
 def _shader(name: str) -> Shader:
-    return Shader.of(f"probes/{name}", _THREADS).using(frozenset(PATHS))
+    return Shader.of(f"probes/{name}", _THREADS).for_launch(frozenset(PATHS), {})
 
 
-def _verdicts_path(adapter: Any) -> Path:
-    # Metal's version is the system's.
-    identity = [dict(adapter.info), platform.mac_ver(), wgpu.__version__]
-    identity += [_shader(name).source("wgsl") for name in _PROBES]
-    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
-    return cache_directory() / "probes" / f"{digest}.json"
-
-
-def _stored(path: Path) -> dict[str, bool]:
-    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        found = json.loads(path.read_bytes())
-        if found[_BASICS] is True:
-            return {name: found[name] for name in _PROBES if isinstance(found.get(name), bool)}
-    return {}
+def _require_basics(device: Any) -> bool:
+    if not _is_right(device, _BASICS):
+        raise DeviceError("it gets a first, simple kernel wrong; update its driver")
+    return True
 
 
 def _is_right(device: Any, name: str) -> bool:

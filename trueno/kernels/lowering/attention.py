@@ -13,10 +13,10 @@ from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.attention import Attention
 from trueno.graph.passes.attention import FusedHeadNorms
+from trueno.kernels.lowering.masks import MaskLayout
 from trueno.kernels.lowering.part import Lower, Part
 from trueno.kernels.lowering.rope import head_turns
 from trueno.kernels.lowering.sequences import Sequences
-from trueno.kernels.lowering.strides import broadcast_strides
 from trueno.kernels.templates import Shader
 from trueno.kernels.tiles import tiles_of
 from trueno.runtime.buffer import Buffer, parts_of
@@ -47,7 +47,7 @@ class Heads:
     capacity: int
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     """A kernel whose workgroup takes `queries` queries, and `keys` keys at a time."""
 
     kernel: str
@@ -101,7 +101,7 @@ class AttentionLowering(Part):
     def lowerings(self) -> Mapping[type[Op], Lower]:
         return {Attention: self._attention}
 
-    def tile(self, heads: Heads, queries: int) -> Tile:
+    def tile(self, heads: Heads, queries: int) -> AttentionTile:
         """The kernel for runs of tokens. `queries` counts the heads of all rows."""
         most_values = tiles_of(self.recorder.device).attention_slice
         lanes = ceil_div(heads.head_dim, most_values)
@@ -112,7 +112,7 @@ class AttentionLowering(Part):
         # The loops over a tile are unrolled, so a thread with more values takes fewer keys.
         most = min(self.recorder.limits.shared_bytes // key_bytes, 256 // values)
         keys = next((count for count in (8, 4) if count <= most), 2)
-        return Tile("attention", size * lanes, size, keys, lanes)
+        return AttentionTile("attention", size * lanes, size, keys, lanes)
 
     def decoder(self, heads: Heads, rows: int) -> Decoder:
         tiles, octets = tiles_of(self.recorder.device), heads.head_dim // 8
@@ -142,8 +142,8 @@ class AttentionLowering(Part):
         params = {
             "kv_heads": heads.kv_heads,
             "sharing": heads.sharing,
-            "scale": operation.scale_for(heads.head_dim),
-            "soft_cap": operation.soft_cap or 0,
+            "scale": float(operation.scale_for(heads.head_dim)),
+            "soft_cap": float(operation.soft_cap or 0),
             "window": min(operation.window or _NO_WINDOW, _NO_WINDOW),
         }
         defines = {"HEAD_DIM": heads.head_dim, "CACHE": heads.cache}
@@ -162,11 +162,9 @@ class AttentionLowering(Part):
         if not keys:
             call.buffers.pop("mask", None)
         if mask := call.buffers.get("mask"):
-            scores = (*batch, call.operation.heads, queries, keys)
-            *outer, head, query, key = broadcast_strides(mask.shape, scores)
-            starts = sum(map(np.multiply, np.indices(batch, sparse=True), outer), np.zeros(batch))
-            call.buffers["mask_starts"] = self.recorder.table(np.ravel(starts).astype(np.uint32))
-            call.params |= {"mask_head_step": head, "mask_query_step": query, "mask_key_step": key}
+            layout = MaskLayout.of(mask.shape, (*batch, call.operation.heads, queries, keys))
+            call.buffers["mask_starts"] = self.recorder.table(layout.starts.astype(np.uint32))
+            call.params |= layout.params
         tile = self.tile(call.heads, call.out.size // call.heads.head_dim)
         tiles = math.prod(batch) * ceil_div(queries * call.heads.sharing, tile.queries)
         self._tiled(call, tile, tiles, tiles)
@@ -184,7 +182,7 @@ class AttentionLowering(Part):
         norms = fused.norms if fused else {}
         for name, norm in norms.items():
             call.buffers[f"{name}_gamma"] = recorder.buffer(norm.gamma)
-            call.params[f"{name}_eps"] = norm.eps
+            call.params[f"{name}_eps"] = float(norm.eps)
         new_token = call.defines | {"STORES": call.operation.has_keys, "NORMS": tuple(norms)}
         count = math.prod(pages.shape[:-1])
         sequences = Sequences(call.out.shape[0], count, call.buffers.get("starts"))
@@ -218,7 +216,7 @@ class AttentionLowering(Part):
             "q": rotated
         }
 
-    def _tiled(self, call: _Call, tile: Tile, tiles: int, busy_tiles: int) -> None:
+    def _tiled(self, call: _Call, tile: AttentionTile, tiles: int, busy_tiles: int) -> None:
         wanted = 8 * tiles_of(self.recorder.device).attention_splits
         splits = min(
             self.splits(call.reach, 256), ceil_div(wanted, busy_tiles * call.heads.kv_heads)

@@ -57,6 +57,6 @@ def _by_rows(
         Shader.of(name, threads, ALIGNED=columns % 4 == 0, **defines),
         buffers["x"].size // max(columns, 1),
         buffers,
-        {"columns": columns, "eps": eps},
+        {"columns": columns, "eps": float(eps)},
         iterations=3 * ceil_div(columns, 4 * threads) + 16,
     )

@@ -10,17 +10,23 @@ from trueno.graph.op import Op
 from trueno.graph.ops.convolution import Conv
 from trueno.graph.ops.experts import Experts, Glu, Route
 from trueno.graph.ops.products import GetRows, Matmul, MulMat
-from trueno.graph.passes.products import Product, products_of, row_axes, term_layout
+from trueno.graph.passes.products import products_of, row_axes
 from trueno.graph.rules import broadcast
 from trueno.kernels.ir.function import Function
+from trueno.kernels.lowering.epilogue import Epilogue, Term, epilogues_of
 from trueno.kernels.lowering.part import Lower, Part
-from trueno.kernels.lowering.products.kernels import ProductKernels, Work, dense_tiles
-from trueno.kernels.lowering.products.operands import Activations, Epilogue, Matrix, Routing, Term
+from trueno.kernels.lowering.products.inputs import dense_tiles
+from trueno.kernels.lowering.products.kernels import ProductKernels
+from trueno.kernels.lowering.products.operands import Activations, Matrix, Routing
 from trueno.kernels.lowering.products.shapes import Shapes
+from trueno.kernels.lowering.products.tiled import ExpertShares, TiledProduct, finish, launch_tiled
 from trueno.kernels.lowering.strides import Strided, broadcast_strides
 from trueno.kernels.templates import Shader
+from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.recorder import Recorder
+
+_LOOKUP_THREADS = 256
 
 
 class ProductLowering(Part):
@@ -39,57 +45,54 @@ class ProductLowering(Part):
         }
 
     def _mul_mat(self, node: TensorNode, out: Buffer, x: Buffer, weight: Buffer) -> None:
-        fused, matrices = products_of(node), []
-        for number, product in enumerate(fused.products):
+        matrices = []
+        epilogues = epilogues_of(self.recorder, node, out)
+        for product, epilogue in zip(products_of(node).products, epilogues, strict=True):
             is_own = product.result == node.index
-            own_weight = weight if is_own else self.recorder.buffer(product.weight)
-            if fused.gated and not number:
-                epilogue = replace(self._epilogue(product, out, 1), out=None)
-            else:
-                result = out if is_own else self.recorder.buffer(product.result)
-                epilogue = replace(self._epilogue(product, result, 1), gated=fused.gated)
-            matrices.append(Matrix(own_weight, epilogue))
+            its_weight = weight if is_own else self.recorder.buffer(product.weight)
+            matrices.append(Matrix(its_weight, epilogue))
         self._kernels.multiply(self._source(node, x), matrices)
 
     def _matmul(self, node: TensorNode, out: Buffer, a: Buffer, b: Buffer) -> None:
-        tokens, depth = (1, *a.shape)[-2:]
+        tokens = a.shape[-2] if len(a.shape) > 1 else 1
         rows = b.shape[-1] if len(b.shape) > 1 else 1
+        columns = a.shape[-1]
         batch = broadcast(a.shape[:-2], b.shape[:-2])
         if math.prod(b.shape[:-2]) == 1:
+            # One matrix serves the whole batch, whose items are then just more tokens.
             tokens, batch = tokens * math.prod(batch), ()
         strides = {
-            name: [step * size for step in broadcast_strides(x.shape[:-2], batch)][: len(batch)]
-            for name, x, size in (("x", a, tokens * depth), ("w", b, depth * rows))
+            "x": _batch_strides(a, batch, tokens * columns),
+            "w": _batch_strides(b, batch, columns * rows),
         }
-        epilogue = self._epilogue(products_of(node).products[0], out, row_axes(node, b.shape))
-        self._float_tiles(a, b, Strided(batch, strides), (tokens, rows, depth), epilogue)
+        product = self._float_product(a, b, Strided(batch, strides), tokens, rows, columns)
+        (epilogue,) = epilogues_of(self.recorder, node, out, row_axes(node, b.shape))
+        launch_tiled(self._kernels.shapes, product, epilogue)
 
     def _conv(self, node: TensorNode, out: Buffer, image: Buffer, filters: Buffer) -> None:
         """Each group's filters, as tokens, times a matrix with a row for each pixel's window."""
         conv: Conv = node.operation
         window, pixels = filters.shape[2:], math.prod(image.shape[2:])
-        tokens, depth = filters.shape[0] // conv.groups, math.prod(filters.shape[1:])
+        tokens, columns = filters.shape[0] // conv.groups, math.prod(filters.shape[1:])
+        # The batch axes are the image and the group.
         strides = {
-            "x": (0, tokens * depth),
+            "x": (0, tokens * columns),
             "w": (image.shape[1] * pixels, filters.shape[1] * pixels),
         }
-        axes = {
-            "input": image.shape[2:],
-            "output": out.shape[2:],
-            "stride": conv.stride,
-            "dilation": conv.dilation,
-            "padding": [before % 2**32 for before, _ in conv.padding],
-        }
+        batch = Strided((image.shape[0], conv.groups), strides)
+        rows = math.prod(out.shape[2:])
+        product = self._float_product(filters, image, batch, tokens, rows, columns)
+        # Under a window of one pixel that stops everywhere, an image is a plain matrix.
         is_plain = {*window, *conv.stride} == {1} and set(conv.padding) == {(0, 0)}
-        self._float_tiles(
-            filters,
-            image,
-            Strided((image.shape[0], conv.groups), strides),
-            (tokens, math.prod(out.shape[2:]), depth),
-            self._epilogue(products_of(node).products[0], out, len(window)),
-            {f"{name}{axis}": x for name, each in axes.items() for axis, x in enumerate(each)},
-            **({} if is_plain else {"WINDOW": window, "TRANSPOSED": conv.transposed}),
-        )
+        if not is_plain:
+            product = replace(
+                product,
+                format="image",
+                params={**product.params, **_image_params(conv, image, out)},
+                defines={**product.defines, "WINDOW": window, "TRANSPOSED": conv.transposed},
+            )
+        (epilogue,) = epilogues_of(self.recorder, node, out, len(window))
+        launch_tiled(self._kernels.shapes, product, epilogue)
 
     def _route(self, node: TensorNode, out: tuple[Buffer, Buffer], logits: Buffer) -> None:
         route, experts = node.operation, logits.shape[-1]
@@ -104,28 +107,39 @@ class ProductLowering(Part):
     def _experts(
         self, node: TensorNode, out: Buffer, x: Buffer, ids: Buffer, shares: Buffer, *stacks: Buffer
     ) -> None:
+        """Each choice of an expert is a row of its own, until `finish` adds up a token's."""
         gate, up, down, *biases = stacks
-        (experts, width, hidden_width), choices = down.shape, ids.shape[-1]
-        addends: Sequence[Term | None] = [Term(b, experts, b.shape[1]) for b in biases]
-        addends = addends or [None] * 3
+        experts, width, hidden_width = down.shape
+        choices = ids.shape[-1]
+        addends: Sequence[Term | None] = [None, None, None]
+        if biases:
+            addends = [Term(bias, period=experts, width=bias.shape[1]) for bias in biases]
+        gate_bias, up_bias, down_bias = addends
+
         hidden = self.recorder.scratch((ids.size, hidden_width))
-        each = self.recorder.scratch((ids.size // choices, choices, width))
-        glu = Function(2, ((Glu(node.operation.activation), (1, 0)),))
-        gated = Epilogue(hidden, hidden_width, addends[1], glu, gated=True)
+        by_choice = self.recorder.scratch((ids.size // choices, choices, width))
+        # An epilogue's arguments are the value and then the gate, and a GLU's the other way round.
+        glu = Function(arguments=2, steps=((Glu(node.operation.activation), (1, 0)),))
         routing = Routing(ids, experts, choices)
-        first = Matrix(gate, Epilogue(None, hidden_width, addends[0]), routing)
-        self._kernels.multiply(self._source(node, x), [first, Matrix(up, gated, routing)])
-        last = Matrix(down, Epilogue(each, width, addends[2]), Routing(ids, experts, 1))
+        gate_and_up = [
+            Matrix(gate, Epilogue(None, hidden_width, gate_bias), routing),
+            Matrix(up, Epilogue(hidden, hidden_width, up_bias, glu, gated=True), routing),
+        ]
+        self._kernels.multiply(self._source(node, x), gate_and_up)
+
+        last = Matrix(down, Epilogue(by_choice, width, down_bias), Routing(ids, experts, choices=1))
         self._kernels.multiply(Activations(hidden), [last])
-        epilogue = self._epilogue(products_of(node).products[0], out, 1)
-        self._kernels.finish(each, epilogue, (ids, shares, experts))
+        (epilogue,) = epilogues_of(self.recorder, node, out)
+        finish(self.recorder, by_choice, epilogue, ExpertShares(ids, shares, experts))
 
     def _get_rows(self, node: TensorNode, out: Buffer, weight: Buffer, ids: Buffer) -> None:
         rows, columns = weight.shape
         for piece in Matrix(weight, Epilogue(out, columns)).pieces():
             self.recorder.launch(
-                Shader.of("get_rows", 256, FORMAT=weight.dtype, ALIGNED=piece.has_whole_units),
-                ceil_div(ids.size * ceil_div(columns, 4), 256),
+                Shader.of(
+                    "get_rows", _LOOKUP_THREADS, FORMAT=weight.dtype, ALIGNED=piece.has_whole_units
+                ),
+                ceil_div(ids.size * ceil_div(columns, 4), _LOOKUP_THREADS),
                 {"w": piece.weight, "ids": ids, "out": out, "fault": self.recorder.fault},
                 {
                     **piece.params("w"),
@@ -140,50 +154,47 @@ class ProductLowering(Part):
 
     def _source(self, node: TensorNode, x: Buffer) -> Activations:
         norm = products_of(node).norm
-        return (
-            Activations(x, self.recorder.buffer(norm.gamma), norm.eps) if norm else Activations(x)
-        )
+        if not norm:
+            return Activations(x)
+        return Activations(x, self.recorder.buffer(norm.gamma), float(norm.eps))
 
-    def _epilogue(self, product: Product, out: Buffer, axes: int) -> Epilogue:
-        """The last `axes` of `out` are the product's rows."""
-        stride = math.prod(out.shape[len(out.shape) - axes :])
-
-        def term(index: int) -> Term:
-            values = self.recorder.buffer(index)
-            layout = term_layout(values.shape, out.shape, axes)
-            assert layout
-            return Term(values, *layout, by_column=layout[1] == stride)
-
-        return Epilogue(
-            out,
-            stride,
-            None if product.addend is None else term(product.addend),
-            Function.of(product.steps, product.arguments) if product.steps else None,
-            tuple(map(term, product.terms)),
-        )
-
-    def _float_tiles(
-        self,
-        left: Buffer,
-        right: Buffer,
-        batch: Strided,
-        sizes: tuple[int, int, int],
-        epilogue: Epilogue,
-        params: Mapping[str, int] | None = None,
-        **image: object,
-    ) -> None:
-        (tokens, rows, depth), batches = sizes, math.prod(batch.sizes)
+    def _float_product(
+        self, left: Buffer, right: Buffer, batch: Strided, tokens: int, rows: int, columns: int
+    ) -> TiledProduct:
+        """Of (tokens, columns) by (columns, rows), for each item of the batch."""
+        batches = math.prod(batch.sizes)
         tile = self._kernels.shapes.matmul(batches, tokens, rows, packed=False)
-        work = Work(
-            "matmul",
-            tile,
-            "image" if image else "plain",
-            rows,
-            depth,
-            dense_tiles(tokens, tile.tokens),
-            {"x": left, "w": right},
-            {"w_rows": rows, "w_plane": 0, **batch.params, **(params or {})},
-            {"RANK": batch.rank, "ALIGNED": depth % 4 == 0, **image},
-            batches,
+        return TiledProduct(
+            tile=tile,
+            format="plain",
+            rows=rows,
+            columns=columns,
+            tokens=dense_tiles(tokens, tile.tokens),
+            buffers={"x": left, "w": right},
+            params={"w_rows": rows, **batch.params},
+            defines={"RANK": batch.rank, "ALIGNED": columns % 4 == 0},
+            batches=batches,
         )
-        self._kernels.tiled(work, epilogue)
+
+
+def _batch_strides(operand: Buffer, batch: Shape, matrix_size: int) -> list[int]:
+    if not batch:
+        return []
+    return [matrices * matrix_size for matrices in broadcast_strides(operand.shape[:-2], batch)]
+
+
+def _image_params(conv: Conv, image: Buffer, out: Buffer) -> dict[str, int]:
+    """What include/image needs to know of each spatial axis."""
+    by_axis = {
+        "input": image.shape[2:],
+        "output": out.shape[2:],
+        "stride": conv.stride,
+        "dilation": conv.dilation,
+        # Negative padding wraps around, as the kernel's unsigned places do.
+        "padding": [before % 2**32 for before, _ in conv.padding],
+    }
+    return {
+        f"{name}{axis}": value
+        for name, values in by_axis.items()
+        for axis, value in enumerate(values)
+    }

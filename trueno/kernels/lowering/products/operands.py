@@ -1,15 +1,17 @@
 """What a product's kernels take, and the names under which they take it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
-from trueno.kernels.ir.function import Function
+from trueno.kernels.lowering.epilogue import Epilogue
 from trueno.quant.formats import FORMATS
 from trueno.quant.layout import GROUP, plane_groups
 from trueno.runtime.buffer import Buffer, parts_of
 
 Buffers = dict[str, Buffer | None]
+_LOAD_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -29,73 +31,6 @@ class Activations:
         return math.prod(self.x.shape[:-1])
 
 
-class Term(NamedTuple):
-    """An operand of an epilogue. It repeats after `period` tokens, with `width` values for each."""
-
-    values: Buffer
-    period: int
-    width: int
-    #: False if a token is known to have one value, which the threads of a row then share.
-    by_column: bool = True
-
-
-class Signature(NamedTuple):
-    """What a template needs to know of an epilogue."""
-
-    #: Each one's name, and its `by_column`.
-    terms: tuple[tuple[str, bool], ...]
-    function: Function | None
-    gated: bool
-    stores: bool
-
-    @property
-    def adds(self) -> bool:
-        return "addend" in dict(self.terms)
-
-    @property
-    def arguments(self) -> list[str]:
-        return [name for name, _ in self.terms if name != "addend"]
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """out = function(product + addend, the gate if `gated`, *terms), `stride` values to a token."""
-
-    #: None for a gate whose values stay in registers.
-    out: Buffer | None
-    stride: int
-    addend: Term | None = None
-    function: Function | None = None
-    terms: tuple[Term, ...] = ()
-    gated: bool = False
-    #: The column of `out` that the product's first row gives.
-    first: int = 0
-
-    def with_gate_in(self, gate: Buffer) -> Self:
-        term = Term(gate, gate.size // self.stride, self.stride)
-        return replace(self, terms=(term, *self.terms), gated=False)
-
-    def buffers(self, name: str) -> Buffers:
-        terms = {f"{name}_{key}": term.values for key, term in self._named.items()}
-        return {**terms, f"{name}_out": self.out} if self.out else {**terms}
-
-    def params(self, name: str) -> dict[str, int]:
-        params = {f"{name}_first": self.first, f"{name}_stride": self.stride}
-        for key, term in self._named.items():
-            params |= {f"{name}_{key}_period": term.period, f"{name}_{key}_width": term.width}
-        return params
-
-    @property
-    def signature(self) -> Signature:
-        terms = tuple((key, term.by_column) for key, term in self._named.items())
-        return Signature(terms, self.function, self.gated, self.out is not None)
-
-    @property
-    def _named(self) -> dict[str, Term]:
-        terms = {f"term{number}": term for number, term in enumerate(self.terms)}
-        return {"addend": self.addend, **terms} if self.addend else terms
-
-
 @dataclass(frozen=True)
 class Routing:
     """Which of a stack of `experts` matrices each row of a result comes from."""
@@ -104,6 +39,11 @@ class Routing:
     experts: int
     #: The rows of the result that each row of x gives.
     choices: int
+
+    @property
+    def tokens(self) -> int:
+        """Those that chose, and so the most that one expert can get."""
+        return math.prod(self.ids.shape[:-1])
 
 
 @dataclass(frozen=True)
@@ -125,21 +65,31 @@ class Matrix:
 
     @property
     def unit(self) -> int:
-        """The weights that a thread decodes at once: a group, or 16 bytes of floats."""
-        return GROUP if self.is_quantized else 16 // FORMATS[self.weight.dtype].block_bytes
+        """The weights that a thread decodes at once: a group, or one load of floats."""
+        return GROUP if self.is_quantized else _LOAD_BYTES // FORMATS[self.weight.dtype].block_bytes
 
     @property
     def has_whole_units(self) -> bool:
         return self.weight.shape[-1] % self.unit == 0
 
     def pieces(self) -> list[Self]:
-        """Those that weights above the binding limit are split into."""
+        """Those that weights above the binding limit are split into: by expert, or by row."""
+        parts = parts_of(self.weight)
+        if self.routing:
+            return [replace(self, weight=part, first_expert=first) for first, part in parts]
         return [
-            replace(self, weight=part, first_expert=first)
-            if self.routing
-            else replace(self, weight=part, epilogue=replace(self.epilogue, first=first))
-            for first, part in parts_of(self.weight)
+            replace(self, weight=part, epilogue=replace(self.epilogue, first=first))
+            for first, part in parts
         ]
 
     def params(self, name: str) -> dict[str, int]:
         return {f"{name}_rows": self.rows, f"{name}_plane": plane_groups(self.weight.shape)}
+
+
+def chosen_bytes(matrices: Sequence[Matrix]) -> int | None:
+    """The most that a product with experts must read of them, or None without experts."""
+    routing = matrices[0].routing
+    if not routing:
+        return None
+    chosen = min(routing.ids.size, routing.experts)
+    return sum(matrix.weight.nbytes for matrix in matrices) * chosen // routing.experts

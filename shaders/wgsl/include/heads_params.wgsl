@@ -1,5 +1,0 @@
-    // Each kv head serves `sharing` heads of q. A launch covers the kv heads of one buffer.
-    kv_heads: u32,
-    sharing: u32,
-    first_kv_head: u32,
-    launch_kv_heads: u32,

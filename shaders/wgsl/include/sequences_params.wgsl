@@ -1,3 +1,0 @@
-    rows: u32,
-    sequences: u32,
-    start_check: u32,
