@@ -7,9 +7,14 @@ import numpy as np
 import torch
 import transformers
 
+import trueno
 from tests.llm.checkpoints import VOCAB_SIZE, save_byte_pairs
+from tests.support import targets
+from trueno.llm.convert.gguf_writer import write_model
 from trueno.llm.convert.weights import convert
+from trueno.llm.files.gguf_file import GgufFile
 
+IDS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 40).tolist()
 WINDOW = 12
 SIZES = {
     "vocab_size": VOCAB_SIZE,
@@ -160,3 +165,29 @@ class Checkpoint:
     def converted(self, kind="f32"):
         path = self.folder / f"{kind}.gguf"
         return path if path.exists() else convert(self.folder, path, kind)
+
+
+def exact(path, target="cpu", context=128, **options):
+    device = targets.shared_device(target, activations="f32")
+    return trueno.llm.load(path, device, context=context, kv_dtype="f32", **options)
+
+
+def assert_exact(saved, path=None, target="cpu", context=128):
+    expected = saved.logits(IDS)
+    assert 1 < expected.std() < 4
+    with exact(path or saved.converted(), target, context) as model:
+        np.testing.assert_allclose(model.logits_sync(IDS[:20]), expected[:20], atol=2e-3)
+        np.testing.assert_allclose(model.logits_sync(IDS, chunk=16), expected, atol=2e-3)
+
+
+def rewritten(path, out, dtype=None, **changes):
+    """A copy with other keys, and perhaps with its tensors unpacked."""
+    file = GgufFile.open(path)
+    name = file.metadata["general.architecture"]
+    metadata = file.metadata | {f"{name}.{key}": value for key, value in changes.items()}
+    tensors = {
+        n: trueno.quantize(t.dequantize(), dtype) if dtype else t for n, t in file.tensors.items()
+    }
+    formats, shapes = ({n: getattr(t, a) for n, t in tensors.items()} for a in ("dtype", "shape"))
+    write_model(out, "f32", metadata, formats, shapes, tensors.get)
+    return out

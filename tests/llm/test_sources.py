@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import pytest
 import trueno
 from tests.llm.checkpoints import edit_json, save_model
 from tests.support import llama_cpp, targets
-from tests.support.reference import reference_logits
+from tests.support.reference import PROSE, mean_kl, reference_logits
 from trueno.core.errors import (
     FileAccessError,
     InvalidValueError,
@@ -21,11 +22,15 @@ from trueno.core.errors import (
     MissingPackageError,
 )
 from trueno.llm import sources
+from trueno.llm.convert.gguf_writer import write_model
 from trueno.llm.convert.weights import convert
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.hub import Repository, hub_name, local_path
+from trueno.llm.inspection import inspect
 from trueno.llm.sources import resolve_model
 from trueno.llm.synthetic import write_random_model
+
+STORED = Path(__file__).parent / "stored"
 
 
 class FakeHub:
@@ -176,6 +181,110 @@ def test_a_tag_fetches_just_that_gguf(hub, gguf_repository, tag, name):
     assert hub.requests == ["acme/model", f"{name}.gguf"]
 
 
+LISTING = (
+    *("big-model-Q8_0", "eagle3-m-Q8_0", "mtp-m-Q8_0", "dflash-m-Q8_0", "MTP/m-Q8_0"),
+    *("mmproj-Q8_0", "m-MTP-Q6_K", "m-UD-Q4_K_XL", "m-UD-IQ2_M", "model-IQ2_M"),
+    *("m-mxfp4", "m-MXFP4_MOE", "m-NVFP4_MOE", "imatrix"),
+)
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        ("Q8_0", "big-model-Q8_0"),
+        ("Q6_K", "m-MTP-Q6_K"),
+        ("UD-Q4_K_XL", "m-UD-Q4_K_XL"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL"),
+        ("IQ2_M", "model-IQ2_M"),
+        ("ud-iq2_m", "m-UD-IQ2_M"),
+        ("MXFP4", "m-mxfp4"),
+        ("MXFP4_MOE", "m-MXFP4_MOE"),
+        ("NVFP4", "m-NVFP4_MOE"),
+        ("mtp-m-Q8_0.gguf", "mtp-m-Q8_0"),
+    ],
+)
+def test_a_type_names_the_model_and_none_of_its_companions(hub, tag, name):
+    (hub.published / "MTP").mkdir()
+    for each in LISTING:
+        (hub.published / f"{each}.gguf").write_text(each)
+    assert Repository.find("acme/model").fetch_gguf(tag, progress=False).read_text() == name
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "acme/model@refs/pr/1",
+        "hf.co/acme/model/tree/refs%2Fpr%2F1",
+        "https://huggingface.co/acme/model/blob/refs/pr/1/config.json",
+    ],
+)
+def test_a_pull_request_is_a_revision(hub, folder, source):
+    assert resolve_model(source).name.startswith("model@refs-pr-1-")
+    assert hub.requests[0] == "acme/model@refs/pr/1"
+
+
+def write_companion(path, architecture, kind):
+    write_model(
+        path, "f32", {"general.architecture": architecture, "general.type": kind}, {}, {}, 0
+    )
+    return path
+
+
+def test_a_folder_stands_for_its_one_gguf_model(tmp_path):
+    (folder := tmp_path / "download").mkdir()
+    path = write_random_model(folder / "m-Q4_K_M.gguf")
+    write_companion(folder / "mmproj-F16.gguf", "clip", "mmproj")
+    (folder / "config.json").write_text("{}")
+    assert resolve_model(folder) == path
+    assert not inspect(folder).problems
+
+    write_random_model(folder / "m-Q8_0.gguf", dtype="q8_0")
+    with pytest.raises(InvalidValueError, match=r"several models.*m-Q4_K_M.gguf, m-Q8_0.gguf$"):
+        resolve_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "said"),
+    [
+        ("clip", "mmproj", "a projector"),
+        ("clip", "model", "a projector"),
+        ("llama", "adapter", "an adapter"),
+        ("eagle3", "model", "a draft head"),
+    ],
+)
+def test_a_companion_that_is_loaded_alone_says_what_it_is(tmp_path, architecture, kind, said):
+    path = write_companion(tmp_path / "alone.gguf", architecture, kind)
+    with pytest.raises(InvalidValueError, match=f"alone.gguf: this is {said}"):
+        trueno.llm.load(path)
+    assert said in inspect(path).problems[0]
+
+
+STALLED_WRITER = """
+import sys
+from pathlib import Path
+from trueno.llm.convert.gguf_writer import write_model
+
+def stall(name):
+    print("writing", flush=True)
+    sys.stdin.read()
+
+keys = {"general.architecture": "llama"}
+write_model(Path(sys.argv[1]), "f32", keys, {"tensor": "f32"}, {"tensor": (8,)}, stall)
+"""
+
+
+def test_a_conversion_removes_what_a_killed_one_left_and_nothing_else(folder, tmp_path):
+    models = tmp_path / "cache" / "models"
+    command = [sys.executable, "-c", STALLED_WRITER, models / "other.gguf"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        assert writer.stdout.readline().strip() == b"writing"
+        resolve_model(folder, "q8_0")
+        writer.kill()
+    assert len(list(models.glob(".*.part"))) == 1
+    resolve_model(folder, "f16")
+    assert not list(models.glob(".*.part"))
+
+
 def test_a_split_gguf_is_fetched_whole_and_then_works_offline(hub, gguf_repository):
     for hub.online in (True, False):
         assert len(GgufFile.open(resolve_model("acme/model:Q8_0")).tensors) == 21
@@ -276,7 +385,7 @@ def test_a_log_gets_a_line_for_each_download_and_no_bars(hub, folder, capsys, mo
 @pytest.fixture
 def released(tmp_path):
     """trueno 0.1's cache of acme/model as q8_0: a Mistral with a window of 16 tokens."""
-    shutil.copytree(Path(__file__).parent / "stored", tmp_path / "cache" / "models")
+    shutil.copytree(STORED / "version-1", tmp_path / "cache" / "models")
     return next((tmp_path / "cache" / "models").glob("*.gguf"))
 
 
@@ -300,3 +409,18 @@ def test_a_window_that_the_first_release_stored_as_the_context_is_not_passed(rel
         model = trueno.llm.load(released, targets.shared_device("cpu"), context=64)
     with pytest.raises(InvalidValueError, match="context holds 16"):
         model.logits_sync(range(50))
+
+
+@pytest.mark.filterwarnings("ignore:using an earlier trueno's conversion")
+def test_what_the_second_release_converted_still_opens_offline(hub, folder, tmp_path):
+    """trueno 0.2's cache of acme/model as q8_0: a Qwen3.5."""
+    models = shutil.copytree(STORED / "version-2", tmp_path / "cache" / "models")
+    path = next(models.glob("*.gguf"))
+    Repository.find("acme/model")
+    hub.online, stored = False, path.read_bytes()
+    ids, expected = llama_cpp.logits(path, PROSE[:100])
+    device = targets.shared_device("cpu", activations="f32")
+    with trueno.llm.load("acme/model", device, quantize="q8_0", kv_dtype="f32") as model:
+        assert model.tokenizer.encode_prompt(PROSE[:100]) == ids
+        assert mean_kl(expected, model.logits_sync(ids, chunk=64)) < 1e-3
+    assert path.read_bytes() == stored

@@ -14,10 +14,14 @@ import traceback
 
 def prepare(root):
     sys.path[:0] = [root, os.path.join(root, "gguf-py")]
+    import torch
     import transformers
     from conversion.base import TextModel
 
-    transformers.AutoTokenizer, transformers.AutoConfig  # noqa: B018  (These import lazily.)
+    # Both packages import their slowest parts on first use, which each child would pay for again.
+    transformers.AutoTokenizer, transformers.AutoConfig, transformers.Qwen2Tokenizer  # noqa: B018
+    torch.cat([torch.empty(1, device="meta") + 1])
+
     recognize = TextModel.get_vocab_base_pre
 
     def recognize_any(model, tokenizer):

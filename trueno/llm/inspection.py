@@ -13,6 +13,7 @@ from trueno.llm.convert.mixes import choose_formats, file_type
 from trueno.llm.convert.weights import read_recipe
 from trueno.llm.engine.sizes import state_bytes
 from trueno.llm.files.checkpoint import read_tensors
+from trueno.llm.files.companions import check_is_model
 from trueno.llm.files.gguf_file import split_names
 from trueno.llm.files.gguf_header import Header, check_formats, parse_header
 from trueno.llm.files.hub import Repository, Source, hub_name, local_path
@@ -79,6 +80,7 @@ def _local_headers(path: Path) -> list[Header]:
 
 
 def _gguf_contents(headers: list[Header], report: Report) -> _Contents:
+    check_is_model(headers[0].metadata)
     records = [record for header in headers for record in header.tensors]
     with report.noting():
         check_formats(records)

@@ -1,7 +1,5 @@
 """Every family computes what transformers computes, from files that llama.cpp reads and writes."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 import torch
@@ -10,52 +8,71 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import trueno
-from tests.llm.checkpoints import VOCAB_SIZE, edit_json
+from tests.llm.checkpoints import edit_json
 from tests.llm.families import (
     ALTERNATING,
     FAMILIES,
+    IDS,
     SIZES,
     WINDOW,
     Checkpoint,
+    assert_exact,
+    exact,
     longrope,
     random_model,
+    rewritten,
     rope,
 )
 from tests.support import llama_cpp, targets
 from tests.support.reference import PROSE, mean_kl
 from trueno.core.errors import UnsupportedError
-from trueno.llm.convert.gguf_writer import write_model
 from trueno.llm.engine.steps import Shape
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.model import engine_of
 
-IDS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 40).tolist()
 TEXT = PROSE[:100]
 GPU_TARGETS = targets.select("vulkan", "cuda")
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return cache(lambda family: Checkpoint.of(tmp_path_factory.mktemp("family"), family))
-
-
-def exact(path, target="cpu", context=128):
-    device = targets.shared_device(target, activations="f32")
-    return trueno.llm.load(path, device, context=context, kv_dtype="f32")
-
-
-def assert_exact(saved, path=None, target="cpu", context=128):
-    expected = saved.logits(IDS)
-    assert 1 < expected.std() < 4
-    with exact(path or saved.converted(), target, context) as model:
-        np.testing.assert_allclose(model.logits_sync(IDS[:20]), expected[:20], atol=2e-3)
-        np.testing.assert_allclose(model.logits_sync(IDS, chunk=16), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("target", targets.select("cpu", "native", "vulkan", "cuda"))
 def test_logits_match_transformers(checkpoint, target, family):
     assert_exact(checkpoint(family), target=target)
+
+
+def _rounding_cases():
+    """The native CPU always. Other targets compile many kernels, so one family stands for all."""
+    for target in targets.select("native", "vulkan", "vulkan-gpu-tiles", "cuda"):
+        for family in FAMILIES:
+            is_quick = target == "native" or (target, family) == ("vulkan-gpu-tiles", "gemma2")
+            yield pytest.param(target, family, marks=[] if is_quick else [pytest.mark.slow])
+
+
+def divergences(path, target):
+    """Of each token from exact mode, when they are fed one by one and when in chunks."""
+    with exact(path) as model:
+        expected = model.logits_sync(IDS, chunk=len(IDS))
+    with trueno.llm.load(path, targets.shared_device(target), context=128) as model:
+        passes = [model.logits_sync(IDS, chunk) for chunk in (1, 27)]
+    return np.array([list(map(mean_kl, expected[:, None], found[:, None])) for found in passes])
+
+
+@pytest.mark.parametrize(("target", "family"), list(_rounding_cases()))
+def test_the_default_settings_meet_the_limit_of_divergence(checkpoint, tmp_path, target, family):
+    """Activations are int8, the cache is f16, and the weights are Q4_K_M.
+
+    A random router often scores two experts alike. Any rounding may swap them, which changes that
+    token wholly. So a mixture's typical token must meet the limit, and with all its experts in
+    use, so that nothing can be swapped, their mean must.
+    """
+    path = checkpoint(family).converted("q4_k_m")
+    keys = {key.partition(".")[2]: value for key, value in GgufFile.open(path).metadata.items()}
+    if keys.get("expert_count"):
+        assert np.median(divergences(path, target), axis=1).max() <= 6e-3
+        path = rewritten(path, tmp_path / "m.gguf", expert_used_count=keys["expert_count"])
+    means = divergences(path, target).mean(axis=1)
+    print(f"{family} on {target}: mean KL {means.max():.1e}")
+    assert 0 < means.max() <= 6e-3
 
 
 #: A dense layer takes at most 8. Gemma 4 has three more products, or three more norms and experts.
@@ -89,19 +106,6 @@ def test_llama_cpp_agrees_on_the_converted_file(checkpoint, tmp_path, family):
     ids, logits = llama_cpp.logits(saved.converted(), TEXT)
     assert len(ids) > 2 * WINDOW
     assert mean_kl(saved.logits(ids), logits) < 1e-3
-
-
-def rewritten(path, out, dtype=None, **changes):
-    """A copy with other keys, and perhaps with its tensors unpacked."""
-    file = GgufFile.open(path)
-    name = file.metadata["general.architecture"]
-    metadata = file.metadata | {f"{name}.{key}": value for key, value in changes.items()}
-    tensors = {
-        n: trueno.quantize(t.dequantize(), dtype) if dtype else t for n, t in file.tensors.items()
-    }
-    formats, shapes = ({n: getattr(t, a) for n, t in tensors.items()} for a in ("dtype", "shape"))
-    write_model(out, "f32", metadata, formats, shapes, tensors.get)
-    return out
 
 
 @pytest.mark.parametrize("family", FAMILIES)

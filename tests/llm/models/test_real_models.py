@@ -14,6 +14,8 @@ from tests.support.reference import PROSE, mean_kl, reference_logits
 from trueno.llm.convert.weights import convert
 
 slow = pytest.mark.slow
+#: The manual states these. The simulator is too slow for the whole text.
+PROSE_TOKENS, SIMULATED_TOKENS = 289, 32
 FILES = ["smol-q4_k_m", "smolwide-q4_k_m", "smolwide-qwen2-q4_k_m"]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -21,6 +23,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 @cache
 def prose(name):
     ids = llama_cpp.tokenize(real_model(name), PROSE)
+    assert len(ids) == PROSE_TOKENS
     return ids, reference_logits(real_model(name), ids)
 
 
@@ -36,9 +39,10 @@ def assert_exact(target, name, count=None, chunk=1):
 def assert_close_by_default(target, name, count=None):
     ids, expected = prose(name)
     with trueno.llm.load(real_model(name), targets.shared_device(target), context=512) as model:
-        divergence = mean_kl(expected[:count], model.logits_sync(ids[:count], chunk=1))
-    print(f"{name} on {target}: mean KL {divergence:.1e}")
-    assert divergence <= 6e-3
+        for chunk in (1, 64):
+            divergence = mean_kl(expected[:count], model.logits_sync(ids[:count], chunk))
+            print(f"{name} on {target} in chunks of {chunk}: mean KL {divergence:.1e}")
+            assert divergence <= 6e-3
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,7 @@ def assert_close_by_default(target, name, count=None):
         ("vulkan", "smol-q4_k_m", 16),
         ("native", "smolwide-q4_k_m", None),
         *(pytest.param("vulkan", name, None, marks=slow) for name in FILES),
-        pytest.param("cuda", "smolwide-q4_k_m", 32, marks=slow),
+        pytest.param("cuda", "smolwide-q4_k_m", SIMULATED_TOKENS, marks=slow),
     ],
 )
 def test_real_models_meet_both_limits(target, name, count):

@@ -108,7 +108,7 @@ def test_control_tokens_count_only_when_asked_for(kind):
     assert tokenizer.encode("") == []
 
 
-@each_kind
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "gemma4"])
 @pytest.mark.parametrize(("asks", "start"), [(True, [1]), (False, [])])
 def test_a_text_prompt_starts_with_bos_when_the_file_asks(kind, asks, start):
     tokenizer = Tokenizer.from_metadata(changed(KINDS[kind](), add_bos_token=asks))
@@ -139,6 +139,17 @@ def with_tokens(metadata: dict, kind: TokenType, *tokens: str) -> dict:
     types = metadata["tokenizer.ggml.token_type"] + [int(kind)] * len(tokens)
     metadata = changed(metadata, tokens=[*metadata["tokenizer.ggml.tokens"], *tokens])
     return changed(metadata, token_type=types, scores=[0.0] * len(types))
+
+
+@pytest.mark.parametrize("token", ["<|observation|>", "<|eot|>", "<|calls|>", "[EOS]", "[e~["])
+def test_a_reply_ends_where_a_tool_s_result_or_another_turn_would_start(token):
+    tokenizer = Tokenizer.from_metadata(with_tokens(byte_pairs(), TokenType.CONTROL, token))
+    assert tokenizer.token_id(token) in tokenizer.end_ids
+
+
+def test_gemma_4_gets_its_bos_whatever_the_file_says():
+    tokenizer = Tokenizer.from_metadata(changed(gemma4_pieces(), add_bos_token=False))
+    assert tokenizer.encode_prompt("Hello") == [tokenizer.bos_id, *tokenizer.encode("Hello")]
 
 
 def test_gpt_oss_ends_a_turn_at_return_or_call_but_not_at_the_end_of_a_message():

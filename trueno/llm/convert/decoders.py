@@ -17,7 +17,7 @@ from trueno.llm.files.reading import Settings, gathering, quoted
 from trueno.llm.files.tensors import Tensor, packed_floats
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.catalog import ARCHITECTURES
-from trueno.llm.models.network import Blueprint
+from trueno.llm.models.network import SUPPRESSED, Blueprint
 from trueno.llm.models.translation import Tensors, depth
 
 _BY_MODEL_TYPE = {kind: each for each in ARCHITECTURES.values() for kind in each.model_types}
@@ -63,7 +63,10 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
     }
     metadata = {"general.architecture": architecture.name, **vocabulary}
     metadata |= {f"{architecture.name}.{key}": value for key, value in keys.items()}
-    metadata |= _sampling_keys(Settings(read_json(folder / "generation_config.json")))
+    advice = Settings(read_json(folder / "generation_config.json"))
+    metadata |= _sampling_keys(advice)
+    if advice.get("suppress_tokens"):
+        metadata[SUPPRESSED] = advice.get("suppress_tokens")
 
     def arrange(stored: Tensors) -> Tensors:
         tensors = _text_tensors(stored, is_wrapped=values["model_type"] in _WRAPPERS)

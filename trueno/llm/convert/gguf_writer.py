@@ -11,6 +11,7 @@ from gguf.gguf_writer import GGUFValue, GGUFWriter
 
 from trueno.core.errors import InvalidTypeError
 from trueno.core.files import atomic_path
+from trueno.llm.convert.leftovers import writing
 from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
@@ -41,7 +42,11 @@ def write_model(
     """
     keys = {"general.type": "model", **metadata, **_labels(kind)}
     architecture = keys.pop("general.architecture")
-    with atomic_path(path) as partial, closing(GGUFWriter(partial, architecture)) as writer:
+    with (
+        atomic_path(path) as partial,
+        writing(partial),
+        closing(GGUFWriter(partial, architecture)) as writer,
+    ):
         for key, value in keys.items():
             if isinstance(value, GGUFValue):
                 writer.add_key_value(key, value.value, value.type, value.sub_type)

@@ -1,6 +1,7 @@
 """Converts a safetensors model to GGUF, so that the rest of trueno has one loader."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
@@ -72,7 +73,9 @@ def fetch_checkpoint(repository: Repository, progress: bool) -> Path:
 
 
 def model_name(source: Source) -> str:
-    return os.path.basename(os.path.abspath(source))
+    """The last part of a path or of a hub name, whose revision may have slashes of its own."""
+    path = re.sub(r"@refs/([^/]+)/", r"@refs-\1-", os.fspath(source))
+    return os.path.basename(os.path.abspath(path))
 
 
 def read_recipe(folder: Path) -> Recipe:

@@ -15,30 +15,43 @@ from trueno.core.files import atomic_path, cache_directory
 from trueno.core.optional import require
 from trueno.core.progress import is_watched
 from trueno.llm.files.checkpoint import SETTINGS_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
+from trueno.llm.files.companions import gguf_model_in, gguf_models
 from trueno.llm.files.gguf_file import split_names
 from trueno.llm.files.gguf_header import Header, MoreNeeded, parse_header
 from trueno.llm.files.reading import map_file
 
 Source = str | os.PathLike[str]
 
-_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(@[\w.-]+)?(?P<tag>:[\w./-]+)?", re.ASCII)
+_REVISION = r"refs(?:/|%2F)[\w.-]+(?:/|%2F)[\w.-]+|[\w.-]+"
+_HUB_NAME = re.compile(
+    rf"(?P<owner>\w[\w.-]*)/\w[\w.-]*(@(?:{_REVISION}))?(?P<tag>:[\w./-]+)?", re.ASCII
+)
 _HUB_PAGE = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!datasets/|spaces/)"
     r"(?P<name>\w[\w.-]*/\w[\w.:-]*)"
-    r"(?:/(?P<view>tree|blob|resolve|raw)/(?P<revision>[\w.-]+)/?(?P<path>[^?#]*))?"
+    rf"(?:/(?P<view>tree|blob|resolve|raw)/(?P<revision>{_REVISION})/?(?P<path>[^?#]*))?"
     r"(?:.*[?&]show_file_info=(?P<shown>[^&#]+))?.*"
 )
-_GGUF_TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d\w*|b?f16|fp16|f32)(?![a-z0-9])", re.IGNORECASE)
+# "UD-" marks Unsloth's own mix of a type.
+_GGUF_TYPE = re.compile(
+    r"(?<![a-z0-9])(?:UD-)?(?:[it]?q\d\w*|(?:mx|nv)fp4\w*|b?f16|fp(?:8|16|32)|f32)(?![a-z0-9])",
+    re.IGNORECASE,
+)
 _TIMEOUT_SECONDS = 10
 _FIRST_READ_BYTES = 1 << 22
 
 
 def local_path(source: Source) -> Path | None:
-    """The existing file or folder that `source` names, or None if it names a model on the hub."""
+    """The existing file or folder that `source` names, or None if it names a model on the hub.
+
+    A folder that has a GGUF model and no safetensors one stands for that file.
+    """
     if not isinstance(source, str | os.PathLike):
         raise InvalidTypeError(f"a model is a path or a hub name, not {type(source).__name__}")
     path = Path(os.path.expanduser(source))
     if source and os.path.exists(path):
+        if path.is_dir() and not any((path / name).exists() for name in (WEIGHTS, WEIGHTS_INDEX)):
+            return gguf_model_in(path) or path
         return path
     # Whatever looks more like a mistyped path never leaves the machine.
     if isinstance(source, str) and _HUB_PAGE.fullmatch(source.strip()):
@@ -59,7 +72,7 @@ def hub_name(source: Source) -> str:
     """The address of a page or file on the hub as "owner/name@revision:file". Others stay."""
     if not (page := _HUB_PAGE.fullmatch(str(source).strip())):
         return str(source)
-    revision = "" if page["revision"] in (None, "main") else f"@{page['revision']}"
+    revision = "" if page["revision"] in (None, "main") else f"@{unquote(page['revision'])}"
     path = unquote(page["shown"] or page["path"] or "").strip("/")
     # A folder holds the parts of one type of GGUF. A page of any other file stands for the model.
     is_tag = path.lower().endswith(".gguf") or (page["view"] == "tree" and path)
@@ -80,7 +93,7 @@ class Repository:
         record = cache_directory() / "hub" / f"{name.replace('/', '--')}.json"
         hub = require("huggingface_hub", f"fetching {name}")
         name, _, revision = name.partition("@")
-        chosen = {"revision": revision} if revision else {}
+        chosen = {"revision": unquote(revision)} if revision else {}
         try:
             with _hub_errors(name):
                 info = hub.model_info(name, timeout=_TIMEOUT_SECONDS, **chosen)
@@ -127,25 +140,20 @@ class Repository:
         return parse_header(content)
 
     def _gguf_parts(self, tag: str) -> list[str]:
-        found = [
-            name
-            for name in self._gguf_models()
-            if tag.upper() in (_gguf_type(name), Path(name).name.upper(), name.upper())
-        ]
+        """A file's own name reaches any file, but a type only the models."""
+        wanted = tag.upper()
+        found = [name for name in self.files if wanted in (name.upper(), Path(name).name.upper())]
+        found = [name for name in found if name.lower().endswith(".gguf")]
+        types = {name: _gguf_type(name) for name in gguf_models(self.files)}
+        for kind in (wanted, f"UD-{wanted}", f"{wanted}_MOE"):
+            found = found or [name for name in types if types[name] == kind]
         if not found:
             raise MissingFileError(f"{self.name} has no {tag} file{self._gguf_advice()}")
         # A repository may hold a model both whole and split; its shortest name is the plain one.
         return split_names(min(found, key=len))
 
-    def _gguf_models(self) -> list[str]:
-        return [
-            name
-            for name in self.files
-            if name.lower().endswith(".gguf") and "mmproj" not in name  # That is an image encoder.
-        ]
-
     def _gguf_advice(self) -> str:
-        tags = sorted({_gguf_type(name) or Path(name).name for name in self._gguf_models()})
+        tags = sorted({_gguf_type(name) or Path(name).name for name in gguf_models(self.files)})
         return f"; use {self.name}:TYPE with one of {', '.join(tags)}" if tags else ""
 
     def _fetch(self, name: str, progress: bool) -> Path:

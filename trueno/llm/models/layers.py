@@ -1,68 +1,21 @@
 """The parts that forward passes are written in. Each declares the tensors and state it uses."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
+from trueno.llm.models.parameters import Parameters
 from trueno.llm.models.rope import scaled_rope
 from trueno.llm.models.state import Kv, LayerState, SharedKv
-from trueno.llm.models.trace import Cut, Trace, Weight
+from trueno.llm.models.trace import Trace
 from trueno.quant.host import Shape
 
 MAX_LAYERS = 1024
-
-
-class Parameters:
-    """The tensors whose names start with `prefix`, and the ops that apply them."""
-
-    def __init__(self, trace: Trace, prefix: str) -> None:
-        self._trace, self._prefix, self.g = trace, prefix, trace.g
-
-    def has(self, name: str) -> bool:
-        return self._trace.model.has(self._prefix + name)
-
-    def tensor(self, name: str, *shape: int, packed: bool = False) -> NodeId:
-        return self._trace.use(Weight(self._prefix + name, shape, shape, packed))
-
-    def cuts(
-        self, name: str, sizes: Sequence[int], *rest: int, groups: int = 1, stack: Shape = ()
-    ) -> Iterator[NodeId]:
-        """The parts of a tensor that has `sizes` rows of each in turn, `groups` times over."""
-        stored = (*stack, groups * sum(sizes), *rest)
-        for start, stop in pairwise(accumulate(sizes, initial=0)):
-            cut = Cut(start, stop, sum(sizes)) if len(sizes) > 1 else None
-            shape = (*stack, groups * (stop - start), *rest)
-            yield self._trace.use(Weight(self._prefix + name, stored, shape, bool(rest), cut))
-
-    def linear(self, x: NodeId, name: str, size: int) -> NodeId:
-        return self.linears(x, name, [size])[0]
-
-    def linears(self, x: NodeId, name: str, sizes: Sequence[int], groups: int = 1) -> list[NodeId]:
-        """Products with the matrices that one tensor fuses, and their biases if there are any."""
-        matrices = self.cuts(f"{name}.weight", sizes, x.shape[-1], groups=groups)
-        results = [self.g.mul_mat(x, matrix) for matrix in matrices]
-        if self.has(f"{name}.bias"):
-            biases = self.cuts(f"{name}.bias", sizes, groups=groups)
-            results = list(map(self.g.add, results, biases))
-        self._trace.products += groups * sum(sizes) * x.shape[-1]
-        self._trace.widest = max(self._trace.widest, groups * max(sizes))
-        return results
-
-    def norm(self, x: NodeId, name: str, size: int | None = None) -> NodeId:
-        """RMSNorm over each row, or over each head of `size` values."""
-        return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]), size)
-
-    def norm_by(self, x: NodeId, gain: NodeId, size: int | None = None) -> NodeId:
-        eps = self._trace.model.settings.number("attention.layer_norm_rms_epsilon")
-        if size is None:
-            return self.g.rms_norm(x, gain, eps)
-        return self.g.reshape(self.g.rms_norm(self.g.reshape(x, (-1, size)), gain, eps), x.shape)
 
 
 class Layer(Parameters):
@@ -77,6 +30,7 @@ class Layer(Parameters):
         if self.heads % self.kv_heads:
             raise InvalidValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
         self.head_dim = _head_dim(settings, sliding)
+        self.q_size, self.kv_size = self.heads * self.head_dim, self.kv_heads * self.head_dim
         self.expert_count = settings.count_or_zero("expert_count")
 
     @property
@@ -87,14 +41,16 @@ class Layer(Parameters):
 
     def qkv(self, h: NodeId, normed: bool = False) -> tuple[NodeId, NodeId, NodeId]:
         """Queries, keys and values. `normed` insists on the norms of the heads of the first two."""
-        sizes = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads)]
-        if self.has("attn_qkv.weight"):
-            q, k, v = self.linears(h, "attn_qkv", sizes)
-        else:
-            q, k, v = (self.linear(h, f"attn_{x}", n) for x, n in zip("qkv", sizes, strict=True))
+        self.allow_merged_qkv()
+        q = self.linear(h, "attn_q", self.q_size)
+        k, v = self.linear(h, "attn_k", self.kv_size), self.linear(h, "attn_v", self.kv_size)
         if normed or self.has("attn_q_norm.weight"):
             q, k = self.head_norm(q, "attn_q_norm"), self.head_norm(k, "attn_k_norm")
         return q, k, v
+
+    def allow_merged_qkv(self, q_size: int | None = None) -> None:
+        q_size = q_size or self.q_size
+        self.allow_merged("attn_qkv", attn_q=q_size, attn_k=self.kv_size, attn_v=self.kv_size)
 
     def head_norm(self, x: NodeId, name: str) -> NodeId:
         return self.norm(x, name, self.head_dim)
@@ -147,19 +103,21 @@ class Layer(Parameters):
         count, used = self.expert_count, ids.shape[-1]
         usual = self.settings.get("feed_forward_length")
         size = self.settings.count("expert_feed_forward_length", usual)
-        if self.has(name := "ffn_gate_up_exps.weight"):
-            gate, up = self.cuts(name, [size, size], self.width, stack=(count,))
-        else:
-            names = ("ffn_gate_exps.weight", "ffn_up_exps.weight")
-            gate, up = (self.tensor(n, count, size, self.width, packed=True) for n in names)
-        down = self.tensor("ffn_down_exps.weight", count, self.width, size, packed=True)
+        self.allow_merged("ffn_gate_up_exps", ffn_gate_exps=size, ffn_up_exps=size)
+
+        def stacked(name: str, rows: int, *columns: int) -> NodeId:
+            return self.parts(name, [rows], *columns, stack=(count,))[0]
+
+        gate = stacked("ffn_gate_exps.weight", size, self.width)
+        up = stacked("ffn_up_exps.weight", size, self.width)
+        down = stacked("ffn_down_exps.weight", self.width, size)
         biases = None
         if activation == "gpt_oss":
-            sizes = {"gate": size, "up": size, "down": self.width}
-            gate_bias, up_bias, down_bias = (
-                self.tensor(f"ffn_{part}_exps.bias", count, n) for part, n in sizes.items()
+            biases = (
+                stacked("ffn_gate_exps.bias", size),
+                stacked("ffn_up_exps.bias", size),
+                stacked("ffn_down_exps.bias", self.width),
             )
-            biases = gate_bias, up_bias, down_bias
         self._trace.products += 3 * used * size * self.width
         self._trace.widest = max(self._trace.widest, used * max(size, self.width))
         return self.g.experts(h, ids, weights, gate, up, down, activation=activation, biases=biases)

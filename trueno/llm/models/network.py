@@ -12,6 +12,7 @@ from trueno.core.errors import InvalidValueError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.handle import NodeId
 from trueno.graph.value import Resident
+from trueno.llm.files.companions import check_is_model
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.gguf_header import stored_bytes
 from trueno.llm.files.reading import Settings, blaming, gathering, quoted
@@ -25,6 +26,7 @@ from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
 
 DEFAULT_CONTEXT = 4096
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 class Blueprint:
@@ -41,8 +43,7 @@ class Blueprint:
         tables: Mapping[str, Floats] | None = None,
         context: int | None = None,
     ) -> None:
-        if "general.architecture" not in metadata:
-            raise InvalidValueError("general.architecture is missing")
+        check_is_model(metadata)
         self.architecture = architecture_named(metadata["general.architecture"])
         prefix = f"{self.architecture.name}."
         own = {key: value for key, value in metadata.items() if key.startswith(prefix)}
@@ -58,12 +59,15 @@ class Blueprint:
             is_causal = not self.architecture.encodes
             otherwise = "bidirectional attention" if is_causal else "causal attention in an encoder"
             trace.model.settings.insist("attention.causal", is_causal, otherwise)
+            if "prism.hadamard.version" in metadata:
+                refusals.append("weights that expect a Hadamard transform are not supported")
             tokens, positions, segments = (g.add_leaf(1, "i32") for _ in range(3))
             self.architecture.forward(Net(trace, Step(tokens, positions, None, segments)))
         self.shapes, self.weights, self._spare = trace.shapes, trace.weights, tuple(trace.spare)
         #: One for each layer.
         self.states = tuple(trace.states)
         self.products, self.widest = trace.products, trace.widest
+        self._suppressed = _suppressed_tokens(metadata, vocab_size)
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         """Refuse a missing or misshapen tensor, and any that the forward pass would ignore."""
@@ -108,11 +112,20 @@ class Blueprint:
         trace = Trace(g, self._model, weights, views)
         return self.architecture.forward(Net(trace, Step(tokens, positions, rows, segments)))
 
+    def drawable(self, g: ComputeGraph, logits: NodeId) -> NodeId:
+        """`logits` for sampling: the tokens that the file says never to draw are ruled out."""
+        if not self._suppressed:
+            return logits
+        bias = np.zeros(self.vocab_size, np.float32)
+        bias[self._suppressed] = -np.inf
+        return g.add(logits, g.constant(bias))
+
 
 class Network(Blueprint):
     """The model in a GGUF file."""
 
     def __init__(self, file: GgufFile, context: int | None = None) -> None:
+        check_is_model(file.metadata)
         shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
         with np.errstate(invalid="ignore"):
             tables = {name: file.tensors[name].dequantize() for name in TABLES if name in shapes}
@@ -143,6 +156,14 @@ def vocab_size_of(shapes: Mapping[str, Shape]) -> int:
     if len(shape := shapes.get("token_embd.weight", ())) != 2:
         raise InvalidValueError("tensor token_embd.weight is missing or is not a matrix")
     return shape[0]
+
+
+def _suppressed_tokens(metadata: Mapping[str, Any], vocab_size: int) -> list[int]:
+    """As in llama.cpp, an id outside the vocabulary is passed over."""
+    ids = metadata.get(SUPPRESSED, [])
+    if not isinstance(ids, list) or not all(type(token) is int for token in ids):
+        raise InvalidValueError(f"{SUPPRESSED} is {quoted(ids)}, not a list of token ids")
+    return [token for token in ids if 0 <= token < vocab_size]
 
 
 def _trusted_context(file: GgufFile, context: int | None) -> int | None:

@@ -48,18 +48,20 @@ class Weight:
     shape: Shape
     #: Products read any weight format. Everything else takes float32.
     packed: bool
-    cut: Cut | None = None
+    #: Each applies to the rows that the one before it leaves.
+    cuts: tuple[Cut, ...] = ()
 
     @property
     def key(self) -> str:
-        return f"{self.name}[{self.cut.start}:{self.cut.stop}]" if self.cut else self.name
+        return self.name + "".join(f"[{cut.start}:{cut.stop}]" for cut in self.cuts)
 
     def extract(self, tensor: QuantizedArray) -> QuantizedArray | Floats:
         data = tensor.data
-        if self.cut:
-            rows = prod(tensor.shape[:-1] if self.packed else tensor.shape)
-            groups = data.reshape(rows // self.cut.period, self.cut.period, -1)
-            data = groups[:, self.cut.start : self.cut.stop]
+        # What is not packed is cut only if it is a bias, which has one value for each row.
+        rows = prod(tensor.shape[:-1] if self.packed else tensor.shape)
+        for cut in self.cuts:
+            row_bytes = tensor.nbytes // rows
+            data = data.reshape(-1, cut.period, row_bytes)[:, cut.start : cut.stop]
         array = QuantizedArray.from_bytes(data, tensor.dtype, self.shape)
         return array if self.packed else array.dequantize()
 

@@ -24,6 +24,13 @@ _END_TOKENS = frozenset(
         "<|eot_id|>",
         "<|eom_id|>",
         "<|end|>",
+        "<|eot|>",
+        "<|observation|>",
+        "<|flush|>",
+        "<|calls|>",
+        "<|ifm|im_end|>",
+        "[EOS]",
+        "[e~[",
         "<|return|>",
         "<|call|>",
         "<end_of_turn>",
@@ -78,6 +85,9 @@ class Vocabulary:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
+        if metadata.get("tokenizer.ggml.model") == "gemma4":
+            # The model needs its BOS, though published files say otherwise. llama.cpp adds it too.
+            self._metadata = {**metadata, "tokenizer.ggml.add_bos_token": True}
         self.tokens = self.array("tokens", str)
         if not self.tokens:
             raise damaged("tokens", "is empty")

@@ -12,7 +12,8 @@ from gguf.constants import PoolingType
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings, quoted
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net, Parameters
+from trueno.llm.models.layers import Net
+from trueno.llm.models.parameters import Parameters
 from trueno.llm.models.translation import Keys, Tensors, depth, matching
 
 #: The last matrix of a reranker.

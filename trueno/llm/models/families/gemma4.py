@@ -41,7 +41,8 @@ def forward(net: Net) -> NodeId:
     owners: dict[bool, int] = {}  # The last windowed and the last global layer with KV of its own.
     for layer in net.layers():
         h = layer.norm(x, "attn_norm")
-        q = layer.head_norm(layer.linear(h, "attn_q", layer.heads * layer.head_dim), "attn_q_norm")
+        layer.allow_merged_qkv()
+        q = layer.head_norm(layer.linear(h, "attn_q", layer.q_size), "attn_q_norm")
         if layer.number < first_shared:
             owners[layer.sliding] = layer.number
             local = local_rope(net.settings, "neox", layer.head_dim) if layer.sliding else None
@@ -78,9 +79,9 @@ def layer_inputs(net: Net, x: NodeId) -> NodeId | None:
 
 def keys_and_values(layer: Layer, h: NodeId) -> tuple[NodeId, NodeId]:
     """A global layer may make both from one matrix. The values' norm has no gain."""
-    k = v = layer.linear(h, "attn_k", layer.kv_heads * layer.head_dim)
+    k = v = layer.linear(h, "attn_k", layer.kv_size)
     if layer.sliding or layer.has("attn_v.weight"):
-        v = layer.linear(h, "attn_v", layer.kv_heads * layer.head_dim)
+        v = layer.linear(h, "attn_v", layer.kv_size)
     ones = layer.g.constant(np.ones(layer.head_dim))
     return layer.head_norm(k, "attn_k_norm"), layer.norm_by(v, ones, layer.head_dim)
 

@@ -45,8 +45,9 @@ def forward(net: Net, feed_forward: Callable[[Layer, NodeId], NodeId] = Layer.ml
 
 
 def gated_attention(layer: Layer, h: NodeId, rope: Rotary) -> NodeId:
+    layer.allow_merged_qkv(q_size=2 * layer.q_size)
     q, gate = layer.linears(h, "attn_q", [layer.head_dim] * 2, groups=layer.heads)
-    k, v = (layer.linear(h, f"attn_{name}", layer.kv_heads * layer.head_dim) for name in "kv")
+    k, v = layer.linear(h, "attn_k", layer.kv_size), layer.linear(h, "attn_v", layer.kv_size)
     q, k = layer.head_norm(q, "attn_q_norm"), layer.head_norm(k, "attn_k_norm")
     return layer.output(layer.attend(q, k, v, rope) * layer.g.sigmoid(gate))
 
@@ -55,6 +56,8 @@ def gated_delta(layer: Layer, h: NodeId) -> NodeId:
     taps, key_heads, key_size, heads = map(layer.settings.count, DELTA_KEYS)
     inner = layer.settings.count("ssm.inner_size")
     channels = 2 * key_heads * key_size + inner
+    layer.allow_merged("attn_qkv_gate", attn_qkv=channels, attn_gate=inner)
+    layer.allow_merged("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
     qkv, gate = layer.linear(h, "attn_qkv", channels), layer.linear(h, "attn_gate", inner)
     decay, strength = layer.linear(h, "ssm_alpha", heads), layer.linear(h, "ssm_beta", heads)
     kernel = layer.tensor("ssm_conv1d.weight", channels, taps)

@@ -17,7 +17,10 @@ DEFAULTS = {"rope_theta": 2e6, "no_rope_layer_interval": 4, "tie_word_embeddings
 
 
 def forward(net: Net) -> NodeId:
-    x, rope, turned = net.embed(), net.rope("normal"), net.pattern("rope.pattern", period=4)
+    x, rope = net.embed(), net.rope("normal")
+    # trueno wrote the first key before llama.cpp had the second.
+    key = "rope.pattern" if net.settings.get("rope.pattern") else "attention.rope_pattern"
+    turned = net.pattern(key, period=4)
     for layer in net.layers():
         q, k, v = layer.qkv(layer.norm(x, "attn_norm"))
         x = x + layer.output(layer.attend(q, k, v, rope if turned[layer.number] else None))

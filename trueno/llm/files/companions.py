@@ -1,0 +1,56 @@
+"""Tells a model's GGUF file from those that are published beside it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trueno.core.errors import InvalidValueError
+from trueno.core.files import file_errors
+from trueno.llm.files.gguf_file import split_names
+
+# A draft head's name starts with its kind, or its folder is named so. In the middle of a name,
+# "MTP" marks a whole model that has kept its head.
+_DRAFT_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)(/|[-_][^/]*$)", re.IGNORECASE)
+_OTHER_COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^\.", re.IGNORECASE)
+
+_PROJECTOR = "a projector, which encodes images or sound for a model"
+_DRAFTER = "a draft head, which guesses a model's next tokens"
+#: What a file is, by its `general.type` or its `general.architecture`.
+_KINDS = {
+    "mmproj": _PROJECTOR,
+    "clip": _PROJECTOR,
+    "adapter": "an adapter, which changes a model's weights",
+    "imatrix": "an importance matrix, which guides the quantizing of a model",
+    **dict.fromkeys(("gemma4-assistant", "eagle3", "dflash"), _DRAFTER),
+}
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """Those of a listing's files that hold a model, or a part of one, going by their names."""
+    return [
+        name
+        for name in names
+        if name.lower().endswith(".gguf")
+        and not _DRAFT_HEAD.search(name)
+        and not _OTHER_COMPANION.search(PurePosixPath(name).name)
+    ]
+
+
+def gguf_model_in(folder: Path) -> Path | None:
+    """The folder's GGUF model, if it has one."""
+    with file_errors("read", folder):
+        names = gguf_models(path.name for path in folder.iterdir())
+    models = sorted({split_names(name)[0] for name in names})
+    if len(models) > 1:
+        raise InvalidValueError(f"{folder} holds several models; name one of {', '.join(models)}")
+    return folder / models[0] if models else None
+
+
+def check_is_model(metadata: Mapping[str, Any]) -> None:
+    """Say what a file is, if it is of no use alone."""
+    for key in ("general.type", "general.architecture"):
+        if kind := _KINDS.get(str(metadata.get(key))):
+            raise InvalidValueError(f"this is {kind}; load the model that it belongs to")
+    if "general.architecture" not in metadata:
+        raise InvalidValueError("general.architecture is missing")

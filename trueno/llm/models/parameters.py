@@ -1,0 +1,81 @@
+"""A model's tensors by name, wherever the file keeps them, and the ops that apply them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from trueno.graph.handle import NodeId
+from trueno.llm.models.trace import Cut, Trace, Weight
+from trueno.quant.host import Shape
+
+
+class Parameters:
+    """The tensors whose names start with `prefix`."""
+
+    def __init__(self, trace: Trace, prefix: str) -> None:
+        self._trace, self._prefix, self.g = trace, prefix, trace.g
+        #: For each matrix that this file has merged with others: their tensor, and its rows there.
+        self._merged: dict[str, tuple[str, Cut]] = {}
+
+    def allow_merged(self, merged: str, **sizes: int) -> None:
+        """Files may hold the matrices in `sizes`, each with so many rows, as the one `merged`."""
+        if self.has(f"{merged}.weight"):
+            for name, cut in zip(sizes, _cuts(list(sizes.values())), strict=True):
+                self._merged[name] = merged, cut
+
+    def has(self, name: str) -> bool:
+        stem, dot, suffix = name.rpartition(".")
+        if stem in self._merged:
+            stem, _ = self._merged[stem]
+        return self._trace.model.has(self._prefix + stem + dot + suffix)
+
+    def tensor(self, name: str, *shape: int, packed: bool = False) -> NodeId:
+        return self._trace.use(Weight(self._prefix + name, shape, shape, packed))
+
+    def parts(
+        self, name: str, sizes: Sequence[int], *columns: int, groups: int = 1, stack: Shape = ()
+    ) -> list[NodeId]:
+        """The parts of a tensor that has `sizes` rows of each in turn, `groups` times over.
+
+        A bias has no `columns`. `stack` counts the experts, which have one such tensor each.
+        """
+        stem, _, suffix = name.rpartition(".")
+        rows = groups * sum(sizes)
+        outer: tuple[Cut, ...] = ()
+        if stem in self._merged:
+            stem, place = self._merged[stem]
+            rows, outer = place.period, (place,)
+        name, stored = f"{self._prefix}{stem}.{suffix}", (*stack, rows, *columns)
+        parts = []
+        for size, cut in zip(sizes, _cuts(sizes), strict=True):
+            cuts = (*outer, cut) if len(sizes) > 1 else outer
+            shape = (*stack, groups * size, *columns)
+            parts.append(self._trace.use(Weight(name, stored, shape, bool(columns), cuts)))
+        return parts
+
+    def linear(self, x: NodeId, name: str, size: int) -> NodeId:
+        return self.linears(x, name, [size])[0]
+
+    def linears(self, x: NodeId, name: str, sizes: Sequence[int], groups: int = 1) -> list[NodeId]:
+        """Products with the `parts` of one matrix, and their biases if there are any."""
+        matrices = self.parts(f"{name}.weight", sizes, x.shape[-1], groups=groups)
+        results = [self.g.mul_mat(x, matrix) for matrix in matrices]
+        if self.has(f"{name}.bias"):
+            biases = self.parts(f"{name}.bias", sizes, groups=groups)
+            results = list(map(self.g.add, results, biases))
+        self._trace.products += groups * sum(sizes) * x.shape[-1]
+        self._trace.widest = max(self._trace.widest, groups * max(sizes))
+        return results
+
+    def norm(self, x: NodeId, name: str, size: int | None = None) -> NodeId:
+        """RMSNorm over each row, or over each head of `size` values."""
+        return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]), size)
+
+    def norm_by(self, x: NodeId, gain: NodeId, size: int | None = None) -> NodeId:
+        eps = self._trace.model.settings.number("attention.layer_norm_rms_epsilon")
+        if size is None:
+            return self.g.rms_norm(x, gain, eps)
+        return self.g.reshape(self.g.rms_norm(self.g.reshape(x, (-1, size)), gain, eps), x.shape)
+
+
+def _cuts(sizes: Sequence[int]) -> list[Cut]:
+    return [Cut(start, stop, sum(sizes)) for start, stop in pairwise(accumulate(sizes, initial=0))]
