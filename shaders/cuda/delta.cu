@@ -46,10 +46,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta(${parameters()}) {
     const u32 row_quads = 2 * key_heads * QUADS + HEADS * value_dim / 4;
     mixed += first_row * row_quads;
     const float* v = reinterpret_cast<const float*>(mixed + 2 * key_heads * QUADS) + head * value_dim + column;
-    memory += ((run.slot * HEADS + head) * QUADS + slice) * value_dim + column;
+    const u32 slot_quads = HEADS * QUADS * value_dim;
+    memory += (head * QUADS + slice) * value_dim + column;
     float4 state[SLICE];
     #pragma unroll
-    for (u32 i = 0; i < SLICE; i++) state[i] = run.is_fresh ? float4{} : memory[i * value_dim];
+    for (u32 i = 0; i < SLICE; i++) state[i] = run.is_fresh ? float4{} : memory[run.source * slot_quads + i * value_dim];
 
     for (u32 first = 0; first < run.tokens; first += CHUNK) {
         // Tokens past the end have no k, and no decay.
@@ -125,6 +126,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta(${parameters()}) {
 
     #pragma unroll
     for (u32 i = 0; i < SLICE; i++) {
-        if (is_inside) memory[i * value_dim] = state[i];
+        if (is_inside) memory[run.slot * slot_quads + i * value_dim] = state[i];
     }
 }

@@ -32,11 +32,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(${parameter
 
     x += tile.first_row * channels + channel;
     out += tile.first_row * channels + channel;
-    history += run.slot * PAST * channels + channel;
+    history += channel;
     // `index` counts from the oldest of the history.
     const auto input_at = [=](u32 index) {
         if (index >= PAST) return index - PAST < run.tokens ? x[(index - PAST) * channels] : 0.0f;
-        return run.is_fresh ? 0.0f : history[index * channels];
+        return run.is_fresh ? 0.0f : history[(run.source * PAST + index) * channels];
     };
 
     float inputs[PAST + TOKENS];
@@ -52,6 +52,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(${parameter
     }
     if (tile.first == 0) {
         #pragma unroll
-        for (u32 i = 0; i < PAST; i++) history[i * channels] = input_at(run.tokens + i);
+        for (u32 i = 0; i < PAST; i++) history[(run.slot * PAST + i) * channels] = input_at(run.tokens + i);
     }
 }

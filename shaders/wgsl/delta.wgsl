@@ -67,13 +67,14 @@ fn run(group: u32, thread: u32) {
 
     let row_quads = 2u * params.key_heads * QUADS + HEADS * params.value_dim / 4u;
     let value = 8u * params.key_heads * QUADS + head * params.value_dim + column;
-    let mine = ((found.slot * HEADS + head) * QUADS + slice) * params.value_dim + column;
+    let slot_quads = HEADS * QUADS * params.value_dim;
+    let mine = (head * QUADS + slice) * params.value_dim + column;
 #for i in EACH_QUAD
     var state${i} = vec4(0.0);
 #endfor
     if !found.is_fresh {
 #for i in EACH_QUAD
-        state${i} = memory[mine + ${i}u * params.value_dim];
+        state${i} = memory[found.source * slot_quads + mine + ${i}u * params.value_dim];
 #endfor
     }
 
@@ -141,7 +142,7 @@ fn run(group: u32, thread: u32) {
 
     if is_inside {
 #for i in EACH_QUAD
-        memory[mine + ${i}u * params.value_dim] = state${i};
+        memory[found.slot * slot_quads + mine + ${i}u * params.value_dim] = state${i};
 #endfor
     }
 }

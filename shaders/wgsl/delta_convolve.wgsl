@@ -23,7 +23,7 @@ fn input_at(tile: Tile, found: Run, index: u32, channel: u32) -> f32 {
     if index >= PAST {
         value = x[(tile.first_row + index - PAST) * params.channels + channel];
     } else if !found.is_fresh {
-        value = history[(found.slot * PAST + index) * params.channels + channel];
+        value = history[(found.source * PAST + index) * params.channels + channel];
     }
     return value;
 }

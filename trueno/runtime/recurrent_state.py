@@ -5,6 +5,7 @@ from trueno.core.numbers import whole_number
 from trueno.graph.cache import StateView
 from trueno.graph.value import Value
 from trueno.quant.host import as_shape
+from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
 
@@ -57,6 +58,9 @@ class RecurrentState:
         `slots` has the slot of each sequence, and no two in use may be the same. Sequence s has
         the rows `starts[s]:starts[s + 1]`. Without `starts`, one sequence has all the rows, or
         there is one for each. A sequence's positions are consecutive, and then -1 for padding.
+
+        `slots` may also have a pair for each sequence: the slot to read, and the slot to write.
+        The first then stays as it is. Several sequences may read a slot that none writes.
         """
         where = self._first_slot if slots is None else slots
         return StateView(self._history, self._memory, positions, where, starts)
@@ -64,3 +68,8 @@ class RecurrentState:
     def __repr__(self) -> str:
         slots, *memory = self._memory.shape
         return f"RecurrentState({slots} slots, conv={self._history.shape[1:]}, memory={(*memory,)})"
+
+
+def buffers_of(state: RecurrentState) -> tuple[Buffer, Buffer]:
+    """Its memory. The first axis of each buffer is the slot."""
+    return state._history, state._memory

@@ -102,6 +102,21 @@ def test_chunks_and_single_tokens_continue_each_sequence(device, rng, key_heads,
     layer.check((2, 44, 45), (1, 21, 22), form="rows")
 
 
+def test_a_state_that_is_read_from_one_slot_into_another_stays_as_it_was(device, rng):
+    layer = Layer(device, rng)
+    inputs, expected = layer.inputs[0], layer.expected(0)
+
+    def check(spans, slots, *starts):
+        rows = np.concatenate([np.arange(*span) for span in spans])
+        found = layer.run([x[rows] for x in inputs], rows, slots, *starts)
+        assert_close(found, expected[rows])
+
+    check([(0, 5)], [[3, 2]])
+    check([(5, 7), (5, 25)], [[2, 0], [2, 1]], [0, 2, 22])
+    check([(5, 6), (7, 8), (25, 26)], [[2, 3], [0, 0], [1, 1]])
+    check([(6, 9), (5, 9)], [[3, 3], [2, 2]], [0, 3, 7])
+
+
 def test_position_0_forgets_whatever_the_slot_held(device, rng):
     layer = Layer(device, rng)
     with np.errstate(invalid="ignore"):
@@ -130,6 +145,8 @@ def test_a_step_is_two_launches(gpu, rng):
     ("places", "message"),
     [
         ([[0, 1], [4]], "slot 4 is out of range"),
+        ([[1, 2], [[5, 0]]], "slot 5 is out of range"),
+        ([[1, 2], [[0, 6]]], "slot 6 is out of range"),
         ([[0, 0], [1, -1]], "slot -1 is out of range"),
         ([[0, 2]], "must be consecutive, then -1, but one is 2"),
         ([[-1, 5]], "must be consecutive, then -1, but one is"),

@@ -47,8 +47,9 @@ class GatedDelta(Op):
     ) -> Result:
         floats(x, a, b, conv_weight, a_bias, a_scale)
         integers("slots", slots)
-        is_one, by = slots.shape == (1,) and starts is None, f"slots of shape {slots.shape}"
-        check_sequences(x, positions, () if is_one else slots.shape, starts, by)
+        listed = slots.shape[:1] if slots.shape[1:] == (2,) else slots.shape
+        is_one, by = listed == (1,) and starts is None, f"slots of shape {slots.shape}"
+        check_sequences(x, positions, () if is_one else listed, starts, by)
         (_, past, held), (_, heads, key_dim, value_dim) = history.shape, memory.shape
         require(
             self.key_heads > 0 and heads % self.key_heads == 0,
@@ -87,13 +88,16 @@ class GatedDelta(Op):
         _, heads, _, value_dim = memory.shape
         out = np.zeros((len(x), heads * value_dim), x.dtype)
         decays, gates = np.exp(a_scale * np.logaddexp(0, a + a_bias)), _sigmoid(b)
-        runs = runs_of("gated_delta", len(x), slots.size, starts)
-        for rows, slot in zip(runs, slots.reshape(-1), strict=True):
+        slots = slots.reshape(-1, slot_step(slots.shape))
+        runs = runs_of("gated_delta", len(x), len(slots), starts)
+        for rows, source, slot in zip(runs, slots[:, 0], slots[:, -1], strict=True):
             if not (run := _without_padding(rows, positions[rows])).size:
                 continue
-            check_range(SLOT_FAULT, np.array(slot), len(memory))
+            check_range(SLOT_FAULT, np.array([source, slot]), len(memory))
             if positions[run[0]] == 0:
                 history[slot] = memory[slot] = 0
+            else:
+                history[slot], memory[slot] = history[source], memory[source]
             inputs = np.concatenate([history[slot], x[run]])
             history[slot] = inputs[len(run) :]
             mixed = sum(tap * inputs[i : i + len(run)] for i, tap in enumerate(conv_weight.T))
@@ -109,6 +113,11 @@ class GatedDelta(Op):
         state *= decay[:, None, None]
         state += k.swapaxes(1, 2) * ((v.reshape(heads, 1, -1) - k @ state) * gate[:, None, None])
         return (q @ state).reshape(-1) * key_dim**-0.5
+
+
+def slot_step(shape: tuple[int, ...]) -> int:
+    """The entries of `slots` for each sequence. It reads the first slot, and writes the last."""
+    return 2 if len(shape) == 2 else 1
 
 
 def _sigmoid(x: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
-from trueno.graph.ops.delta import POSITION_FAULT, SLOT_FAULT, GatedDelta
+from trueno.graph.ops.delta import POSITION_FAULT, SLOT_FAULT, GatedDelta, slot_step
 from trueno.kernels.lowering.part import Lower, Part
 from trueno.kernels.lowering.sequences import Sequences
 from trueno.kernels.templates import Shader
@@ -27,7 +27,8 @@ class DeltaLowering(Part):
             given["x"].shape,
             given["memory"].shape,
         )
-        sequences = Sequences(rows, given["slots"].size, given.get("starts"))
+        step = slot_step(given["slots"].shape)
+        sequences = Sequences(rows, given["slots"].size // step, given.get("starts"))
         mixed = recorder.scratch((rows, channels))
         given |= sequences.buffers(recorder)
         params = sequences.params(recorder, "gated_delta") | {
@@ -35,6 +36,7 @@ class DeltaLowering(Part):
             "key_heads": node.operation.key_heads,
             "value_dim": value_dim,
             "slot_count": slots,
+            "slot_step": step,
             "slot_check": recorder.check(SLOT_FAULT, slots),
             "position_check": recorder.check(POSITION_FAULT, None),
         }

@@ -21,7 +21,7 @@ from trueno.graph.cache import PADDING
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.activations import sigmoid, silu
-from trueno.graph.ops.delta import POSITION_FAULT, SLOT_FAULT, GatedDelta
+from trueno.graph.ops.delta import POSITION_FAULT, SLOT_FAULT, GatedDelta, slot_step
 from trueno.graph.ops.functions import logaddexp
 from trueno.graph.ops.sequences import default_starts, start_fault
 from trueno.kernels.lowering.part import Lower
@@ -39,7 +39,8 @@ class _Sequence(NamedTuple):
     first: Value
     end: Value
     limit: Value
-    #: Where its state is kept.
+    #: The slots that its state is read from, and written to.
+    source: Value
     slot: Value
     #: Whether it starts at position 0, and so from an empty state.
     is_new: Value
@@ -66,17 +67,23 @@ def _checked_sequence(code: Code, number: Value) -> _Sequence:
         code.report(in_order.value & ~is_expected, code.integer("position_check"), positions[row])
         in_order.value &= is_expected
 
-    slot = code.buffer("slots", "i32")[number].to("i64")
-    exists = slot.is_below(code.integer("slot_count"))
-    code.report(in_order.value & (end.value > first) & ~exists, code.integer("slot_check"), slot)
+    slots, step = code.buffer("slots", "i32"), code.integer("slot_step")
+    source, slot = slots[number * step].to("i64"), slots[(number + 1) * step - 1].to("i64")
+    # If one of them is out of range, this is it.
+    doubtful = source.is_below(code.integer("slot_count")).where(slot, source)
+    exists = doubtful.is_below(code.integer("slot_count"))
+    is_wrong = in_order.value & (end.value > first) & ~exists
+    code.report(is_wrong, code.integer("slot_check"), doubtful)
+    is_new = positions[first].equals(0)
     # The rows after the last sequence are its padding too.
     is_last = (number + 1).equals(code.integer("sequences"))
     return _Sequence(
         first,
         end=(in_order.value & exists).where(end.value, first),
         limit=is_last.where(rows, limit),
+        source=is_new.where(slot, source),
         slot=slot,
-        is_new=positions[first].equals(0),
+        is_new=is_new,
     )
 
 
@@ -90,9 +97,10 @@ def _convolve(processor: Processor, past: int) -> Routine:
         channel = (at + code.ramp(lanes)).min(channels - 1)
         weights = code.buffer("weight") + channel * (past + 1)
         taps = [(weights + n).load(lanes) for n in range(past + 1)]
+        source = code.buffer("history") + (sequence.source * past * channels + at)
         history = code.buffer("history") + (sequence.slot * past * channels + at)
         earlier = [
-            code.variable(sequence.is_new.where(0, (history + n * channels).load(lanes)))
+            code.variable(sequence.is_new.where(0, (source + n * channels).load(lanes)))
             for n in range(past)
         ]
         for row in code.range(sequence.first, sequence.end):
@@ -163,34 +171,38 @@ def _rule(processor: Processor, width: int) -> Routine:
     code = Code("delta_rule", processor)
     heads, key_dim, value_dim = map(code.integer, ("heads", "key_dim", "value_dim"))
 
-    def step(token: _Token, state: Pointer, at: Value) -> Value:
+    def step(token: _Token, before: Pointer, after: Pointer, at: Value) -> Value:
         recalled = code.variable(code.zeros(width))
         for dim in code.range(0, key_dim):
-            recalled.value += (state + dim * value_dim + at).load(width) * token.k[dim]
+            recalled.value += (before + dim * value_dim + at).load(width) * token.k[dim]
         surprise = (token.v + at).load(width) - recalled.value * (token.decay * token.k_scale)
         change = surprise * (token.gate * token.k_scale)
         result = code.variable(code.zeros(width))
         for dim in code.range(0, key_dim):
-            place = state + dim * value_dim + at
-            updated = place.load(width) * token.decay + change * token.k[dim]
-            place[0] = updated
+            place = dim * value_dim + at
+            updated = (before + place).load(width) * token.decay + change * token.k[dim]
+            after[place] = updated
             result.value += updated * token.q[dim]
         return result.value * token.q_scale
 
     for task in code.tasks():
         sequence, head = _checked_sequence(code, task // heads), task % heads
-        state = code.buffer("memory") + (sequence.slot * heads + head) * key_dim * value_dim
+
+        def state_in(slot: Value) -> Pointer:
+            return code.buffer("memory") + (slot * heads + head) * key_dim * value_dim
 
         def out(row: Value) -> Pointer:
             return code.buffer("out") + (row * heads + head) * value_dim
 
+        state = state_in(sequence.slot)
         with code.when(sequence.is_new & sequence.has_tokens):
             for at in code.range(0, key_dim * value_dim, width):
                 state[at] = code.zeros(width)
         for row in code.range(sequence.first, sequence.end):
             token = _token(code, row, head)
+            before = state_in(row.equals(sequence.first).where(sequence.source, sequence.slot))
             for at in code.range(0, value_dim, width):
-                out(row)[at] = step(token, state, at)
+                out(row)[at] = step(token, before, state, at)
         for row in code.range(sequence.end, sequence.limit):
             for at in code.range(0, value_dim, width):
                 out(row)[at] = code.zeros(width)
@@ -203,7 +215,8 @@ class DeltaKernels(NativePart):
 
     def _lower(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
         named, check = node.operation.named(inputs), self.recorder.check
-        (rows, channels), sequences = named["x"].shape, named["slots"].size
+        (rows, channels), step = named["x"].shape, slot_step(named["slots"].shape)
+        sequences = named["slots"].size // step
         slot_count, heads, key_dim, value_dim = named["memory"].shape
         past, pieces = named["history"].shape[1], ceil_div(channels, _CHANNELS)
         arguments: Arguments = {
@@ -216,6 +229,7 @@ class DeltaKernels(NativePart):
             "channels": channels,
             "sequences": sequences,
             "slot_count": slot_count,
+            "slot_step": step,
             "heads": heads,
             "key_dim": key_dim,
             "value_dim": value_dim,
