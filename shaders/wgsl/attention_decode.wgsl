@@ -8,8 +8,6 @@
 // softmax of its own. The teams are merged at the end.
 //
 // The new token is taken from shared memory, since no workgroup may wait for another's store.
-#set EACH_HEAD = range(HEADS)
-
 var<storage, read_write> out: array<vec4<f32>>;
 
 #include "include/entry.wgsl"
@@ -18,6 +16,7 @@ var<storage, read_write> out: array<vec4<f32>>;
 #include "include/soft_cap.wgsl" "f32"
 
 const HEADS = ${HEADS}u;
+const STORES = ${str(STORES).lower()};
 const TEAMS = THREADS / OCTETS;
 
 // The heads' queries, and after them the new key and value.
@@ -45,6 +44,54 @@ fn dot8(a: Octet, b: Octet) -> f32 {
     return dot(a[0], b[0]) + dot(a[1], b[1]);
 }
 
+alias ForEachHead = array<Running, HEADS>;
+
+#if STORES
+// The start of each head's softmax, from the new token alone.
+fn of_new_token(octet: u32) -> ForEachHead {
+    var products: array<f32, HEADS>;
+    for (var i = 0u; i < OCTETS; i++) {
+        #pragma unroll
+        for (var h = 0u; h < HEADS; h++) { products[h] += dot8(rotated[h][i], rotated[HEADS][i]); }
+    }
+    var running: ForEachHead;
+    #pragma unroll
+    for (var h = 0u; h < HEADS; h++) { running[h] = Running(rotated[HEADS + 1u][octet], capped(products[h]), 1.0); }
+    return running;
+}
+#endif
+
+fn score_key(slot: Slot, thread: u32) {
+    key_pages[thread] = slot.page;
+    var products: array<f32, HEADS>;
+    for (var i = 0u; i < OCTETS; i++) {
+        let key = cached_key(slot, i);
+        #pragma unroll
+        for (var h = 0u; h < HEADS; h++) { products[h] += dot8(rotated[h][i], key); }
+    }
+    #pragma unroll
+    for (var h = 0u; h < HEADS; h++) { scores[h][thread] = capped(products[h]); }
+}
+
+// Adds a team's share of the values of the `count` keys that have just been scored.
+fn add_values(running: ptr<function, ForEachHead>, first_key: u32, count: u32, team: u32, octet: u32) {
+    var peaks: array<f32, HEADS>;
+    #pragma unroll
+    for (var h = 0u; h < HEADS; h++) { peaks[h] = (*running)[h].peak; }
+    for (var key = team; key < count; key += TEAMS) {
+        #pragma unroll
+        for (var h = 0u; h < HEADS; h++) { peaks[h] = max(peaks[h], scores[h][key]); }
+    }
+    #pragma unroll
+    for (var h = 0u; h < HEADS; h++) { (*running)[h] = rescaled((*running)[h], peaks[h]); }
+    for (var key = team; key < count; key += TEAMS) {
+        let value = cached_value(Slot(key_pages[key], (first_key + key) % PAGE, true), octet);
+        #pragma unroll
+        for (var h = 0u; h < HEADS; h++) { (*running)[h] = with_value((*running)[h], scores[h][key], value); }
+    }
+}
+
+// What a result has after its head, if `result_size` leaves room, is for attention_merge.wgsl.
 // The largest weight is 1, so only a head that saw no key has a smaller sum. It gives zeros.
 fn store_result(index: u32, octet: u32, result: Running) {
     let first = index * (params.result_size / 4u);
@@ -92,7 +139,7 @@ fn run(group: u32, thread: u32) {
     let found = position_of(row);
     let position = u32(max(found, 0));
     let oldest = position - min(position, params.window - 1u);
-    let cached = position + ${int(not STORES)}u;
+    let cached = position + u32(!STORES);
     let span = ceil_div(cached - oldest, params.splits * THREADS) * THREADS;
     let begin = oldest + split * span;
     let end = min(begin + span, cached);
@@ -119,66 +166,21 @@ fn run(group: u32, thread: u32) {
     }
     workgroupBarrier();
 
-#for h in EACH_HEAD
-    var running${h} = Running(Octet(), LOWEST, 0.0);
-#endfor
+    var running: ForEachHead;
+    #pragma unroll
+    for (var h = 0u; h < HEADS; h++) { running[h].peak = LOWEST; }
 #if STORES
-    if split == 0u && team == 0u {
-#for h in EACH_HEAD
-        var score${h} = 0.0;
-#endfor
-        for (var i = 0u; i < OCTETS; i++) {
-#for h in EACH_HEAD
-            score${h} += dot8(rotated[${h}][i], rotated[HEADS][i]);
-#endfor
-        }
-#for h in EACH_HEAD
-        running${h} = Running(rotated[HEADS + 1u][octet], capped(score${h}), 1.0);
-#endfor
-    }
+    if split == 0u && team == 0u { running = of_new_token(octet); }
 #endif
 
     for (var first_key = begin; first_key < end; first_key += THREADS) {
         let count = min(THREADS, end - first_key);
-        if thread < count {
-            let slot = slot_of(row, first_key + thread, kv_head);
-            key_pages[thread] = slot.page;
-#for h in EACH_HEAD
-            var score${h} = 0.0;
-#endfor
-            for (var i = 0u; i < OCTETS; i++) {
-                let key = cached_key(slot, i);
-#for h in EACH_HEAD
-                score${h} += dot8(rotated[${h}][i], key);
-#endfor
-            }
-#for h in EACH_HEAD
-            scores[${h}][thread] = capped(score${h});
-#endfor
-        }
+        if thread < count { score_key(slot_of(row, first_key + thread, kv_head), thread); }
         workgroupBarrier();
-
-#for h in EACH_HEAD
-        var peak${h} = running${h}.peak;
-#endfor
-        for (var key = team; key < count; key += TEAMS) {
-#for h in EACH_HEAD
-            peak${h} = max(peak${h}, scores[${h}][key]);
-#endfor
-        }
-#for h in EACH_HEAD
-        running${h} = rescaled(running${h}, peak${h});
-#endfor
-        for (var key = team; key < count; key += TEAMS) {
-            let value = cached_value(Slot(key_pages[key], (first_key + key) % PAGE, true), octet);
-#for h in EACH_HEAD
-            running${h} = with_value(running${h}, scores[${h}][key], value);
-#endfor
-        }
+        add_values(&running, first_key, count, team, octet);
         workgroupBarrier();
     }
 
-#for h in EACH_HEAD
-    finish(running${h}, (first_head + ${h}u) * params.splits + split, thread);
-#endfor
+    #pragma unroll
+    for (var h = 0u; h < HEADS; h++) { finish(running[h], (first_head + h) * params.splits + split, thread); }
 }

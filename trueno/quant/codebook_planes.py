@@ -10,16 +10,17 @@ other data in the four bits that this saves. Here a group's signs are one word i
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import gguf.quants
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[Any]
+from trueno.quant.planes import Bytes, fields
 
 _BYTES = np.arange(256, dtype=np.uint32)
-_IN_BITS_ORDER = sum((_BYTES >> i & 1) << (8 * (i % 4) + i // 4) for i in range(8))
+# For each byte of eight signs: those signs where `bits` has the weights 0 to 7.
+_IN_BITS_ORDER = sum(((_BYTES >> i) & 1) << (8 * (i % 4) + i // 4) for i in range(8))
+# The numbers of a group's four runs of eight weights.
 _OCTETS = np.arange(4, dtype=np.uint32)
 
 
@@ -45,38 +46,53 @@ def _signs(octets: Bytes) -> Bytes:
 
 
 def _signs_with_spares(sevens: Bytes, spares: Bytes) -> Bytes:
-    return _signs(sevens | ((np.bitwise_count(sevens) ^ spares) & 1) << 7)
+    """The eighth sign makes the parity of each eight the low bit of its spare."""
+    eighths = (np.bitwise_count(sevens) ^ spares) & 1
+    return _signs(sevens | (eighths << 7))
 
 
 def _signs_with_scale(words: Bytes) -> Bytes:
-    return _signs_with_spares(words >> 7 * _OCTETS & 127, words >> 28 + _OCTETS)
+    """From words of four times seven signs, and four bits of a scale."""
+    sevens = (words >> (7 * _OCTETS)) & 127
+    return _signs_with_spares(sevens, spares=words >> (28 + _OCTETS))
 
 
-def _iq2_xxs(b: Bytes) -> list[Bytes]:
-    signs = _signs_with_scale(_groups(b[:, 2:], "<u4")[..., 1:])
-    return [np.dstack([_groups(b[:, 2:])[..., :4], signs]), b[:, :2]]
+def _iq2_xxs(blocks: Bytes) -> list[Bytes]:
+    d, groups = fields(blocks, 2, 64)
+    # A group is four codes, and a word of signs.
+    codes = _groups(groups)[..., :4]
+    signs = _signs_with_scale(_groups(groups, "<u4")[..., 1:])
+    return [np.dstack([codes, signs]), d]
 
 
-def _iq2_xs(b: Bytes) -> list[Bytes]:
-    codes = _groups(b[:, 2:66], "<u2")
-    signs = _signs_with_spares(codes >> 9, codes >> 8)
-    return [np.dstack([codes.astype(np.uint8), signs]), b[:, 66:], b[:, :2]]
+def _iq2_xs(blocks: Bytes) -> list[Bytes]:
+    d, packed, scales = fields(blocks, 2, 64, 8)
+    # Each has a code of nine bits, and seven signs above it.
+    octets = _groups(packed, "<u2")
+    signs = _signs_with_spares(octets >> 9, spares=octets >> 8)
+    return [np.dstack([octets.astype(np.uint8), signs]), scales, d]
 
 
-def _iq2_s(b: Bytes) -> list[Bytes]:
-    codes = np.dstack([_groups(b[:, 2:34]), _signs(_groups(b[:, 34:66]))])
-    return [codes, np.dstack([b[:, 66:74], b[:, 74:]]), b[:, :2]]
+def _iq2_s(blocks: Bytes) -> list[Bytes]:
+    d, codes, signs, code_tops, scales = fields(blocks, 2, 32, 32, 8, 8)
+    return [np.dstack([_groups(codes), _signs(_groups(signs))]), np.dstack([code_tops, scales]), d]
 
 
-def _iq3_s(b: Bytes) -> list[Bytes]:
-    scales = np.dstack([b[:, 106:] & 15, b[:, 106:] >> 4]).reshape(-1, 8)
-    return [b[:, 2:66], _signs(_groups(b[:, 74:106])), np.dstack([b[:, 66:74], scales]), b[:, :2]]
+def _iq3_xxs(blocks: Bytes) -> list[Bytes]:
+    d, codes, signs = fields(blocks, 2, 64, 32)
+    return [codes, _signs_with_scale(_groups(signs, "<u4")), d]
+
+
+def _iq3_s(blocks: Bytes) -> list[Bytes]:
+    d, codes, code_tops, signs, nibbles = fields(blocks, 2, 64, 8, 32, 4)
+    scales = np.dstack([nibbles & 15, nibbles >> 4]).reshape(-1, 8)
+    return [codes, _signs(_groups(signs)), np.dstack([code_tops, scales]), d]
 
 
 PLANES: dict[str, Callable[[Bytes], list[Bytes]]] = {
     "iq2_xxs": _iq2_xxs,
     "iq2_xs": _iq2_xs,
     "iq2_s": _iq2_s,
-    "iq3_xxs": lambda b: [b[:, 2:66], _signs_with_scale(_groups(b[:, 66:], "<u4")), b[:, :2]],
+    "iq3_xxs": _iq3_xxs,
     "iq3_s": _iq3_s,
 }

@@ -1,5 +1,5 @@
 // What all weight formats decode to, and the pieces that their decoders share.
-// `trueno/quant/layout.py` describes the planes, and the order of nibbles, crumbs and bits.
+// `trueno/quant/planes.py` describes the planes, and the order of nibbles, crumbs and bits.
 //
 // A format has `load`, which only issues the loads of a unit, and `decode`, which only computes.
 // So a kernel can keep many units in flight before it touches the first.

@@ -9,10 +9,19 @@ fn ${W}_header(unit: u32) -> Header {
 
 // The 16 magnitudes whose rows have their low bytes in `codes`, and TOP bits more each in `tops`.
 fn ${W}_magnitudes(codes: u32, tops: u32) -> vec4<u32> {
-    let first = params.${W}_plane / ${4 * WIDTH}u;
-    return vec4(
-#for i in range(16 // WIDTH)
-        ${W}_${"pair" if WIDTH == 8 else "word"}(${BEFORE}u, first + ((codes >> ${8 * i}u) & 255u) + (((tops >> ${TOP * i}u) & ${2**TOP - 1}u) << 8u)),
-#endfor
-    );
+    const WIDTH = ${WIDTH}u;
+    const TOP = ${TOP}u;
+    var rows: vec4<u32>;
+    #pragma unroll
+    for (var i = 0u; i < 16u / WIDTH; i++) {
+        let number = ((codes >> (8u * i)) & 255u) + (((tops >> (TOP * i)) & ((1u << TOP) - 1u)) << 8u);
+        // The plane of d has 2 bytes for 8 groups.
+        rows[i] = params.${W}_plane / (4u * WIDTH) + number;
+    }
+    const BEFORE = ${BEFORE}u;
+#if WIDTH == 8
+    return vec4(${W}_pair(BEFORE, rows.x), ${W}_pair(BEFORE, rows.y));
+#else
+    return vec4(${W}_word(BEFORE, rows.x), ${W}_word(BEFORE, rows.y), ${W}_word(BEFORE, rows.z), ${W}_word(BEFORE, rows.w));
+#endif
 }

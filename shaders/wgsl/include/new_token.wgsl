@@ -32,7 +32,11 @@ fn ${name}_factor(head: u32) -> f32 {
 }
 
 fn ${name}_gained(head: u32, i: u32) -> f32 {
-    return ${name}[head * HEAD_DIM + i]${" * %s_gamma[i / 4u][i %% 4u]" % name if name in NORMS else ""};
+#if name in NORMS
+    return ${name}[head * HEAD_DIM + i] * ${name}_gamma[i / 4u][i % 4u];
+#else
+    return ${name}[head * HEAD_DIM + i];
+#endif
 }
 
 fn ${name}_turned(head: u32, i: u32, position: u32) -> f32 {
@@ -46,7 +50,10 @@ fn ${name}_turned(head: u32, i: u32, position: u32) -> f32 {
 }
 
 fn ${name}_octet(head: u32, octet: u32, position: u32) -> Octet {
-    return Octet(${", ".join("%s_turned(head, 8u * octet + %du, position)" % (name, i) for i in range(8))});
+    var values: Octet;
+    #pragma unroll
+    for (var i = 0u; i < 8u; i++) { values[i / 4u][i % 4u] = ${name}_turned(head, 8u * octet + i, position); }
+    return values;
 }
 #endfor
 

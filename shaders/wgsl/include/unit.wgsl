@@ -1,5 +1,5 @@
 // What all weight formats decode to, and the pieces that their decoders share.
-// `trueno/quant/layout.py` describes the planes, and the order of nibbles, crumbs and bits.
+// `trueno/quant/planes.py` describes the planes, and the order of nibbles, crumbs and bits.
 
 // A group of 32 weights as int8, in two halves of 16: weight = scale * int8 - offset.
 // A float format puts its 16 bytes in `low`, and ignores the rest.

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
+import trueno
 from tests.support import oracles
 from tests.support.guards import apply, assert_close, compute
 
@@ -42,6 +43,14 @@ def test_exp_and_sqrt(device, normal):
     x = 5 * normal(65, 4)
     np.testing.assert_allclose(apply(device, "exp", x), np.exp(oracles.wide(x)), rtol=1e-5)
     np.testing.assert_allclose(apply(device, "sqrt", x * x), np.abs(x), rtol=1e-6)
+
+
+def test_halves_are_rounded_to_even(device):
+    """Adding a half before rounding down would also change the last two, by its own rounding."""
+    x = np.float32([0.5, 1.5, 2.5, 4.5, 0.49999997, 2**23 + 1])
+    x = np.concatenate([x, -x])
+    rounded = trueno.jit(lambda values: np.rint(values), device=device)(x)
+    assert rounded.tolist() == np.rint(x).tolist()
 
 
 def test_tanh_keeps_its_relative_accuracy_near_zero(device):
