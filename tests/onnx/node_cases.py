@@ -1,6 +1,7 @@
 """Runs ONNX's own node tests, from the installed package, and sorts the outcomes.
 
 `python -m tests.onnx.node_cases TARGET [PATTERN]` lists those that do not pass.
+`python -m tests.onnx.node_cases --pin` writes the list of those that do, after a change of ops.
 """
 
 import re
@@ -8,6 +9,7 @@ import sys
 import warnings
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +19,14 @@ from onnx.backend.test.loader import load_model_tests
 import trueno
 from trueno.core.errors import OutOfRangeError, UnsupportedError
 from trueno.onnx.elements import is_float
+
+PINNED = Path(__file__).with_name("passing_cases.txt")
+
+
+def pinned():
+    """The version of onnx that the list was made with, and the names of the cases that pass."""
+    version, *names = PINNED.read_text("utf-8").split()
+    return version, set(names)
 
 
 @cache
@@ -97,12 +107,24 @@ def outcomes(cases, device):
     return found
 
 
+def pin(device):
+    names = sorted(outcomes(node_cases(), device)["passed"])
+    PINNED.write_text("\n".join([onnx.__version__, *names, ""]), "utf-8")
+
+
+def show(device, pattern=""):
+    chosen = [case for case in node_cases() if re.search(pattern, case.name)]
+    for kind, cases in outcomes(chosen, device).items():
+        print(f"{kind}: {len(cases)} of {len(chosen)}")
+        for name, detail in cases.items() if kind != "passed" else ():
+            print(f"  {name}: {detail}")
+
+
 if __name__ == "__main__":
     from tests.support import targets
 
     targets.prepare()
-    chosen = [case for case in node_cases() if re.search("".join(sys.argv[2:]), case.name)]
-    for kind, cases in outcomes(chosen, targets.shared_device(sys.argv[1])).items():
-        print(f"{kind}: {len(cases)} of {len(chosen)}")
-        for name, detail in cases.items() if kind != "passed" else ():
-            print(f"  {name}: {detail}")
+    if sys.argv[1] == "--pin":
+        pin(targets.shared_device("cpu"))
+    else:
+        show(targets.shared_device(sys.argv[1]), *sys.argv[2:])

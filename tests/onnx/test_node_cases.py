@@ -1,20 +1,31 @@
-"""At least 85% of ONNX's own node tests pass, and the rest are refused: none is wrong."""
+"""Those of ONNX's own node tests that are pinned pass, and none of the others is wrong."""
 
+import onnx
 import pytest
 
-from tests.onnx.node_cases import node_cases, outcomes
+from tests.onnx.node_cases import node_cases, outcomes, pinned
 from tests.support import targets
 
 
 def assert_conforms(cases, device):
-    found = outcomes(cases, device)
-    print({kind: len(names) for kind, names in found.items()})
+    """Gives the names of those that pass."""
+    found, (_, names) = outcomes(cases, device), pinned()
     assert found["wrong"] == {}
-    assert len(found["passed"]) >= 0.85 * len(cases)
+    lost = {
+        name: f"{kind}: {detail}"
+        for kind in found.keys() - {"passed"}
+        for name, detail in found[kind].items()
+        if name in names
+    }
+    assert lost == {}
+    assert names.intersection(found["passed"])
+    return set(found["passed"])
 
 
 def test_all_on_numpy(host):
-    assert_conforms(node_cases(), host)
+    passed, (version, names) = assert_conforms(node_cases(), host), pinned()
+    if version == onnx.__version__:
+        assert passed == names, "run `python -m tests.onnx.node_cases --pin`"
 
 
 @pytest.mark.parametrize(("target", "step"), [("native", 29), ("vulkan", 17), ("cuda", 401)])

@@ -8,8 +8,9 @@ import onnx
 import pytest
 from onnx import helper
 
+import trueno
 from tests.graph.ops.samples import Draw
-from tests.onnx.support import checked
+from tests.onnx.support import checked, model
 
 USES = {}
 
@@ -197,3 +198,25 @@ def test_on_numpy(host, name):
 @pytest.mark.parametrize("name", USES)
 def test_on_wgpu(wgpu, name):
     check_use(wgpu, name, 40)
+
+
+@pytest.mark.parametrize("given", ['"", "", sizes', '"", scales'])
+@pytest.mark.parametrize(
+    ("rounding", "expected"),
+    [("round_prefer_ceil", [1, 5, 8, 11, 15, 18]), ("round_prefer_floor", [1, 4, 8, 11, 14, 18])],
+)
+def test_resize_rounds_exact_ties_as_it_is_told(host, given, rounding, expected):
+    """From 20 values to 6, the second lies at 4.5 and the fifth at 14.5."""
+    made = model(
+        f"""(float[20] x) => (float[6] y) {{
+            y = Resize <mode = "nearest", nearest_mode = "{rounding}"> (x, {given})
+        }}""",
+        sizes=[6],
+        scales=f32(0.3),
+    )
+    assert trueno.onnx.load(made, host).run_sync({"x": np.arange(20)})["y"].tolist() == expected
+
+
+def test_layer_normalization_runs_in_an_opset_from_before_it(host, normal):
+    text = "(float[3,8] x) => (float[3,8] y) { y = LayerNormalization <epsilon = 0.1> (x, g, b) }"
+    checked(model(text, 14, g=normal(8), b=normal(8)), host, {"x": normal(3, 8)})

@@ -252,3 +252,14 @@ def test_random_numbers_are_fresh_unless_seeded(wgpu):
     others = [first["b"], second["a"], np.roll(a, 1), u]
     assert abs(np.corrcoef(a, others)[0, 1:]).max() < 0.02
     np.testing.assert_array_equal(u, second["u"])
+
+
+def test_without_a_device_a_network_runs_where_its_buffers_are(host, normal):
+    made, x = layer(normal), normal(3, 256)
+    expected = trueno.onnx.load(made, host).run_sync({"x": x})["y"]
+    network = trueno.onnx.load(made)
+    with targets.open_target("cpu") as other:
+        np.testing.assert_array_equal(network.run_sync({"x": other.upload(x)})["y"], expected)
+        with pytest.raises(InvalidValueError, match="another device"):
+            trueno.onnx.load(made, host).run_sync({"x": other.upload(x)})
+    np.testing.assert_allclose(network.run_sync({"x": x})["y"], expected, atol=1e-3)

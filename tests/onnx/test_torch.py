@@ -81,3 +81,22 @@ def test_what_cannot_be_exported_is_refused(host):
         trueno.onnx.from_torch(Branching(), torch.ones(2), host)
     with pytest.raises(InvalidTypeError, match=r"takes a torch\.nn\.Module, not function"):
         trueno.onnx.from_torch(lambda x: x, torch.ones(2), host)
+
+
+def test_a_module_that_pytorch_exports_wrongly_is_refused(host):
+    summing = nn.AvgPool2d(2, divisor_override=1)
+    with pytest.raises(UnsupportedError, match=r"export of AvgPool2d .* has 1 in place of 4"):
+        trueno.onnx.from_torch(summing, torch.ones(1, 1, 2, 2), host)
+
+
+def test_the_comparison_takes_flags_nested_results_and_random_numbers(host):
+    class Nested(nn.Module):
+        def forward(self, x, noisy, pair):
+            y = x.mul_(2) + pair[0]
+            return {"y": y + torch.rand_like(y) if noisy else y, "rest": (None, pair[1].argmax())}
+
+    x, pair = torch.arange(3.0), (torch.ones(3), torch.tensor([1.0, 5, 2]))
+    for noisy in (False, True):
+        network = trueno.onnx.from_torch(Nested(), {"pair": pair, "x": x, "noisy": noisy}, host)
+        assert len(network.inputs) == 3
+    assert x.tolist() == [0, 1, 2]

@@ -4,13 +4,10 @@ import os
 from functools import partial
 from typing import Any
 
-from trueno.backends.selection import given_or_default
 from trueno.core.errors import UnsupportedError
 from trueno.core.optional import require
 from trueno.onnx.network import Network, TensorInfo
-from trueno.onnx.pytorch import export
-from trueno.onnx.stages import Stages
-from trueno.onnx.weights import Weights
+from trueno.onnx.pytorch import Export
 from trueno.runtime.device import Device
 
 __all__ = ["Network", "TensorInfo", "from_torch", "load"]
@@ -32,15 +29,14 @@ def load(source: str | os.PathLike[str] | bytes | Any, device: Device | None = N
         raise UnsupportedError(
             f"{file.name} has opset {opset}, but the onnx package ends at {newest}: upgrade it"
         )
+    reader.foresee_functions()
     body = reader.graph(graph)
     inputs = [reader.declared(x) for x in graph.input if x.name in body.inputs]
     outputs = [reader.declared(x) for x in graph.output]
     reader.refuse_what_lacks()
     if body.captured:
         raise file.damaged(f"it reads {body.captured[0]!r} before anything makes it")
-    device = given_or_default(device)
-    stages = Stages(Weights(device), partial(trace_model, body, inputs))
-    return Network(device, inputs, outputs, stages)
+    return Network(device, inputs, outputs, partial(trace_model, body, inputs, file.stored_values))
 
 
 def from_torch(
@@ -50,5 +46,10 @@ def from_torch(
 
     `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments. The inputs
     are named as in `forward`. `dynamic_shapes` is that of `torch.export.export`.
+
+    The network is run on the examples, and a result that is not the module's is an error.
     """
-    return load(export(module, example_inputs, dynamic_shapes), device)
+    export = Export(module, example_inputs, dynamic_shapes)
+    network = load(export.model, device)
+    export.compare_with(network)
+    return network

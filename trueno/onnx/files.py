@@ -49,6 +49,10 @@ class ModelFile:
         if not (source.graph.output and source.opset_import):
             raise self.damaged("it has no outputs, or names no opset")
         self.model = source
+        #: The model's own, by domain, name and overload.
+        self.functions = {(plain_domain(x.domain), x.name, x.overload): x for x in source.functions}
+        #: In all the tensors that have been read.
+        self.stored_values = 0
 
     def damaged(self, why: str) -> InvalidValueError:
         return InvalidValueError(f"{self.name} is damaged, cut short or no ONNX model: {why}")
@@ -75,6 +79,7 @@ class ModelFile:
             raise self.damaged(f"tensor {proto.name!r}: {error}") from None
         if array.shape != tuple(proto.dims):
             raise self.damaged(f"tensor {proto.name!r} has the shape {tuple(proto.dims)}")
+        self.stored_values += array.size
         return Typed(held_as(array, element), element, is_constant=True)
 
     def _external(self, proto: onnx.TensorProto, most: int) -> bytes:
@@ -108,6 +113,11 @@ class ModelFile:
                 f"which has {size:,}"
             )
         return _read(path, min(offset, size), min(length, size))
+
+
+def plain_domain(domain: str) -> str:
+    """The default domain has two names."""
+    return "" if domain == "ai.onnx" else domain
 
 
 def _find(name: str, may_fetch: bool) -> tuple[Path, Callable[[str], Path]]:

@@ -23,7 +23,7 @@ class Node:
     #: For each output, its element type, or the position of an input that has the same.
     elements: Sequence[Element | int | None] = ()
     #: Its results for inputs that are constants.
-    folded: dict[Hashable, list[Typed | None]] = field(default_factory=dict)
+    folded: dict[Hashable, list[Typed]] = field(default_factory=dict)
 
     @cached_property
     def bodies(self) -> dict[str, "Body"]:

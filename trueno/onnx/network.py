@@ -8,11 +8,20 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trueno.backends.selection import given_or_default
 from trueno.core.dtypes import dtype_for
-from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, StateError
+from trueno.core.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    StateError,
+    TruenoError,
+)
 from trueno.graph.op import Array
 from trueno.onnx.elements import held_as, is_float, is_integer, values_of, widened
-from trueno.onnx.stages import Stages
+from trueno.onnx.stages import Build, Stages
+from trueno.onnx.weights import Weights
 from trueno.quant.host import as_numbers
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
@@ -39,13 +48,16 @@ class Network:
 
     def __init__(
         self,
-        device: Device,
+        device: Device | None,
         inputs: Sequence[TensorInfo],
         outputs: Sequence[TensorInfo],
-        stages: Stages,
+        build: Build,
     ) -> None:
-        self.device, self.inputs, self.outputs = device, tuple(inputs), tuple(outputs)
-        self._stages: Stages | None = stages
+        self.device = given_or_default(device)
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self._follows_buffers = device is None
+        self._build: Build | None = build
+        self._stages: dict[Device, Stages] = {}
 
     async def run(self, inputs: Mapping[str, object] | None = None) -> dict[str, NDArray[Any]]:
         """Run once, on arrays or `Buffer`s by name. New shapes are compiled for first."""
@@ -56,7 +68,8 @@ class Network:
 
     def close(self) -> None:
         """Free its weights and programs, as dropping it does. The device stays open."""
-        self._stages = None
+        self._build = None
+        self._stages.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +82,25 @@ class Network:
         return f"Network(({inputs}) -> ({outputs}), on {self.device.info})"
 
     def _run(self, inputs: Mapping[str, object] | None) -> Future[dict[str, Array]]:
-        stages, given = stages_of(self), {} if inputs is None else inputs
+        feeds = self._feeds({} if inputs is None else inputs)
+        device = self.device
+        if self._follows_buffers:
+            device = next((x.device for x in feeds.values() if isinstance(x, Buffer)), device)
+        stages = stages_of(self, device)
+
+        def job() -> dict[str, Array]:
+            try:
+                results = zip(self.outputs, stages.run(feeds), strict=True)
+                with np.errstate(all="ignore"):
+                    return {info.name: x.astype(info.dtype, copy=False) for info, x in results}
+            except MemoryError as error:
+                if isinstance(error, TruenoError):
+                    raise
+                raise OutOfMemoryError(f"the network's results do not fit: {error}") from None
+
+        return executor_of(device).worker.submit(job)
+
+    def _feeds(self, given: Mapping[str, object]) -> dict[str, Array | Buffer]:
         names = [info.name for info in self.inputs]
         if not isinstance(given, Mapping):
             raise InvalidTypeError(f"inputs must be a dict of {names}, not {type(given).__name__}")
@@ -82,20 +113,16 @@ class Network:
                     f"{problem} input {', '.join(map(repr, wrong))}; the model takes "
                     f"{', '.join(map(str, self.inputs)) or 'none'}"
                 )
-        feeds = {info.name: _checked(info, given[info.name]) for info in self.inputs}
-
-        def job() -> dict[str, Array]:
-            results = zip(self.outputs, stages.run(feeds), strict=True)
-            with np.errstate(all="ignore"):
-                return {info.name: x.astype(info.dtype, copy=False) for info, x in results}
-
-        return executor_of(self.device).worker.submit(job)
+        return {info.name: _checked(info, given[info.name]) for info in self.inputs}
 
 
-def stages_of(network: Network) -> Stages:
-    if network._stages is None:
+def stages_of(network: Network, device: Device | None = None) -> Stages:
+    if network._build is None:
         raise StateError("the network is closed")
-    return network._stages
+    device = device or network.device
+    if device not in network._stages:
+        network._stages.setdefault(device, Stages(Weights(device), network._build))
+    return network._stages[device]
 
 
 def _checked(info: TensorInfo, data: object) -> Array | Buffer:

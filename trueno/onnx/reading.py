@@ -9,8 +9,9 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, defs, helper
 
 from trueno.core.errors import InvalidValueError, UnsupportedError
+from trueno.onnx.budget import Budget
 from trueno.onnx.elements import Element, Typed, is_supported
-from trueno.onnx.files import ModelFile
+from trueno.onnx.files import ModelFile, plain_domain
 from trueno.onnx.folding import fold_batch_norms
 from trueno.onnx.model import Body, Node
 from trueno.onnx.network import TensorInfo
@@ -20,9 +21,15 @@ from trueno.onnx.ops.table import Operator
 #: Before it, ops broadcast by other rules.
 OLDEST_OPSET = 7
 _MOST_NESTING = 32
+#: ONNX Runtime had these before ONNX did, and its optimizer writes them into files of any opset.
+_FIRST_OPSETS = {"LayerNormalization": 17}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 # Hints and sizes that follow from the inputs. Every sum is in float32 anyway.
 _IGNORED_ATTRIBUTES = ("stash_type", "hidden_size")
+#: The most inputs of a schema that takes a list.
+_ANY_NUMBER = 2**31 - 1
+#: The meaning of a node that is never run, since the model is refused.
+_LACKING = Operator(lambda: None)
 
 
 def has_function(schema: Any) -> bool:
@@ -38,6 +45,24 @@ class Reader:
     #: Inside a function, the attributes that it was called with.
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     depth: int = 0
+    budget: Budget = field(default_factory=Budget)
+
+    def foresee_functions(self) -> None:
+        """Counts the nodes that reading will meet, which is quick even where reading is not."""
+        counts: dict[int, int] = {}
+
+        def count(nodes: Iterable[NodeProto], depth: int) -> int:
+            total = 0
+            for node in nodes:
+                total += 1 + sum(count(attribute.g.node, depth) for attribute in node.attribute)
+                if (function := self._called_function(node)) and depth < _MOST_NESTING:
+                    if id(function) not in counts:
+                        counts[id(function)] = 0  # Reading refuses one that calls itself.
+                        counts[id(function)] = count(function.node, depth + 1)
+                    total += counts[id(function)]
+            return total
+
+        self.budget.foresee(count(self.file.model.graph.node, 0))
 
     def refuse_what_lacks(self) -> None:
         if lacking := sorted(self.lacking):
@@ -87,58 +112,65 @@ class Reader:
             return Typed(np.zeros(()), np.dtype(float))
 
     def _node(self, proto: NodeProto) -> Node:
-        given = {}
-        for attribute in proto.attribute:
-            source = (
-                self.arguments.get(attribute.ref_attr_name)
-                if attribute.ref_attr_name
-                else attribute
-            )
-            if source is not None:
-                given[attribute.name] = source
-        domain = _plain(proto.domain)
+        self.budget.spend(1)
+        domain, given = plain_domain(proto.domain), self._given_attributes(proto)
         kind = f"{domain}.{proto.op_type}".removeprefix(".")
-        node = Node(kind, proto.name, list(proto.input), list(proto.output), Operator(print))
-        for function in self.file.model.functions:
-            if (_plain(function.domain), function.name, function.overload) == (
-                domain,
-                proto.op_type,
-                proto.overload,
-            ):
-                body = self._function(function, given)
-                return replace(node, meaning=lambda inputs, body=body: body)  # type: ignore[misc]
-        schema = self._schema(domain, proto.op_type)
+        node = Node(kind, proto.name, list(proto.input), list(proto.output), _LACKING)
+        if function := self._called_function(proto):
+            body = self._function(function, given)
+            return replace(node, meaning=lambda inputs: body)
+
+        first_opset = _FIRST_OPSETS.get(kind, 0)
+        schema = self._schema(domain, proto.op_type, first_opset)
         if schema is None or not (kind in OPERATORS or has_function(schema)):
             self.lacking[kind] = None
             return node
-        if schema.since_version != self._schema(domain, proto.op_type, OLDEST_OPSET).since_version:
+        oldest_known = self._schema(domain, proto.op_type, max(first_opset, OLDEST_OPSET))
+        if schema.since_version != oldest_known.since_version:
             self.lacking[f"{kind} of opset {self.opsets[domain]}"] = None
             return node
         self._check(node, schema, given)
         defaults = {
-            n: x.default_value for n, x in schema.attributes.items() if x.default_value.type
+            name: x.default_value for name, x in schema.attributes.items() if x.default_value.type
         }
         if kind not in OPERATORS:
             return replace(node, meaning=_Expansion(self, schema, node, defaults | given))
-        operator, attributes = OPERATORS[kind], {}
-        for name, attribute in (defaults | given).items():
-            value = self._attribute(name, attribute)
-            if parameter := operator.parameters.get(name):
-                attributes[name] = parameter.convert(value) if parameter.convert else value
-            elif name not in _IGNORED_ATTRIBUTES and (
-                name not in defaults or value != self._attribute(name, defaults[name])
-            ):
-                self.lacking[f"{kind} with the attribute {name}"] = None
-        if schema.max_input < 2**31 - 1 and not operator.accepts(len(node.inputs)):
+        if schema.max_input < _ANY_NUMBER and not OPERATORS[kind].accepts(len(node.inputs)):
             self.lacking[f"{kind} with {len(node.inputs)} inputs"] = None
-        elements = [_output_element(schema, n) for n in range(len(node.outputs))]
         return replace(
             node,
-            meaning=operator,
+            meaning=OPERATORS[kind],
             version=schema.since_version,
-            attributes=attributes,
-            elements=elements,
+            attributes=self._attributes(kind, defaults, given),
+            elements=[_output_element(schema, n) for n in range(len(node.outputs))],
         )
+
+    def _given_attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
+        """Inside a function, an attribute may refer to one of the call's."""
+        given = {}
+        for attribute in proto.attribute:
+            if not attribute.ref_attr_name:
+                given[attribute.name] = attribute
+            elif attribute.ref_attr_name in self.arguments:
+                given[attribute.name] = self.arguments[attribute.ref_attr_name]
+        return given
+
+    def _called_function(self, proto: NodeProto) -> FunctionProto | None:
+        return self.file.functions.get((plain_domain(proto.domain), proto.op_type, proto.overload))
+
+    def _attributes(
+        self, kind: str, defaults: dict[str, AttributeProto], given: dict[str, AttributeProto]
+    ) -> dict[str, Any]:
+        """Those that the op's function takes. Any other must have its default."""
+        attributes = {}
+        for name, attribute in (defaults | given).items():
+            value = self._attribute(name, attribute)
+            is_default = name in defaults and value == self._attribute(name, defaults[name])
+            if parameter := OPERATORS[kind].parameters.get(name):
+                attributes[name] = parameter.convert(value) if parameter.convert else value
+            elif not is_default and name not in _IGNORED_ATTRIBUTES:
+                self.lacking[f"{kind} with the attribute {name}"] = None
+        return attributes
 
     def _schema(self, domain: str, name: str, at_least: int = 0) -> Any:
         try:
@@ -204,7 +236,8 @@ class _Expansion:
     def __call__(self, inputs: Sequence[Typed | None]) -> Body:
         content = self._content(inputs)
         if content not in self._bodies:
-            body = self._reader._function(FunctionProto.FromString(content), self._given)
+            reader = replace(self._reader, budget=Budget())
+            body = reader._function(FunctionProto.FromString(content), self._given)
             self._reader.refuse_what_lacks()
             self._bodies[content] = body
         return self._bodies[content]
@@ -239,11 +272,7 @@ def _described(value: Typed | None) -> onnx.TypeProto:
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_plain(x.domain): x.version for x in imports}
-
-
-def _plain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
+    return {plain_domain(x.domain): x.version for x in imports}
 
 
 def _output_element(schema: Any, position: int) -> Element | int | None:

@@ -17,8 +17,9 @@ from trueno.core.dtypes import dtype_for
 from trueno.graph.graph import Graph
 from trueno.graph.handle import NodeId
 from trueno.graph.node import TensorNode
-from trueno.graph.op import Array, Tensor
+from trueno.graph.op import Array, Op, Tensor
 from trueno.graph.value import Value
+from trueno.onnx.budget import CUT_STEPS, Budget
 from trueno.onnx.elements import Typed, check_fits
 from trueno.onnx.weights import Weights
 from trueno.quant.host import as_numbers
@@ -99,7 +100,12 @@ class Trace(Graph):
         self._in_use: WeakSet[Typed] = WeakSet()
         self._known: dict[int, Array] = {}
         self._cuts = 0
+        self.budget = Budget()
         self.seed = self.input(_SEED, np.int32)
+
+    def add(self, operation: Op, inputs: Sequence[object]) -> Tensor:
+        self.budget.spend(1)
+        return super().add(operation, inputs)
 
     def input(self, name: str, dtype: Any) -> Tensor:
         self.inputs[name] = len(self.nodes)
@@ -136,6 +142,7 @@ class Trace(Graph):
         return [self._known[int(x)] if isinstance(x, Value) else x for x in wanted]
 
     def cut(self, wanted: Sequence[Tensor], is_last: bool = False) -> list[Array]:
+        self.budget.spend(CUT_STEPS)
         if self._cuts == len(self._run.done):
             self._run.add(self._stage(wanted, is_last))
         stage, values = self._run.done[self._cuts]
@@ -181,10 +188,14 @@ class Trace(Graph):
         return [moved(self.nodes[index]) for index in places], places
 
 
-class Stages:
-    """All the programs of a network. It is used on the device's worker, so runs never overlap."""
+#: Queues a model's ops, and gives its outputs.
+Build: TypeAlias = Callable[[Trace], Sequence[Tensor]]
 
-    def __init__(self, weights: Weights, build: Callable[[Trace], Sequence[Tensor]]) -> None:
+
+class Stages:
+    """A network's programs for one device. Only its worker uses them, so runs never overlap."""
+
+    def __init__(self, weights: Weights, build: Build) -> None:
         self._weights, self._build, self._pool = weights, build, ScratchPool()
         self._firsts: Following = WeakValueDictionary()
         #: The only strong references to stages: those of the latest runs, by the last of each.

@@ -9,6 +9,7 @@ import numpy as np
 from trueno.core.errors import InvalidValueError, OutOfMemoryError, OutOfRangeError, TruenoError
 from trueno.graph.op import Tensor
 from trueno.graph.value import Value
+from trueno.onnx.budget import Budget
 from trueno.onnx.elements import Element, Typed, fitted, held_as, is_integer, is_wide, widened
 from trueno.onnx.model import Body, Node
 from trueno.onnx.network import TensorInfo
@@ -20,7 +21,10 @@ from trueno.onnx.stages import Trace
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
 
 
-def trace_model(body: Body, inputs: Sequence[TensorInfo], trace: Trace) -> list[Tensor]:
+def trace_model(
+    body: Body, inputs: Sequence[TensorInfo], stored_values: int, trace: Trace
+) -> list[Tensor]:
+    trace.budget = Budget(stored_values)
     leaves = [Typed(trace.input(x.name, widened(x.dtype)), x.dtype) for x in inputs]
     with np.errstate(all="ignore"):
         return [x.data for x in _run_body(trace, body, {}, leaves)]
@@ -57,18 +61,27 @@ def _named(error: Exception, node: Node, given: Sequence[Typed | None]) -> Excep
 def _run_node(
     trace: Trace, node: Node, scope: Mapping[str, Any], given: Sequence[Typed | None]
 ) -> Sequence[Typed | None]:
+    trace.budget.spend(1)
     if not isinstance(node.meaning, Operator):
         return _run_body(trace, node.meaning(given), {}, given)
     is_constant = not node.bodies and all(x.is_constant for x in given if x)
-    if is_constant and tuple(given) in node.folded:
-        return node.folded[tuple(given)]
-    results = _call(trace, node, node.meaning, scope, given)
+    results = node.folded.get(tuple(given)) if is_constant else None
+    if results is None:
+        results = _call(trace, node, node.meaning, scope, given)
+        _charge(trace.budget, results, given)
     if is_constant and all(isinstance(x.data, np.ndarray) for x in results):
-        node.folded[tuple(given)] = list(results)
+        node.folded[tuple(given)] = results
         for result in results:
             result.is_constant = True
             trace.weights.keep(result.data)
     return [trace.watch(result) for result in results]
+
+
+def _charge(budget: Budget, results: Sequence[Typed], given: Sequence[Typed | None]) -> None:
+    on_host = [x.data for x in given if x and isinstance(x.data, np.ndarray)]
+    for result in results:
+        if isinstance(result.data, np.ndarray):
+            budget.spend_on_result(result.data, on_host)
 
 
 def _call(

@@ -7,16 +7,34 @@ import numpy as np
 from trueno.core.errors import UnsupportedError
 from trueno.graph.op import Tensor
 from trueno.graph.rules import axis_index, out_of_range, require
+from trueno.onnx.budget import TURN_STEPS, Budget
 from trueno.onnx.elements import Element, Typed
 from trueno.onnx.ops.layout import pieces
 from trueno.onnx.ops.table import Call, Int, Subgraph, op
 
+#: Of one loop.
 MOST_STEPS = 10_000
 
 
 def check_steps(steps: int) -> None:
     if steps > MOST_STEPS:
         raise UnsupportedError(f"it takes more than {MOST_STEPS:,} steps, which is the limit")
+
+
+class _Turns:
+    """Charges the turns of one loop, and sees early if those that are to come will not fit."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._spent_before = budget, budget.steps
+        self._costs: list[int] = []
+
+    def finish_one(self, to_come: int) -> None:
+        self._budget.spend(TURN_STEPS)
+        self._costs = [*self._costs[-1:], self._budget.steps - self._spent_before]
+        self._spent_before = self._budget.steps
+        # The first turn may do more than the others.
+        if len(self._costs) == 2:
+            self._budget.foresee(to_come * min(self._costs))
 
 
 def _passed(call: Call, data: Tensor, element: Element) -> Typed:
@@ -41,14 +59,21 @@ def loop(
 ) -> list[Typed]:
     if condition is None:
         check_steps(MOST_STEPS + 1 if most is None else most)
-    steps, goes_on, first = list[list[Typed]](), condition != 0, 1 + len(state)
+    # The body gives the next condition, the next state, and then what is stacked.
+    first = 1 + len(state)
+    steps: list[list[Typed]] = []
+    turns, goes_on = _Turns(call.trace.budget), condition != 0
     while goes_on and (most is None or len(steps) < most):
         check_steps(len(steps) + 1)
-        counters = [Typed(np.array(x), np.array(x).dtype) for x in (np.int64(len(steps)), True)]
-        results = body.run([*counters, *(_passed(call, x.data, x.element) for x in state)])
+        counter = Typed(np.array(len(steps), np.int64), np.dtype(np.int64))
+        truth = Typed(np.array(True), np.dtype(bool))
+        results = body.run([counter, truth, *(_passed(call, x.data, x.element) for x in state)])
         state = tuple(results[1:first])
         steps.append(results[first:])
         goes_on = condition is None or bool(call.trace.known(results[0].data)[0].item())
+        never_breaks = condition is None or results[0].is_constant or results[0].data is truth.data
+        to_come = most - len(steps) if most and goes_on and never_breaks else 0
+        turns.finish_one(to_come)
     declared = enumerate(body.elements[first:])
     return [*state, *(_stacked([step[n] for step in steps], element) for n, element in declared)]
 
@@ -76,6 +101,7 @@ def scan(
     require(len(lengths) == 1, f"its inputs have different lengths: {sorted(lengths)}")
     check_steps(length := lengths.pop())
     steps: list[list[Typed]] = []
+    turns = _Turns(call.trace.budget)
     for step in range(length):
         rows = [
             _passed(call, np.moveaxis(x.data, axis, 0)[~step if backward else step], x.element)
@@ -86,6 +112,7 @@ def scan(
         results = body.run([*(_passed(call, x.data, x.element) for x in state), *rows])
         state = tuple(results[:first])
         steps.append(results[first:])
+        turns.finish_one(to_come=length - len(steps))
     outputs = len(body.elements) - first
     settings = zip(
         scan_output_axes or [0] * outputs, scan_output_directions or [0] * outputs, strict=True
@@ -146,7 +173,9 @@ def split_to_sequence(
     (sizes,) = call.trace.known(np.array(1) if split is None else split)
     if not sizes.ndim:
         total = x.data.shape[axis_index(axis, x.data.shape)]
+        call.trace.budget.foresee(total // int(sizes))
         sizes = np.diff([*range(0, total, int(sizes)), total])
+    call.trace.budget.spend(sizes.size)
     parts = pieces(x.data, sizes.tolist(), axis)
     keep = keepdims or split is not None
     return Typed(tuple(part if keep else np.squeeze(part, axis) for part in parts), x.element)

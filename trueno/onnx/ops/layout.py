@@ -139,9 +139,14 @@ def split_(
     call: Call, x: Tensor, split: Ints | None = None, *, axis: int, num_outputs: int = 0
 ) -> list[Tensor]:
     if not split:
-        count, size = num_outputs or call.outputs, x.shape[axis_index(axis, x.shape)]
+        require(
+            num_outputs in (0, call.outputs),
+            f"num_outputs is {num_outputs:,}, but it has {call.outputs} outputs",
+        )
+        count, size = call.outputs, x.shape[axis_index(axis, x.shape)]
         each = ceil_div(size, count)
         split = [min(each, max(size - n * each, 0)) for n in range(count)]
+    call.trace.budget.spend(len(split))
     return pieces(x, split, axis)
 
 

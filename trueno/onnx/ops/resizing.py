@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
 
+from trueno.core.errors import InvalidValueError
 from trueno.graph.op import Array, Tensor
 from trueno.graph.resampling import FILTERS, resample
 from trueno.graph.rules import axis_index, require
+from trueno.onnx.budget import MOST_VALUES
+from trueno.onnx.ops.layout import sliced
 from trueno.onnx.ops.table import Call, Floats, Ints, along, op
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -17,25 +21,47 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_LARGEST_DENOMINATOR = 4096
 
 
-def _places(mode: str, old: int, new: int, scale: float, crop: Sequence[float]) -> Array:
-    """Where each new value lies among the old. In float32, since ties must fall as elsewhere."""
-    steps, factor, (start, end) = np.arange(new, dtype=np.float32), np.float32(scale), crop
-    centered = (steps + 0.5) / factor - 0.5
-    spread = steps * (old - 1) / (new - 1) if new > 1 else steps
-    places = {
-        "half_pixel": centered,
-        "half_pixel_symmetric": centered + old / 2 * (1 - new / (old * scale)),
-        "pytorch_half_pixel": centered if new > 1 else steps,
-        "tf_half_pixel_for_nn": (steps + 0.5) / factor,
-        "asymmetric": steps / factor,
-        "align_corners": spread,
-        "tf_crop_and_resize": start * (old - 1)
-        + (end - start) * (spread if new > 1 else steps + (old - 1) / 2),
-    }
-    require(mode in places, f"coordinate_transformation_mode is {mode!r}")
-    return np.asarray(places[mode], np.float64)
+def _as_meant(number: float) -> Fraction:
+    """The simple fraction that a float32 stands for, such as 3/10 for 0.3, if there is one."""
+    simple = Fraction(number).limit_denominator(_LARGEST_DENOMINATOR)
+    return simple if np.float32(simple) == np.float32(number) else Fraction(number)
+
+
+def _line(
+    mode: str, old: int, new: int, scale: Fraction, crop: Sequence[Fraction]
+) -> tuple[Fraction, Fraction]:
+    """The place of the first new value among the old ones, and the distance to the next."""
+    zero, step = Fraction(0), 1 / scale
+    centered = (step - 1) / 2
+    corner_to_corner = Fraction(old - 1, max(new - 1, 1))
+    match mode:
+        case "half_pixel":
+            return centered, step
+        case "half_pixel_symmetric":
+            return centered + (old - new * step) / 2, step
+        case "pytorch_half_pixel":
+            return centered if new > 1 else zero, step
+        case "tf_half_pixel_for_nn":
+            return step / 2, step
+        case "asymmetric":
+            return zero, step
+        case "align_corners":
+            return zero, corner_to_corner
+        case "tf_crop_and_resize":
+            start, end = crop
+            first = start if new > 1 else (start + end) / 2
+            return first * (old - 1), (end - start) * corner_to_corner
+    raise InvalidValueError(f"coordinate_transformation_mode is {mode!r}")
+
+
+def _places(first: Fraction, step: Fraction, count: int) -> Array:
+    """Each is one division of whole numbers, so a place that is a tie comes out as one."""
+    denominator = math.lcm(first.denominator, step.denominator)
+    numerators = float(first * denominator) + float(step * denominator) * np.arange(count)
+    return numerators / float(denominator)
 
 
 @op("Resize")
@@ -65,22 +91,26 @@ def resize(
     require(len(sizes or scales or ()) == len(axes), f"it needs {len(axes)} scales or sizes")
     whole = [0.0] * len(axes) + [1.0] * len(axes)
     crops = np.reshape(roi if roi and transform == "tf_crop_and_resize" else whole, (2, -1)).T
-    if not sizes:
-        scales = scales or []
-        sizes = [
-            math.floor(np.float32(old) * np.float32(scale))
-            for old, scale in zip(olds, scales, strict=True)
-        ]
-    else:
-        scales = [new / old for old, new in zip(olds, sizes, strict=True)]
+    if sizes:
+        factors = [Fraction(new, old) for old, new in zip(olds, sizes, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
-            scales = [
-                {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy](scales)
-            ] * len(axes)
-            sizes = [math.floor(old * scales[0] + 0.5) for old in olds]
+            common = {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy](factors)
+            factors = [common] * len(axes)
+            sizes = [math.floor(old * common + Fraction(1, 2)) for old in olds]
+    else:
+        factors = [_as_meant(scale) for scale in scales or ()]
+        # In float32, as ONNX's shape inference has it.
+        sizes = [
+            math.floor(np.float32(old) * np.float32(factor))
+            for old, factor in zip(olds, factors, strict=True)
+        ]
+    require(max(sizes, default=0) < MOST_VALUES, f"the sizes {sizes} are too large")
     outside: Tensor = False
-    for axis, old, new, scale, crop in zip(axes, olds, sizes, scales, crops.tolist(), strict=True):
-        places = _places(transform, old, new, scale, crop)
+    for axis, old, new, scale, crop in zip(axes, olds, sizes, factors, crops.tolist(), strict=True):
+        if not new:
+            x = sliced(x, axis, 0)
+            continue
+        places = _places(*_line(transform, old, new, scale, list(map(_as_meant, crop))), new)
         if np.array_equal(places, np.arange(old)):
             continue
         if transform == "tf_crop_and_resize":
@@ -91,7 +121,7 @@ def resize(
         else:
             weigh, radius = FILTERS[mode]
             weigh = partial(weigh, slope=cubic_coeff_a) if mode == "cubic" else weigh
-            blur = max(1 / scale, 1) if antialias else 1
+            blur = max(float(1 / scale), 1) if antialias else 1
             x = resample(x, axis, places, weigh, radius, blur, not exclude_outside)
     return np.where(outside, extrapolation_value, x) if np.any(outside) else x
 
