@@ -34,7 +34,8 @@ def path(tmp_path):
 
 
 def test_defaults_are_the_documented_ones():
-    assert dataclasses.astuple(resolve_config()) == ("auto", None, False, "int8", True, True, False)
+    defaults = ("auto", None, False, "int8", True, True, False, None)
+    assert dataclasses.astuple(resolve_config()) == defaults
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Finds devices, and opens the one that a configuration asks for."""
 
 import importlib
+import os
 import sys
 import threading
 import warnings
@@ -19,6 +20,8 @@ from trueno.runtime.executor import executor_of
 _BACKENDS = ("cuda", "wgpu", "cpu")
 _default_devices: dict[tuple[Config, bool], Device] = {}
 _default_lock = threading.Lock()
+#: A parent's default devices. Freeing them in a forked child would call into the parent's driver.
+_inherited: list[Device] = []
 
 
 class DeviceList(list[DeviceInfo]):
@@ -59,16 +62,27 @@ def open_fastest(config: Config | str | None = None, **settings: Any) -> Device:
     return _open(resolve_config(config, **settings), prefers_native=True)
 
 
+def first_choice(config: Config, prefers_native: bool = True) -> DeviceInfo:
+    """The device that `open_fastest` tries first, or `open_device` without `prefers_native`."""
+    found = DeviceList()
+    for info in _ranked(config, found, prefers_native):
+        return info
+    raise DeviceError(_no_device(config, found, []))
+
+
+def _ranked(config: Config, found: DeviceList, prefers_native: bool) -> Iterator[DeviceInfo]:
+    if not prefers_native or config.adapter is not None:
+        return _candidates(config, found, _BACKENDS)
+    # Loading the GPU packages takes longer than a small model's answer.
+    is_futile = has_no_gpu() and not {"cupy", "wgpu"} & sys.modules.keys()
+    backends = ("cpu", "cuda", "wgpu") if is_futile else _BACKENDS
+    return _native_first(_candidates(config, found, backends))
+
+
 def _open(chosen: Config, prefers_native: bool) -> Device:
     found = DeviceList()
     failures = []
-    candidates = _candidates(chosen, found, _BACKENDS)
-    if prefers_native and chosen.adapter is None:
-        # Loading the GPU packages takes longer than a small model's answer.
-        is_futile = has_no_gpu() and not {"cupy", "wgpu"} & sys.modules.keys()
-        backends = sorted(_BACKENDS, key=lambda name: is_futile and name != "cpu")
-        candidates = _native_first(_candidates(chosen, found, backends))
-    for info in candidates:
+    for info in _ranked(chosen, found, prefers_native):
         try:
             device: Device = _module(info.backend).open_device(info, chosen)
         except (DeviceError, OutOfMemoryError) as error:
@@ -76,8 +90,9 @@ def _open(chosen: Config, prefers_native: bool) -> Device:
             continue
         if _is_fallback(chosen, info):
             reasons = [f"{name}: {why}" for name, why in found.unavailable.items()]
-            other = ' (--backend wgpu, or backend="wgpu", takes a software adapter)'
-            other *= prefers_native and is_native(info)
+            other = ""
+            if prefers_native and is_native(info):
+                other = ' (--backend wgpu, or backend="wgpu", takes a software adapter)'
             notes = [f"no GPU is in use: running on {info.name}{other}", *failures, *reasons]
             warnings.warn("; ".join(notes), RuntimeWarning, stacklevel=3)
         elif failures:
@@ -112,8 +127,26 @@ def given_or_default(device: Device | None, prefers_native: bool = True) -> Devi
     return device
 
 
+def _forget_default_devices() -> None:
+    """In a forked child, which has none of the parent's threads."""
+    global _default_lock
+    _default_lock = threading.Lock()
+    _inherited.extend(_default_devices.values())
+    _default_devices.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_default_devices)
+
+
 def _module(backend: str) -> ModuleType:
-    return importlib.import_module(f"trueno.backends.{backend}")
+    try:
+        return importlib.import_module(f"trueno.backends.{backend}")
+    except Exception as error:  # A broken package may raise anything as it loads its library.
+        cause = " ".join(str(error).split())
+        raise DeviceError(
+            f"the package for {backend} does not load ({cause}); install it again"
+        ) from error
 
 
 def _look(backend: str, found: DeviceList) -> list[DeviceInfo]:
@@ -132,7 +165,9 @@ def _candidates(config: Config, found: DeviceList, order: Sequence[str]) -> Iter
         present = _look(backend, found)
         named = [info for info in present if _is_named(info, config)]
         # An adapter that is set for the GPU backends does not bar the CPU.
-        for info in named or present * (config.backend == "cpu"):
+        if not named and config.backend == "cpu":
+            named = present
+        for info in named:
             if not (config.require_gpu and info.is_software):
                 yield info
 

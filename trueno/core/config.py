@@ -12,15 +12,17 @@ import numpy as np
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.core.files import file_errors
+from trueno.core.sizes import parse_size
 
 BACKENDS = ("auto", "wgpu", "cuda", "cpu")
 ACTIVATIONS = ("int8", "f32")
 
 _TRUE_WORDS = ("true", "yes", "on", "1")
 _FALSE_WORDS = ("false", "no", "off", "0")
-# tomllib takes quadratic time and memory on a long dotted key, so both are bounded.
 #: Variables that are no settings of a device.
 _OTHER_VARIABLES = ("config", "cache", "api_key")
+_LEAST_MEMORY_LIMIT = 1024
+# tomllib takes quadratic time and memory on a long dotted key, so both are bounded.
 _MAX_FILE_BYTES = 16 * 1024
 _MAX_LINE_DOTS = 256
 
@@ -46,6 +48,8 @@ class Config:
     """On CUDA, capture once and then launch one graph per run."""
     fp8: bool = False
     """On CUDA from sm_89, multiply five rows or more in FP8, through cuBLASLt."""
+    memory_limit: int | None = None
+    """The most memory that trueno may hold on the device: bytes, or a size such as `"6 GiB"`."""
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class Config:
         fuse: bool | str | None = None,
         graph_replay: bool | str | None = None,
         fp8: bool | str | None = None,
+        memory_limit: int | str | None = None,
         **unknown: object,
     ) -> None:
         given = _parse(
@@ -67,6 +72,7 @@ class Config:
                 fuse=fuse,
                 graph_replay=graph_replay,
                 fp8=fp8,
+                memory_limit=memory_limit,
                 **unknown,
             )
         )
@@ -183,6 +189,16 @@ def _adapter(name: str, value: object) -> int | str | None:
     return int(text) if text.isdecimal() and len(text) < 3 else text or None
 
 
+def _size(name: str, value: object) -> int:
+    nbytes = parse_size(value) if isinstance(value, str) else value
+    if isinstance(nbytes, bool) or not isinstance(nbytes, int | float | np.integer):
+        nbytes = 0
+    # Nothing runs in less, so a smaller number has lost its unit.
+    if not _LEAST_MEMORY_LIMIT <= nbytes < 2**63:
+        raise _invalid(name, value, 'a size such as "6 GiB", or a number of bytes from 1,024')
+    return int(nbytes)
+
+
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "backend": partial(_choice, BACKENDS),
     "adapter": _adapter,
@@ -191,4 +207,5 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "fuse": _switch,
     "graph_replay": _switch,
     "fp8": _switch,
+    "memory_limit": _size,
 }

@@ -9,7 +9,9 @@ from trueno.core.errors import MissingPackageError
 def require(module: str, purpose: str, extra: str = "llm") -> Any:
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except (ImportError, OSError, RuntimeError) as error:
+        is_absent = isinstance(error, ModuleNotFoundError)
+        cause = "" if is_absent else f", which does not load ({' '.join(str(error).split())})"
         raise MissingPackageError(
-            f"{purpose} needs the {module} package: install trueno's {extra} extra"
+            f"{purpose} needs the {module} package{cause}: install trueno's {extra} extra"
         ) from error

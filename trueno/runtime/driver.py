@@ -18,12 +18,15 @@ from trueno.runtime.buffer import Buffer
 Bytes = NDArray[np.uint8]
 #: A backend's own object for an allocation. Dropping the last reference frees the memory.
 Handle = Any
+#: `Limits.cheap_rows` wherever the host's processor does the work.
+CHEAP_ROWS_ON_CPU = 8
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
     backend: str
     name: str
+    #: Whether it is no GPU: the CPU, or an adapter that the CPU emulates.
     is_software: bool
     #: The value of `Config.adapter` that picks it, within its backend.
     index: int = 0
@@ -35,17 +38,28 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class Limits:
+    """What a device can do and what it has to spare, as its backend knows it."""
+
     #: The largest buffer that one kernel can address.
     binding_bytes: int
-    #: All the memory there is, where the driver would not report running out by itself.
+    #: The most that trueno may hold on it, where that is known. The executor lowers it to the
+    #: host's memory, if that is what the device uses, and to the setting `memory_limit`.
     memory_bytes: int | None = None
+    #: Whether its buffers lie in the host's memory, as a CPU's and an integrated GPU's do.
+    shares_host_memory: bool = False
+    #: The most that a model should take for its caches unasked, if not a share of what is free.
+    cache_bytes: int | None = None
     shared_bytes: int = 0
     buffers_per_kernel: int = 8
     #: Loop iterations that one thread may make, all loops summed.
     iterations: int | None = None
     #: Multiply-adds that a modest device does well within a driver's two-second watchdog.
     products_per_submit: int = 2**39
-    #: The device's whole memory, where that is known.
+    #: A pass over a model's weights takes about as long for this many rows as for one.
+    cheap_rows: int = 64
+    #: Whether it runs shaders on the host's processor, and so wants few threads and small work.
+    is_emulated: bool = False
+    #: Its whole memory, whatever `memory_limit` says. The executor fills this in.
     device_bytes: int | None = None
 
 
@@ -138,7 +152,7 @@ class Driver(ABC):
         """Run a recording, and return the seconds that the device spent on each launch."""
 
     def free_bytes(self) -> int | None:
-        """The memory that nobody uses now, where the driver tells."""
+        """The memory that could still be allocated, where the driver tells."""
         return None
 
     def settle(self) -> None:  # noqa: B027

@@ -21,6 +21,7 @@ from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape
 from trueno.quant.tensor import HostTensor, dtype_of
+from trueno.runtime.budget import MemoryBudget
 from trueno.runtime.buffer import Buffer, as_matrix, memory_of, parts_of, pieces_of
 from trueno.runtime.driver import Builtin, Copy, Driver, Limits
 from trueno.runtime.memory import ALIGNMENT, Ledger, Memory
@@ -45,6 +46,7 @@ class Executor:
             self.worker.stop(lambda: None)
             raise
         self.ledger = Ledger(self.worker)
+        self.budget = MemoryBudget(self.driver, self.ledger, config.memory_limit)
         self.pipelines = PipelineCache()
         self.counts: Counter[str] = Counter()
 
@@ -116,7 +118,7 @@ class Executor:
         step = limit // self.stored_bytes((together, *rest), dtype) * together if rest else 0
         if not step:
             raise OutOfMemoryError(self.over_limit(shape, dtype))
-        self._check_room(nbytes)
+        self.budget.check(nbytes)
         counts = [min(step, shape[0] - first) for first in range(0, shape[0], step)]
         pieces = [Memory(self.stored_bytes((rows, *rest), dtype)) for rows in counts]
         return Buffer(self, shape, dtype, pieces, step)
@@ -124,7 +126,7 @@ class Executor:
     def allocate(self, groups: Sequence[Sequence[Memory]], zeroed: Collection[Memory]) -> None:
         """One allocation for each group, which its members share."""
         sizes = [round_up(max(1, *(memory.nbytes for memory in g)), ALIGNMENT) for g in groups]
-        self._check_room(sum(sizes))
+        self.budget.check(sum(sizes))
         allocations = [
             self.ledger.hold(self.driver.allocate(size, group[0] in zeroed), size)
             for group, size in zip(groups, sizes, strict=True)
@@ -210,14 +212,6 @@ class Executor:
         stored = DTYPES[buffer.dtype].stored.name
         return self.driver.share(memory_of(buffer).handle, buffer.shape, stored, buffer)
 
-    def _check_room(self, nbytes: int) -> None:
-        total, used = self.limits.memory_bytes, self.ledger.bytes_in_use
-        if total is not None and used + nbytes > total:
-            raise OutOfMemoryError(
-                f"{nbytes:,} more bytes do not fit on {self.driver.info.name}: "
-                f"it has {total:,}, of which trueno uses {used:,}"
-            )
-
 
 class HasExecutor:
     """The base of `Device`, for the modules that it is built from."""
@@ -228,3 +222,9 @@ class HasExecutor:
 
 def executor_of(device: HasExecutor) -> Executor:
     return device._executor
+
+
+def usable_bytes(device: HasExecutor) -> int | None:
+    """What trueno could still allocate on `device` now. None if nothing tells."""
+    executor = executor_of(device)
+    return executor.worker.call(executor.budget.usable_bytes)

@@ -7,6 +7,7 @@ from trueno.batch import BufferId
 from trueno.check.case import EXACT, ROTATED
 from trueno.check.random_batch import RandomBatch
 from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class Sizes:
 
     @staticmethod
     def of(device: Device) -> "Sizes":
-        return Sizes(768, 2048, 49_152, 4096, layers=2) if device.info.is_software else Sizes()
+        if executor_of(device).limits.is_emulated:
+            return Sizes(768, 2048, 49_152, 4096, layers=2)
+        return Sizes()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tests.support import targets
 from tests.support.guards import apply
 from tests.support.tools import break_kernel
 from trueno.backends.wgpu import adapters
-from trueno.backends.wgpu.memory_size import memory_bytes
+from trueno.backends.wgpu.memory_size import adapter_memory
 from trueno.core.errors import DeviceError
 
 pytestmark = pytest.mark.skipif(targets.HARDWARE_ONLY, reason="needs the software adapters")
@@ -133,5 +133,7 @@ print(device.upload([1, 2]).read_sync())
 
 
 def test_a_discrete_cards_memory_comes_from_vulkan(real):
-    assert memory_bytes({**real.info, "adapter_type": "DiscreteGPU"}) >= 2**31
-    assert memory_bytes({**real.info, "adapter_type": "DiscreteGPU", "device_id": 7}) is None
+    total, free = adapter_memory(real.info)
+    assert 0 < free <= total and total >= 2**31
+    assert adapter_memory({**real.info, "device_id": 7}) is None
+    assert adapter_memory(real.info, twin=9) is None

@@ -12,6 +12,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from trueno.core.host import control_groups, read_setting
+
 #: What `GetLogicalProcessorInformationEx` is asked for: a record for each physical core.
 _RELATION_PROCESSOR_CORE = 0
 #: How such a record starts: the relation, the record's size, flags, and the efficiency class.
@@ -37,7 +39,9 @@ def _physical_cores(root: Path) -> int:
         return macos_cores(ctypes.CDLL(None))
     if sys.platform == "linux":
         siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        return len({_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+        return len(
+            {read_setting(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
+        )
     return 0
 
 
@@ -70,24 +74,9 @@ def macos_cores(libc: ctypes.CDLL) -> int:
 def _quotas(root: Path) -> list[int]:
     """In whole cores, for each control group that has one."""
     quotas = []
-    for folder in _control_groups(root):
-        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+    for folder in control_groups("cpu", root):
+        version_1 = " ".join(read_setting(folder / f"cpu.cfs_{x}_us") for x in ("quota", "period"))
         with suppress(ValueError):
-            quota, period = map(int, (_read(folder / "cpu.max") or version_1).split())
+            quota, period = map(int, (read_setting(folder / "cpu.max") or version_1).split())
             quotas.append(math.ceil(quota / period))
     return quotas
-
-
-def _control_groups(root: Path) -> set[Path]:
-    """The folders of this process's groups and of those above them, in both of Linux's layouts."""
-    lines = _read(root / "proc/self/cgroup").splitlines()
-    groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines] or [Path()]
-    mounts = (root / "sys/fs/cgroup", root / "sys/fs/cgroup/cpu")
-    return {mount / x for mount in mounts for group in groups for x in (group, *group.parents)}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8").strip()
-    except OSError:
-        return ""

@@ -22,7 +22,16 @@ from trueno.quant.formats import element_type
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer, memory_of
 from trueno.runtime.dispatch import RecordingDispatch, recorder_of
-from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
+from trueno.runtime.driver import (
+    CHEAP_ROWS_ON_CPU,
+    Builtin,
+    Bytes,
+    Copy,
+    DeviceInfo,
+    Driver,
+    Launch,
+    Limits,
+)
 from trueno.runtime.recorder import Recorder
 
 
@@ -62,8 +71,11 @@ class NumpyDriver(Driver):
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
-        memory = host_memory_bytes()
-        self.limits = Limits(binding_bytes=memory or 2**40, memory_bytes=memory)
+        self.limits = Limits(
+            binding_bytes=host_memory_bytes() or 2**40,
+            shares_host_memory=True,
+            cheap_rows=CHEAP_ROWS_ON_CPU,
+        )
 
     def allocate(self, nbytes: int, zeroed: bool) -> Bytes:
         try:

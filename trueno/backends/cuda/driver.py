@@ -42,6 +42,7 @@ class CudaDriver(Driver):
         self.info, self.submits_whole = info, config.graph_replay
         with self._errors("opening"):
             self.gpu = Gpu.numbered(info.index)
+            is_integrated = bool(_runtime.getDeviceProperties(info.index)["integrated"])
             # The current device and stream belong to the calling thread, which is the worker.
             cupy.cuda.Device(info.index).use()
             self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -54,7 +55,8 @@ class CudaDriver(Driver):
             shared_bytes=48 << 10,
             buffers_per_kernel=64,
             products_per_submit=self.gpu.multiprocessors * _PRODUCTS_PER_SM,
-            device_bytes=self.gpu.memory_bytes,
+            memory_bytes=self.gpu.memory_bytes,
+            shares_host_memory=is_integrated,
         )
         self._allocator = Allocator(info.name)
         #: Blocks that another library can reach.

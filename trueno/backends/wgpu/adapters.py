@@ -13,6 +13,7 @@ from trueno.backends.wgpu.errors import device_errors
 from trueno.backends.wgpu.probes import PATHS
 from trueno.core.config import Config
 from trueno.core.errors import DeviceError, InvalidTypeError
+from trueno.core.host import wait_across_fork
 from trueno.runtime.driver import DeviceInfo
 
 _TYPE_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
@@ -24,6 +25,7 @@ _LEAST = {
 }
 _SOFTWARE_NAMES = ("llvmpipe", "softpipe", "swiftshader", "basic render")
 _lock = threading.Lock()
+wait_across_fork(_lock)
 
 
 def find_devices() -> list[DeviceInfo]:
@@ -54,6 +56,12 @@ def describe_device(gpu_device: Any, config: Config) -> DeviceInfo:
     if config.require_gpu and info.is_software:
         raise DeviceError(f"require_gpu is set, but the device is {info}")
     return info
+
+
+def twins_before(adapter: Any) -> int:
+    """How many cards of the same model come before it. wgpu lists them in their API's order."""
+    twins = [other for other in usable_adapters() if other.info == adapter.info]
+    return twins.index(adapter) if adapter in twins else 0
 
 
 def usable_adapters() -> list[Any]:

@@ -7,6 +7,7 @@ is ever destroyed by hand, and only private staging buffers are mapped.
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,18 +17,27 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from trueno.backends.wgpu.adapters import twins_before
 from trueno.backends.wgpu.errors import device_errors
-from trueno.backends.wgpu.memory_size import memory_bytes
+from trueno.backends.wgpu.memory_size import adapter_memory
 from trueno.backends.wgpu.pipeline import Pipeline, compile_pipeline
 from trueno.backends.wgpu.probes import probe_paths
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import DeviceError, InvalidValueError, OutOfMemoryError, UnsupportedError
-from trueno.core.host import host_memory_bytes
 from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.custom import Kernel
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import memory_of
-from trueno.runtime.driver import Builtin, Bytes, Copy, DeviceInfo, Driver, Launch, Limits
+from trueno.runtime.driver import (
+    CHEAP_ROWS_ON_CPU,
+    Builtin,
+    Bytes,
+    Copy,
+    DeviceInfo,
+    Driver,
+    Launch,
+    Limits,
+)
 from trueno.runtime.memory import ALIGNMENT
 
 _Usage = wgpu.BufferUsage
@@ -39,6 +49,13 @@ _UNSETTLED_BYTES = 16 << 20
 _KEPT_STAGING_BYTES = 64 << 20
 _KEPT_STAGING_BUFFERS = 4
 _MAX_QUERIES = 4096
+#: The limits of a software adapter. It is slow, and fills every buffer as soon as it is made.
+_OF_SOFTWARE: dict[str, Any] = {
+    "is_emulated": True,
+    "products_per_submit": 2**34,
+    "cheap_rows": CHEAP_ROWS_ON_CPU,
+    "cache_bytes": 2**27,
+}
 
 
 class _Dispatch(NamedTuple):
@@ -62,15 +79,19 @@ class WgpuDriver(Driver):
         self.features = frozenset(name for name, is_right in self.paths.items() if is_right)
         limits = device.limits
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
+        adapter = device.adapter
+        self._memory = partial(adapter_memory, adapter.info, twins_before(adapter))
+        memory = None if info.is_software else self._memory()
         self.limits = Limits(
             binding_bytes=largest // ALIGNMENT * ALIGNMENT,
-            memory_bytes=host_memory_bytes() if info.is_software else None,
+            memory_bytes=memory.total if memory else None,
+            shares_host_memory=info.is_software or adapter.info["adapter_type"] == "IntegratedGPU",
             shared_bytes=limits["max-compute-workgroup-storage-size"],
             buffers_per_kernel=limits["max-storage-buffers-per-shader-stage"],
             iterations=_LLVMPIPE_ITERATIONS if "llvmpipe" in info.name else None,
-            products_per_submit=2**34 if info.is_software else Limits.products_per_submit,
-            device_bytes=memory_bytes(device.adapter.info),
         )
+        if info.is_software:
+            self.limits = replace(self.limits, **_OF_SOFTWARE)
         self._staging: list[Any] = []
         self._unsettled = 0
         #: Buffers that a user holds too, and might destroy.
@@ -83,6 +104,10 @@ class WgpuDriver(Driver):
         with self._errors(f"writing {data.nbytes:,} bytes"):
             self._device.queue.write_buffer(handle, 0, data)
         self._unsettled += data.nbytes
+
+    def free_bytes(self) -> int | None:
+        memory = None if self.limits.is_emulated else self._memory()
+        return memory.free if memory else None
 
     def settle(self) -> None:
         if self._unsettled > _UNSETTLED_BYTES:
