@@ -126,13 +126,17 @@ def random_model(config, kind=transformers.AutoModelForCausalLM):
     """Every norm, bias and gate is far from its default, and the logits are near ±2."""
     torch.manual_seed(0)
     model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    return perturb(model, config.model_type)
+
+
+def perturb(model, model_type):
     for name, weight in model.state_dict().items():
         noise = torch.randn_like(weight)
         if weight.ndim == 1 or name.endswith("bias"):
             weight += noise * (1 if "sinks" in name else 0.2)
-            if "gemma4" in config.model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
+            if "gemma4" in model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
                 weight *= 0.4  # Its scores are not scaled.
-        elif "gpt_oss" in config.model_type and "gate_up" in name:
+        elif "gpt_oss" in model_type and "gate_up" in name:
             weight.copy_(noise * 0.25)  # Enough to reach the activation's limits.
         else:
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ from trueno.llm.convert.weights import convert
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.hub import Repository, hub_name, local_path
 from trueno.llm.inspection import inspect
+from trueno.llm.models.catalog import ARCHITECTURES
 from trueno.llm.sources import resolve_model
 from trueno.llm.synthetic import write_random_model
 
@@ -208,6 +210,22 @@ def test_a_type_names_the_model_and_none_of_its_companions(hub, tag, name):
     for each in LISTING:
         (hub.published / f"{each}.gguf").write_text(each)
     assert Repository.find("acme/model").fetch_gguf(tag, progress=False).read_text() == name
+
+
+def test_a_model_s_draft_head_is_fetched_with_it(hub):
+    for name in ("m-Q8_0", "mtp-m-F16", "mtp-m-Q8_0", "eagle3-m-Q8_0"):
+        (hub.published / f"{name}.gguf").write_text(name)
+    resolve_model("acme/model:Q8_0")
+    assert hub.requests == ["acme/model", "m-Q8_0.gguf", "mtp-m-Q8_0.gguf"]
+
+
+def test_an_earlier_conversion_is_made_again_only_if_it_lacks_something(folder, monkeypatch):
+    monkeypatch.setattr(sources, "CONVERTER_VERSION", 2)
+    before = identity(resolve_model(folder))
+    monkeypatch.setattr(sources, "CONVERTER_VERSION", 3)
+    assert identity(resolve_model(folder)) == before
+    monkeypatch.setitem(ARCHITECTURES, "llama", replace(ARCHITECTURES["llama"], converted_since=3))
+    assert identity(resolve_model(folder)) != before
 
 
 @pytest.mark.parametrize(

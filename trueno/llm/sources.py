@@ -3,7 +3,8 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from trueno.core.errors import FileAccessError, InvalidValueError
@@ -16,7 +17,9 @@ from trueno.llm.convert.weights import (
     model_name,
 )
 from trueno.llm.files.checkpoint import SETTINGS_FILES, weight_files
+from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.hub import Repository, Source, hub_name, local_path
+from trueno.llm.models.catalog import architecture_named
 
 
 def resolve_model(source: Source, quantize: str | None = None, progress: bool = False) -> Path:
@@ -43,7 +46,12 @@ def resolve_model(source: Source, quantize: str | None = None, progress: bool = 
         raise InvalidValueError(
             f"quantize={quantize!r} applies to safetensors models, but {source} is a GGUF file"
         )
-    return path or Repository.find(name).fetch_gguf(tag, progress)
+    if path is not None:
+        return path
+    repository = Repository.find(name)
+    fetched = repository.fetch_gguf(tag, progress)
+    repository.fetch_draft_head(fetched, progress)
+    return fetched
 
 
 def _converted(
@@ -53,13 +61,14 @@ def _converted(
     name = model_name(origin)
     path = cache_directory() / "models" / f"{name[:80]}-{_digest(origin)[:12]}-{kind}.gguf"
     receipt, made_from = path.with_suffix(".json"), [revision, CONVERTER_VERSION]
-    if _is_intact(path, receipt, [made_from]):
+    version = _intact_version(path, receipt, revision)
+    if version == CONVERTER_VERSION or (version and _is_still_complete(path, version)):
         return path
     try:
         convert_folder(fetch(), path, kind, name, progress)
     except FileAccessError as error:
         # An upgrade must not take a model away from someone who is offline.
-        if not _is_intact(path, receipt, [[revision, v] for v in range(1, CONVERTER_VERSION)]):
+        if version not in range(1, CONVERTER_VERSION):
             raise
         warnings.warn(f"using an earlier trueno's conversion of {origin}: {error}", stacklevel=2)
         return path
@@ -69,15 +78,25 @@ def _converted(
     return path
 
 
-def _is_intact(path: Path, receipt: Path, accepted: Sequence[object]) -> bool:
-    try:
+def _intact_version(path: Path, receipt: Path, revision: str) -> int | None:
+    """That of the converter, if the file is whole and was made from this revision."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
         entry = json.loads(receipt.read_bytes())
+        made_from, version = entry["made_from"]
         # Hashing gigabytes is slow, so it is kept for a file that was touched or copied since.
-        return entry["made_from"] in accepted and bool(
+        if made_from == revision and (
             entry["stamp"] == _stamp(path) or entry["sha256"] == _file_digest(path)
-        )
-    except (OSError, ValueError, LookupError, TypeError):
+        ):
+            return int(version)
+    return None
+
+
+def _is_still_complete(path: Path, version: int) -> bool:
+    """Whether an earlier converter wrote all that today's would."""
+    if version > CONVERTER_VERSION:
         return False
+    name = GgufFile.open(path).metadata.get("general.architecture")
+    return version >= architecture_named(name).converted_since
 
 
 def _fingerprint(folder: Path) -> str:

@@ -37,14 +37,15 @@ class ModelShape:
     head_dim: int
     vocab_size: int
     trained_context: int = 4096
-    #: Further GGUF keys, without the architecture's name: "expert_count", for one.
+    #: Further GGUF keys, without the architecture's name: "expert_count", for one. With
+    #: "nextn_predict_layers", a draft head comes after the `layers`.
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def metadata(self) -> dict[str, Any]:
         name = architecture_named(self.architecture).name
         keys = {
-            "block_count": self.layers,
+            "block_count": self.layers + self.settings.get("nextn_predict_layers", 0),
             "context_length": self.trained_context,
             "embedding_length": self.width,
             "feed_forward_length": self.ffn_width,
@@ -125,6 +126,8 @@ def write_random_model(
     family = model.architecture
 
     extras = [] if tied else ["output.weight"]
+    if model.settings.get("nextn_predict_layers"):
+        extras += ["nextn.eh_proj.weight", "nextn.shared_head_norm.weight"]
     if rope_freqs:
         extras += ["rope_freqs.weight"]
     if head_norms:

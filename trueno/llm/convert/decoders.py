@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf.constants import MODEL_ARCH_NAMES
-from gguf.tensor_mapping import get_tensor_name_map
 
 from trueno.core.errors import InvalidValueError
 from trueno.llm.convert.mixes import KEPT
@@ -17,12 +15,12 @@ from trueno.llm.files.reading import Settings, gathering, quoted
 from trueno.llm.files.tensors import Tensor, packed_floats
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.catalog import ARCHITECTURES
+from trueno.llm.models.names import gguf_name
 from trueno.llm.models.network import SUPPRESSED, Blueprint
-from trueno.llm.models.translation import Tensors, depth
+from trueno.llm.models.translation import Keys, Tensors
 
 _BY_MODEL_TYPE = {kind: each for each in ARCHITECTURES.values() for kind in each.model_types}
 _WRAPPERS = {kind: each for each in ARCHITECTURES.values() for kind in each.wrappers}
-_GGUF_ARCHITECTURES = {name: member for member, name in MODEL_ARCH_NAMES.items()}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SHARED_WITH_WRAPPER = (
     "quantization_config",
@@ -73,7 +71,11 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
         _untie(tensors, config.get("tie_word_embeddings"))
         with well_formed("the checkpoint"):
             architecture.rearrange(tensors, config)
-        tensors = under_gguf_names(tensors, architecture, depth(config)) | tables
+        tensors = under_gguf_names(tensors, architecture) | tables
+        head = f"blk.{keys['block_count']}.nextn.eh_proj.weight"
+        if architecture.may_hold_head and head in tensors:
+            for key, value in _keys_with_head(keys).items():
+                metadata[f"{architecture.name}.{key}"] = value
         blueprint = Blueprint(metadata, vocab_size, tensors.__contains__)
         blueprint.check({name: tensor.shape for name, tensor in tensors.items()})
         return {name: tensors[name] for name in blueprint.shapes}
@@ -90,6 +92,8 @@ def _text_settings(values: dict[str, Any]) -> dict[str, Any]:
         outer = {key: values[key] for key in _SHARED_WITH_WRAPPER if key in values}
         inner = {"model_type": next(iter(wrapped.model_types)), **values["text_config"]}
         values = outer | inner | {key: value for key, value in outer.items() if value}
+    elif (head := _BY_MODEL_TYPE.get(values.get("model_type", ""))) and head.drafts_for:
+        values = {**values["text_config"], **values}
     architecture = _BY_MODEL_TYPE.get(kind := values.get("model_type", ""))
     return {**architecture.model_types[kind], **values} if architecture else values
 
@@ -110,7 +114,7 @@ def _text_tensors(stored: Tensors, is_wrapped: bool) -> Tensors:
     """Those of the text model, named as in a checkpoint that holds nothing else."""
     tensors = {}
     for name, tensor in stored.items():
-        if is_wrapped and "language_model." not in name and name != _HEAD:
+        if is_wrapped and not re.search(r"language_model\.|^(model\.)?mtp\.|^lm_head\.", name):
             continue
         bare = re.sub(r"^(model\.|language_model\.)+", "", name)
         if not bare.endswith("rotary_emb.inv_freq"):  # Old checkpoints store this derived table.
@@ -132,12 +136,18 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and all(np.array_equal(a.data, b.data) for a, b in pairs)
 
 
-def under_gguf_names(tensors: Tensors, architecture: Architecture, layers: int) -> Tensors:
-    """One that GGUF's map lacks keeps its own name, and may be refused by that."""
-    names = get_tensor_name_map(_GGUF_ARCHITECTURES[architecture.name], layers)
+def under_gguf_names(tensors: Tensors, architecture: Architecture) -> Tensors:
     renamed: Tensors = {}
     for name, tensor in tensors.items():
-        new = "output.weight" if name == _HEAD else names.get_name(name, (".weight", ".bias"))
-        if renamed.setdefault(new or name, tensor) is not tensor:
+        new = gguf_name(name, architecture.names)
+        if renamed.setdefault(new, tensor) is not tensor:
             raise InvalidValueError(f"tensor {quoted(name)} is a second {new}")
     return renamed
+
+
+def _keys_with_head(keys: Keys) -> Keys:
+    """The head is one more block, which attends to the whole context."""
+    changed: Keys = {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+    if recurrent := keys.get("attention.recurrent_layers"):
+        changed["attention.recurrent_layers"] = [*recurrent, False]
+    return changed

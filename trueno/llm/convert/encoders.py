@@ -51,7 +51,7 @@ def encoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
 
     def arrange(stored: Tensors) -> Tensors:
         architecture.rearrange(stored, config)
-        tensors = under_gguf_names(stored, architecture, keys["block_count"])
+        tensors = under_gguf_names(stored, architecture)
         blueprint = Blueprint(metadata, vocab_size, tensors.__contains__)
         blueprint.check({name: tensor.shape for name, tensor in tensors.items()})
         return tensors

@@ -14,7 +14,8 @@ class Recipe:
     metadata: dict[str, Any]
     #: The tensors that the file will hold at least.
     shapes: dict[str, Shape]
-    #: Takes the checkpoint's tensors, and gives the file's, renamed and checked.
+    #: Takes the checkpoint's tensors, and gives the file's, renamed and checked. If they
+    #: include a draft head, it adds that to the `metadata`.
     arrange: Callable[[dict[str, Tensor]], dict[str, Tensor]]
     #: The formats of those that the checkpoint holds packed already.
     packed: dict[str, str] = field(default_factory=dict)

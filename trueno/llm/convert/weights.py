@@ -28,8 +28,8 @@ from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import FORMATS
 from trueno.quant.quantize import quantize as pack
 
-CONVERTER_VERSION = 2
-"""Raise this when the output changes, so that cached conversions are made again."""
+CONVERTER_VERSION = 3
+"""Raise this when the output changes, with the `converted_since` of each architecture affected."""
 
 _NORM_BEFORE = {
     **dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate"), "attn_norm"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from difflib import SequenceMatcher
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,6 +13,8 @@ from trueno.llm.files.gguf_file import split_names
 # A draft head's name starts with its kind, or its folder is named so. In the middle of a name,
 # "MTP" marks a whole model that has kept its head.
 _DRAFT_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)(/|[-_][^/]*$)", re.IGNORECASE)
+#: The kind that is trained with its model, which is the one that trueno runs.
+_OWN_HEAD = re.compile(r"(^|/)mtp(/|[-_][^/]*$)", re.IGNORECASE)
 _OTHER_COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^\.", re.IGNORECASE)
 
 _PROJECTOR = "a projector, which encodes images or sound for a model"
@@ -35,6 +38,30 @@ def gguf_models(names: Iterable[str]) -> list[str]:
         and not _DRAFT_HEAD.search(name)
         and not _OTHER_COMPANION.search(PurePosixPath(name).name)
     ]
+
+
+def draft_heads(names: Iterable[str], model: str) -> list[str]:
+    """Those of a listing's files that may be the draft head of `model`, the likeliest first."""
+    heads = [name for name in names if name.lower().endswith(".gguf") and _OWN_HEAD.search(name)]
+
+    def likeness(name: str) -> float:
+        return SequenceMatcher(None, PurePosixPath(name).name, PurePosixPath(model).name).ratio()
+
+    return sorted(heads, key=likeness, reverse=True)
+
+
+def draft_heads_beside(model: Path) -> list[Path]:
+    """A model in a folder named for its type has them in the folder above."""
+    is_in_own_folder = model.parent.name.lower() in model.name.lower()
+    root = model.parent.parent if is_in_own_folder else model.parent
+    paths = [
+        path
+        for folder in {model.parent, root}
+        for pattern in ("*.gguf", "[Mm][Tt][Pp]/*.gguf")
+        for path in folder.glob(pattern)
+    ]
+    names = (path.relative_to(root).as_posix() for path in paths)
+    return [root / name for name in draft_heads(sorted(names), model.name)]
 
 
 def gguf_model_in(folder: Path) -> Path | None:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,12 @@ class GgufFile:
         self.types |= header.types
         return header.metadata
 
+    def adopt(self, other: "GgufFile", names: Iterable[str], prefix: str = "") -> None:
+        """Take in some tensors of a file that goes with this one, each under `prefix`."""
+        for name in names:
+            self.tensors[prefix + name] = other.tensors[name]
+            self._places[prefix + name] = other._places[name]
+
     def release(self, name: str) -> None:
         """Let the system take back the memory of a tensor that is now on a device.
 
@@ -91,6 +98,13 @@ class GgufFile:
         if name not in self.tensors:
             raise InvalidValueError(f"{self.path} has no tensor {name!r}")
         release_pages(*self._places[name], self.tensors[name].nbytes)
+
+    def __copy__(self) -> "GgufFile":
+        """One that can `adopt` tensors and take further keys, while this one stays as it is."""
+        file = GgufFile(self.path, dict(self.metadata))
+        file.types = dict(self.types)
+        file.adopt(self, self.tensors)
+        return file
 
     def __repr__(self) -> str:
         return f"GgufFile({str(self.path)!r}, {len(self.tensors)} tensors)"

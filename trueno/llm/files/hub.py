@@ -15,7 +15,7 @@ from trueno.core.files import atomic_path, cache_directory
 from trueno.core.optional import require
 from trueno.core.progress import is_watched
 from trueno.llm.files.checkpoint import SETTINGS_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
-from trueno.llm.files.companions import gguf_model_in, gguf_models
+from trueno.llm.files.companions import draft_heads, gguf_model_in, gguf_models
 from trueno.llm.files.gguf_file import split_names
 from trueno.llm.files.gguf_header import Header, MoreNeeded, parse_header
 from trueno.llm.files.reading import map_file
@@ -122,6 +122,12 @@ class Repository:
         """Download all parts of the GGUF model of one type or file name, and return the first."""
         parts = [self._fetch(name, progress) for name in self._gguf_parts(tag)]
         return parts[0]
+
+    def fetch_draft_head(self, model: Path, progress: bool) -> None:
+        """Download the head that goes with a GGUF model, if there is one. It is never needed."""
+        if names := draft_heads(self.files, model.name):
+            with suppress(FileAccessError):
+                self._fetch(names[0], progress)
 
     def gguf_headers(self, tag: str) -> list[Header]:
         """Read only as much of each part as its header takes."""

@@ -1,7 +1,6 @@
-"""The parts that forward passes are written in. Each declares the tensors and state it uses."""
+"""One block of a model, and the parts that it is written in. Each declares what it uses."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,9 @@ from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.parameters import Parameters
-from trueno.llm.models.rope import scaled_rope
 from trueno.llm.models.state import Kv, LayerState, SharedKv
 from trueno.llm.models.trace import Trace
 from trueno.quant.host import Shape
-
-MAX_LAYERS = 1024
 
 
 class Layer(Parameters):
@@ -25,13 +21,32 @@ class Layer(Parameters):
         super().__init__(trace, f"blk.{number}.")
         self.number, self.settings, self.sliding = number, settings, sliding
         self.width = settings.count("embedding_length")
-        self.heads = settings.count("attention.head_count")
-        self.kv_heads = settings.count("attention.head_count_kv", self.heads)
-        if self.heads % self.kv_heads:
-            raise InvalidValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
-        self.head_dim = _head_dim(settings, sliding)
-        self.q_size, self.kv_size = self.heads * self.head_dim, self.kv_heads * self.head_dim
         self.expert_count = settings.count_or_zero("expert_count")
+        #: A hybrid's file marks its other kinds of layer by giving them no KV heads.
+        self.attends = settings.get("attention.head_count_kv") != 0
+
+    @property
+    def heads(self) -> int:
+        return self.settings.count("attention.head_count")
+
+    @property
+    def kv_heads(self) -> int:
+        count = self.settings.count("attention.head_count_kv", self.heads)
+        if self.heads % count:
+            raise InvalidValueError(f"{self.heads} heads cannot share {count} KV heads")
+        return count
+
+    @property
+    def head_dim(self) -> int:
+        return head_dim_of(self.settings, self.sliding)
+
+    @property
+    def q_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_size(self) -> int:
+        return self.kv_heads * self.head_dim
 
     @property
     def window(self) -> int | None:
@@ -59,12 +74,14 @@ class Layer(Parameters):
         self, q: NodeId, k: NodeId, v: NodeId, rope: Rotary | None, **options: Any
     ) -> NodeId:
         """Attention over this layer's own cache. `options` are those of `g.attention`."""
-        state = Kv(self.kv_heads, self.head_dim, rope or Rotary(()), self.window)
-        return self.keep(state, q.shape, partial(self._attention, q, k, v, options))
+        return self.keep(self.cache(rope), q.shape, partial(self._attention, q, k, v, options))
+
+    def cache(self, rope: Rotary | None) -> Kv:
+        return Kv(self.kv_heads, self.head_dim, rope or Rotary(()), self.window)
 
     def attend_shared(self, q: NodeId, owner: int, **options: Any) -> NodeId:
         """Attention over the cache of the layer `owner`. Files may keep K and V all the same."""
-        self._trace.spare += [f"{self._prefix}attn_k", f"{self._prefix}attn_v"]
+        self.ignore("attn_k", "attn_v")
         return self.keep(SharedKv(owner), q.shape, partial(self._attention, q, None, None, options))
 
     def keep(self, state: LayerState, shape: Shape, op: Callable[[Any], NodeId]) -> NodeId:
@@ -72,7 +89,7 @@ class Layer(Parameters):
         self._trace.states.append(state)
         if self._trace.buffers is None:
             return self.g.add_leaf(shape)
-        return op(self._trace.views[self.number])
+        return op(self._trace.views[len(self._trace.states) - 1])
 
     def output(self, attended: NodeId) -> NodeId:
         return self.linear(attended, "attn_output", self.width)
@@ -119,6 +136,7 @@ class Layer(Parameters):
                 stacked("ffn_down_exps.bias", self.width),
             )
         self._trace.products += 3 * used * size * self.width
+        self._trace.expert_products += 3 * used * size * self.width
         self._trace.widest = max(self._trace.widest, used * max(size, self.width))
         return self.g.experts(h, ids, weights, gate, up, down, activation=activation, biases=biases)
 
@@ -130,80 +148,11 @@ class Layer(Parameters):
         )
 
 
-@dataclass(frozen=True)
-class Step:
-    """The inputs of a pass. `rows` picks the tokens that need logits, if not all do."""
-
-    tokens: NodeId
-    positions: NodeId
-    rows: NodeId | None = None
-    #: For an encoder, which text of a pair each token belongs to.
-    segments: NodeId | None = None
-
-
-class Net(Parameters):
-    """What a forward pass is given."""
-
-    def __init__(self, trace: Trace, step: Step) -> None:
-        super().__init__(trace, "")
-        self.step, self.settings = step, trace.model.settings
-        self.context, self.vocab_size = trace.model.context, trace.model.vocab_size
-        self.token_types = trace.model.token_types
-        self.width = self.settings.count("embedding_length")
-        blocks = self.settings.count("block_count")
-        if blocks > MAX_LAYERS:
-            raise InvalidValueError(f"block_count is {blocks:,}; the limit is {MAX_LAYERS:,}")
-        # The last blocks may belong to a head that predicts further tokens.
-        self.depth = blocks - min(self.settings.count_or_zero("nextn_predict_layers"), blocks - 1)
-        trace.spare += [f"blk.{number}." for number in range(self.depth, blocks)]
-
-    def embed(self, name: str = "token_embd", size: int | None = None) -> NodeId:
-        table = self.tensor(f"{name}.weight", self.vocab_size, size or self.width, packed=True)
-        return self.g.get_rows(table, self.step.tokens)
-
-    def layers(self, period: int = 0) -> Iterator[Layer]:
-        """If the file has a window, every `period`th layer does without it, unless it says how."""
-        windowed = self.settings.count_or_zero("attention.sliding_window") > 0
-        pattern = self.pattern("attention.sliding_window_pattern", period)
-        for number in range(self.depth):
-            yield Layer(
-                self._trace, number, self._settings_of(number), windowed and pattern[number]
-            )
-
-    def pattern(self, key: str, period: int) -> list[bool]:
-        """A flag for each layer: the key's list, or all but every nth for the key's number n."""
-        value = self.settings.get(key, period)
-        if isinstance(value, list) and len(value) >= self.depth:
-            return [bool(flag) for flag in value]
-        every = self.settings.count(key, period) if value != 0 else self.depth + 1
-        return [(number + 1) % every > 0 for number in range(self.depth)]
-
-    def rope(self, style: str, whole_pairs: bool = True) -> Rotary:
-        """The style "normal" pairs a head's neighbours, and "neox" its two halves."""
-        head_dim = _head_dim(self._settings_of(0), sliding=False)
-        return scaled_rope(self._trace, style, head_dim, whole_pairs)
-
-    def logits(self, x: NodeId) -> NodeId:
-        """The last norm, and the output matrix, for which the embedding may stand in."""
-        x = x if self.step.rows is None else self.g.get_rows(x, self.step.rows)
-        name = "output.weight" if self.has("output.weight") else "token_embd.weight"
-        h = self.norm(x, "output_norm")
-        self._trace.products += self.vocab_size * self.width
-        return self.g.mul_mat(h, self.tensor(name, self.vocab_size, self.width, packed=True))
-
-    def _settings_of(self, number: int) -> Settings:
-        values, blocks = self.settings.values, self.settings.count("block_count")
-        own = {
-            key: value[number]
-            for key, value in values.items()
-            if isinstance(value, list) and len(value) == blocks
-        }
-        return replace(self.settings, values={**values, **own})
-
-
-def _head_dim(settings: Settings, sliding: bool) -> int:
-    usual = max(settings.count("embedding_length") // settings.count("attention.head_count"), 1)
+def head_dim_of(settings: Settings, sliding: bool = False) -> int:
     suffix = "_swa" if sliding and settings.get("attention.key_length_swa") else ""
-    size = settings.count(f"attention.key_length{suffix}", usual)
+    if settings.get(f"attention.key_length{suffix}") is None:
+        size = max(settings.count("embedding_length") // settings.count("attention.head_count"), 1)
+    else:
+        size = settings.count(f"attention.key_length{suffix}")
     settings.insist(f"attention.value_length{suffix}", size, "a value size other than the key size")
     return size

@@ -25,13 +25,13 @@ class Need:
 
 
 @contextmanager
-def fitting(need: Need, device: Device) -> Iterator[None]:
+def fitting(
+    need: Need, device: Device, advice: str = "use a smaller context or quantization"
+) -> Iterator[None]:
     """Around loading. If the device does not tell its size, only running out of memory does."""
 
     def refusal(cause: object) -> OutOfMemoryError:
-        return OutOfMemoryError(
-            f"the model needs {need}, but {cause}; use a smaller context or quantization"
-        )
+        return OutOfMemoryError(f"the model needs {need}, but {cause}; {advice}")
 
     total = executor_of(device).limits.memory_bytes
     if total is not None and need.weights + need.state > (

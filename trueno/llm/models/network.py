@@ -11,21 +11,27 @@ import numpy as np
 from trueno.core.errors import InvalidValueError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.handle import NodeId
+from trueno.graph.ops.sampling import LARGEST
 from trueno.graph.value import Resident
 from trueno.llm.files.companions import check_is_model
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.gguf_header import stored_bytes
 from trueno.llm.files.reading import Settings, blaming, gathering, quoted
 from trueno.llm.files.tensors import Floats
+from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.catalog import architecture_named
-from trueno.llm.models.layers import MAX_LAYERS, Net, Step
-from trueno.llm.models.rope import TABLES
+from trueno.llm.models.heads import Head, HeadNet, Target, frequent_tokens, holds_head
+from trueno.llm.models.net import MAX_LAYERS, Net, Step, depth_of
+from trueno.llm.models.rope import LONG_DIVISORS, TABLES
+from trueno.llm.models.state import SharedKv
 from trueno.llm.models.trace import Description, Trace
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
 
 DEFAULT_CONTEXT = 4096
+#: Where the keys and tensors of a draft head from a file of its own go among the model's.
+DRAFT_ARCHITECTURE, DRAFT_PREFIX = "trueno.draft.architecture", "draft."
 SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
@@ -43,31 +49,66 @@ class Blueprint:
         tables: Mapping[str, Floats] | None = None,
         context: int | None = None,
     ) -> None:
-        check_is_model(metadata)
+        if "general.architecture" not in metadata:
+            raise InvalidValueError("general.architecture is missing")
         self.architecture = architecture_named(metadata["general.architecture"])
-        prefix = f"{self.architecture.name}."
-        own = {key: value for key, value in metadata.items() if key.startswith(prefix)}
-        settings = Settings(own, prefix)
+        settings = _settings_of(self.architecture, metadata)
         self.vocab_size, self.trained_context = vocab_size, settings.count("context_length")
+        #: The longest context that changes no result. LongRoPE's frequencies go by the context.
+        self.own_context = self.trained_context
+        if has(LONG_DIVISORS):
+            self.own_context = min(DEFAULT_CONTEXT, self.trained_context)
         self.context = context or min(DEFAULT_CONTEXT, self.trained_context)
         types = Settings(metadata).count("tokenizer.ggml.token_type_count", 1)
         self._model = Description(settings, vocab_size, self.context, has, tables or {}, types)
+        self._suppressed = _suppressed_tokens(metadata, vocab_size)
 
         with gathering() as refusals:
-            g = ComputeGraph()
-            trace = Trace(g, replace(self._model, settings=replace(settings, refusals=refusals)))
-            is_causal = not self.architecture.encodes
-            otherwise = "bidirectional attention" if is_causal else "causal attention in an encoder"
-            trace.model.settings.insist("attention.causal", is_causal, otherwise)
             if "prism.hadamard.version" in metadata:
                 refusals.append("weights that expect a Hadamard transform are not supported")
-            tokens, positions, segments = (g.add_leaf(1, "i32") for _ in range(3))
-            self.architecture.forward(Net(trace, Step(tokens, positions, None, segments)))
+            trace = self._survey(replace(settings, refusals=refusals))
+        self.products, self.expert_products = trace.products, trace.expert_products
+        self.head = self._head(metadata, trace)
         self.shapes, self.weights, self._spare = trace.shapes, trace.weights, tuple(trace.spare)
-        #: One for each layer.
+        #: What the layers remember, in their order, and then the head's layers.
         self.states = tuple(trace.states)
-        self.products, self.widest = trace.products, trace.widest
-        self._suppressed = _suppressed_tokens(metadata, vocab_size)
+        self.widest = trace.widest
+
+    def _survey(self, settings: Settings) -> Trace:
+        g = ComputeGraph()
+        trace = Trace(g, replace(self._model, settings=settings))
+        is_causal = not self.architecture.encodes
+        otherwise = "bidirectional attention" if is_causal else "causal attention in an encoder"
+        settings.insist("attention.causal", is_causal, otherwise)
+        tokens, positions, segments = (g.add_leaf(1, "i32") for _ in range(3))
+        step = Step(tokens, positions, None, segments)
+        if self.architecture.drafts_for:
+            hidden = g.add_leaf((1, settings.count("embedding_length_out")))
+            target = Target(hidden, hidden, tuple(range(self.vocab_size)), states=None)
+            self.architecture.forward(HeadNet(trace, step, target, has_own_file=True))
+        else:
+            self.architecture.forward(Net(trace, step))
+        return trace
+
+    def _head(self, metadata: Mapping[str, Any], trace: Trace) -> Head | None:
+        """Its tensors and states are added to those of the `trace`."""
+        if DRAFT_ARCHITECTURE in metadata:
+            architecture = architecture_named(metadata[DRAFT_ARCHITECTURE])
+            settings = _settings_of(architecture, metadata)
+            description = replace(self._model, settings=settings, prefix=DRAFT_PREFIX)
+        elif self.architecture.may_hold_head and holds_head(self._model):
+            architecture, description = self.architecture, self._model
+        else:
+            return None
+        ids = frequent_tokens(metadata, self.vocab_size)
+        head = Head(architecture.forward, description, self._model, tuple(trace.states), ids)
+        g, own = trace.g, replace(trace, model=description, products=0)
+        hidden = g.add_leaf((1, self._model.settings.count("embedding_length")))
+        with blaming("the draft head"):
+            head.run(own, Step(g.add_leaf(1, "i32"), g.add_leaf(1, "i32")), hidden, hidden)
+        head.keeps_state = not isinstance(trace.states[-1], SharedKv)
+        head.products, trace.widest = own.products, own.widest
+        return head
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         """Refuse a missing or misshapen tensor, and any that the forward pass would ignore."""
@@ -82,7 +123,7 @@ class Blueprint:
         if unused := [n for n in shapes.keys() - self.shapes if not n.startswith(self._spare)]:
             self._model.settings.refuse(
                 f"tensor {quoted(min(unused))} has no place in trueno's "
-                f"{len(self.states)}-layer {self.architecture.name} model"
+                f"{depth_of(self._model.settings)}-layer {self.architecture.name} model"
             )
 
     def check_vocabulary(self, tokens: int) -> None:
@@ -107,17 +148,35 @@ class Blueprint:
         views: Sequence[Any],
         rows: NodeId | None = None,
         segments: NodeId | None = None,
+        reach: int | None = None,
     ) -> NodeId:
-        """The logits of `tokens`, or only of those at `rows`. `views` are of each layer's state."""
-        trace = Trace(g, self._model, weights, views)
-        return self.architecture.forward(Net(trace, Step(tokens, positions, rows, segments)))
+        """The logits of `tokens`, or only of those at `rows`. `views` are of the `states`.
+
+        All positions are below `reach`, which is the context unless it is given.
+        """
+        step = Step(tokens, positions, rows, segments, reach)
+        return self.architecture.forward(Net(Trace(g, self._model, weights, views), step))
+
+    def forward_with_hidden(
+        self,
+        g: ComputeGraph,
+        weights: Mapping[str, Resident],
+        tokens: NodeId,
+        positions: NodeId,
+        views: Sequence[Any],
+        rows: NodeId | None = None,
+        reach: int | None = None,
+    ) -> tuple[NodeId, NodeId]:
+        """Also the residual stream of all `tokens`, from which the `head` starts."""
+        net = Net(Trace(g, self._model, weights, views), Step(tokens, positions, rows, None, reach))
+        return self.architecture.forward(net), net.hidden
 
     def drawable(self, g: ComputeGraph, logits: NodeId) -> NodeId:
         """`logits` for sampling: the tokens that the file says never to draw are ruled out."""
         if not self._suppressed:
             return logits
         bias = np.zeros(self.vocab_size, np.float32)
-        bias[self._suppressed] = -np.inf
+        bias[self._suppressed] = -LARGEST
         return g.add(logits, g.constant(bias))
 
 
@@ -128,7 +187,7 @@ class Network(Blueprint):
         check_is_model(file.metadata)
         shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
         with np.errstate(invalid="ignore"):
-            tables = {name: file.tensors[name].dequantize() for name in TABLES if name in shapes}
+            tables = {n: file.tensors[n].dequantize() for n in shapes if n.endswith(TABLES)}
         context = _trusted_context(file, context)
         blocks = file.metadata.get(f"{file.metadata.get('general.architecture')}.block_count")
         if isinstance(blocks, int) and len(shapes) < blocks <= MAX_LAYERS:
@@ -156,6 +215,11 @@ def vocab_size_of(shapes: Mapping[str, Shape]) -> int:
     if len(shape := shapes.get("token_embd.weight", ())) != 2:
         raise InvalidValueError("tensor token_embd.weight is missing or is not a matrix")
     return shape[0]
+
+
+def _settings_of(architecture: Architecture, metadata: Mapping[str, Any]) -> Settings:
+    prefix = f"{architecture.name}."
+    return Settings({key: metadata[key] for key in metadata if key.startswith(prefix)}, prefix)
 
 
 def _suppressed_tokens(metadata: Mapping[str, Any], vocab_size: int) -> list[int]:

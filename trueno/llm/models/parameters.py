@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from trueno.graph.handle import NodeId
 from trueno.llm.models.trace import Cut, Trace, Weight
 from trueno.quant.host import Shape
@@ -12,7 +14,8 @@ class Parameters:
     """The tensors whose names start with `prefix`."""
 
     def __init__(self, trace: Trace, prefix: str) -> None:
-        self._trace, self._prefix, self.g = trace, prefix, trace.g
+        self._trace, self.g = trace, trace.g
+        self._prefix = trace.model.prefix + prefix
         #: For each matrix that this file has merged with others: their tensor, and its rows there.
         self._merged: dict[str, tuple[str, Cut]] = {}
 
@@ -27,6 +30,10 @@ class Parameters:
         if stem in self._merged:
             stem, _ = self._merged[stem]
         return self._trace.model.has(self._prefix + stem + dot + suffix)
+
+    def ignore(self, *starts: str) -> None:
+        """Files may hold tensors whose names start so, to no purpose."""
+        self._trace.spare += [self._prefix + start for start in starts]
 
     def tensor(self, name: str, *shape: int, packed: bool = False) -> NodeId:
         return self._trace.use(Weight(self._prefix + name, shape, shape, packed))
@@ -66,12 +73,16 @@ class Parameters:
         self._trace.widest = max(self._trace.widest, groups * max(sizes))
         return results
 
-    def norm(self, x: NodeId, name: str, size: int | None = None) -> NodeId:
-        """RMSNorm over each row, or over each head of `size` values."""
-        return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]), size)
+    def norm(self, x: NodeId, name: str, size: int | None = None, eps: float = 0) -> NodeId:
+        """RMSNorm over each row, or over each head of `size` values. `eps` replaces the model's."""
+        return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]), size, eps)
 
-    def norm_by(self, x: NodeId, gain: NodeId, size: int | None = None) -> NodeId:
-        eps = self._trace.model.settings.number("attention.layer_norm_rms_epsilon")
+    def norm_by(
+        self, x: NodeId, gain: NodeId | None, size: int | None = None, eps: float = 0
+    ) -> NodeId:
+        eps = eps or self._trace.model.settings.number("attention.layer_norm_rms_epsilon")
+        if gain is None:
+            gain = self.g.constant(np.ones(size or x.shape[-1], np.float32))
         if size is None:
             return self.g.rms_norm(x, gain, eps)
         return self.g.reshape(self.g.rms_norm(self.g.reshape(x, (-1, size)), gain, eps), x.shape)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import Rotary
+from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings, quoted
 from trueno.llm.models.trace import Trace
 
@@ -115,3 +116,24 @@ def _yarn_ramp(settings: Settings, base: float, size: int, whole_pairs: bool) ->
     first, last = max(first, 0), min(last, size - 1)
     ramp: Doubles = np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0.0, 1.0)
     return ramp
+
+
+def turned(x: NodeId, rope: Rotary, head_dim: int, positions: NDArray[np.intp]) -> NodeId:
+    """Turn each head of (..., tokens, heads * head_dim) by positions that are known beforehand.
+
+    A cache turns its own keys and queries. This is for attention without one.
+    """
+    angles = np.outer(positions, rope.frequencies)
+    first, second = rope.halves
+    # Each value becomes `own` times itself, plus `other` times the other value of its pair.
+    own, other = np.ones((len(angles), head_dim)), np.zeros((len(angles), head_dim))
+    own[:, first] = own[:, second] = np.cos(angles) * rope.magnitude
+    other[:, second] = np.sin(angles) * rope.magnitude
+    other[:, first] = -other[:, second]
+    partners = np.arange(head_dim, dtype=np.int32)
+    partners[first], partners[second] = partners[second].copy(), partners[first].copy()
+
+    heads = x.reshape(*x.shape[:-1], -1, head_dim)
+    kept, crossed = (factors[:, None].astype(np.float32) for factors in (own, other))
+    result: NodeId = (heads * kept + np.take(heads, partners, -1) * crossed).reshape(x.shape)
+    return result

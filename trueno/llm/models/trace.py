@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.handle import NodeId
 from trueno.graph.value import Resident
@@ -13,6 +16,8 @@ from trueno.llm.files.tensors import Floats
 from trueno.llm.models.state import LayerState
 from trueno.quant.array import QuantizedArray
 from trueno.quant.host import Shape
+
+Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Description:
     tables: Mapping[str, Floats]
     #: How many segments of an input an encoder tells apart.
     token_types: int = 1
+    #: How the names of its tensors start, if they come from a file beside the model's.
+    prefix: str = ""
 
 
 class Cut(NamedTuple):
@@ -37,6 +44,25 @@ class Cut(NamedTuple):
     start: int
     stop: int
     period: int
+
+    def apply(self, rows: Bytes) -> Bytes:
+        groups = rows.reshape(-1, self.period, rows.shape[-1])
+        return groups[:, self.start : self.stop]
+
+    def __str__(self) -> str:
+        return f"[{self.start}:{self.stop}]"
+
+
+class Selection(NamedTuple):
+    """The rows of an output matrix that a draft head guesses among."""
+
+    ids: tuple[int, ...]
+
+    def apply(self, rows: Bytes) -> Bytes:
+        return rows[list(self.ids)]
+
+    def __str__(self) -> str:
+        return f"[{len(self.ids)} rows]"
 
 
 @dataclass(frozen=True)
@@ -49,19 +75,18 @@ class Weight:
     #: Products read any weight format. Everything else takes float32.
     packed: bool
     #: Each applies to the rows that the one before it leaves.
-    cuts: tuple[Cut, ...] = ()
+    cuts: tuple[Cut | Selection, ...] = ()
 
     @property
     def key(self) -> str:
-        return self.name + "".join(f"[{cut.start}:{cut.stop}]" for cut in self.cuts)
+        return self.name + "".join(map(str, self.cuts))
 
     def extract(self, tensor: QuantizedArray) -> QuantizedArray | Floats:
         data = tensor.data
         # What is not packed is cut only if it is a bias, which has one value for each row.
         rows = prod(tensor.shape[:-1] if self.packed else tensor.shape)
         for cut in self.cuts:
-            row_bytes = tensor.nbytes // rows
-            data = data.reshape(-1, cut.period, row_bytes)[:, cut.start : cut.stop]
+            data = cut.apply(data.reshape(-1, tensor.nbytes // rows))
         array = QuantizedArray.from_bytes(data, tensor.dtype, self.shape)
         return array if self.packed else array.dequantize()
 
@@ -73,6 +98,7 @@ class Trace:
     g: ComputeGraph
     model: Description
     buffers: Mapping[str, Resident] | None = None
+    #: One for each of the `states` that the pass will declare.
     views: Sequence[Any] = ()
 
     weights: dict[str, Weight] = field(default_factory=dict)
@@ -81,8 +107,10 @@ class Trace:
     #: How the names of tensors begin that files may hold to no purpose.
     spare: list[str] = field(default_factory=list)
     states: list[LayerState] = field(default_factory=list)
-    #: For one token: the multiply-adds, and the values in the widest result of a layer.
+    #: For one token: the multiply-adds, and those of them that are in routed experts.
     products: int = 0
+    expert_products: int = 0
+    #: The values in a token's widest result of a layer.
     widest: int = 1
 
     def use(self, weight: Weight) -> NodeId:
@@ -93,6 +121,7 @@ class Trace:
 
     def table(self, name: str, size: int) -> Floats | None:
         """The values of an optional vector, if they are at hand and as many as they should be."""
+        name = self.model.prefix + name
         if self.model.has(name):
             self.shapes[name] = (size,)
         values = self.model.tables.get(name)

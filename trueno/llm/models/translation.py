@@ -13,7 +13,7 @@ from trueno.core.errors import InvalidValueError
 from trueno.llm.files.reading import Settings, quoted
 from trueno.llm.files.tensors import Tensor
 from trueno.llm.models import rope
-from trueno.llm.models.layers import MAX_LAYERS
+from trueno.llm.models.net import MAX_LAYERS
 
 #: GGUF's keys without the architecture's name. An array among them becomes a tensor.
 Keys = dict[str, Any]

@@ -12,14 +12,26 @@ from gguf.constants import PoolingType
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings, quoted
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 from trueno.llm.models.parameters import Parameters
 from trueno.llm.models.translation import Keys, Tensors, depth, matching
 
 #: The last matrix of a reranker.
 SCORER = "cls.output.weight"
-#: transformers' names for what GGUF's map lacks, or knows from another architecture.
-_HEAD = {"pooler.dense": "classifier.dense", "classifier": "classifier.out_proj"}
+NAMES = {
+    "embeddings.word_embeddings": "token_embd",
+    "embeddings.position_embeddings": "position_embd",
+    "embeddings.token_type_embeddings": "token_types",
+    "embeddings.LayerNorm": "token_embd_norm",
+    **{f"attention.self.{part}": f"attn_{part[0]}" for part in ("query", "key", "value")},
+    "attention.output.dense": "attn_output",
+    "attention.output.LayerNorm": "attn_output_norm",
+    "intermediate.dense": "ffn_up",
+    "output.dense": "ffn_down",
+    "output.LayerNorm": "layer_output_norm",
+    **dict.fromkeys(("pooler.dense", "classifier.dense"), "cls"),
+    **dict.fromkeys(("classifier", "classifier.out_proj"), "cls.output"),
+}
 
 
 def forward(net: Net) -> NodeId:
@@ -120,7 +132,7 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
         if owner == "embeddings.position_embeddings":
             tensor = tensor.rows(slice(_first_position(config), None))
         if not re.search(unused, f"{owner}.{part}"):
-            tensors[f"{_HEAD.get(owner, owner)}.{part}"] = tensor
+            tensors[f"{owner}.{part}"] = tensor
 
 
 ARCHITECTURE = Architecture(
@@ -129,5 +141,6 @@ ARCHITECTURE = Architecture(
     {"bert": {"type_vocab_size": 2}, "xlm-roberta": {"type_vocab_size": 2, "pad_token_id": 1}},
     translate,
     rearrange,
+    names=NAMES,
     encodes=True,
 )

@@ -7,7 +7,9 @@ import numpy as np
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Layer, Net
+from trueno.llm.models.layers import Layer
+from trueno.llm.models.names import SANDWICH_NAMES
+from trueno.llm.models.net import Net
 from trueno.llm.models.translation import (
     Keys,
     Tensors,
@@ -72,4 +74,6 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
     add_one(tensors, r"norm\.weight$")
 
 
-ARCHITECTURE = Architecture("gemma2", forward, {"gemma2": DEFAULTS | CAPS}, translate, rearrange)
+ARCHITECTURE = Architecture(
+    "gemma2", forward, {"gemma2": DEFAULTS | CAPS}, translate, rearrange, names=SANDWICH_NAMES
+)

@@ -7,7 +7,8 @@ from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import gemma2
-from trueno.llm.models.layers import Net
+from trueno.llm.models.names import SANDWICH_NAMES
+from trueno.llm.models.net import Net
 from trueno.llm.models.rope import local_rope
 from trueno.llm.models.translation import (
     Keys,
@@ -53,5 +54,11 @@ def translate(config: Settings) -> Keys:
 
 
 ARCHITECTURE = Architecture(
-    "gemma3", forward, {"gemma3_text": DEFAULTS}, translate, gemma2.rearrange, wrappers=("gemma3",)
+    "gemma3",
+    forward,
+    {"gemma3_text": DEFAULTS},
+    translate,
+    gemma2.rearrange,
+    wrappers=("gemma3",),
+    names=SANDWICH_NAMES,
 )

@@ -2,14 +2,14 @@
 
 import math
 
-import numpy as np
-
 from trueno.core.errors import InvalidValueError
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import gemma2, gemma3
-from trueno.llm.models.layers import Layer, Net
+from trueno.llm.models.layers import Layer
+from trueno.llm.models.names import SANDWICH_NAMES
+from trueno.llm.models.net import Net
 from trueno.llm.models.rope import local_rope
 from trueno.llm.models.translation import (
     Keys,
@@ -31,6 +31,23 @@ DEFAULTS = gemma2.DEFAULTS | {
     "rope_parameters": {
         "full_attention": {"type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
     },
+}
+NAMES = SANDWICH_NAMES | {
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_up_proj": "ffn_gate_up_exps",
+    "experts.down_proj": "ffn_down_exps",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
 }
 
 
@@ -82,8 +99,7 @@ def keys_and_values(layer: Layer, h: NodeId) -> tuple[NodeId, NodeId]:
     k = v = layer.linear(h, "attn_k", layer.kv_size)
     if layer.sliding or layer.has("attn_v.weight"):
         v = layer.linear(h, "attn_v", layer.kv_size)
-    ones = layer.g.constant(np.ones(layer.head_dim))
-    return layer.head_norm(k, "attn_k_norm"), layer.norm_by(v, ones, layer.head_dim)
+    return layer.head_norm(k, "attn_k_norm"), layer.norm_by(v, None, layer.head_dim)
 
 
 def mixture(layer: Layer, x: NodeId) -> NodeId:
@@ -144,10 +160,15 @@ def global_settings(config: Settings, sliding: list[bool]) -> Settings:
 
 def rearrange(tensors: Tensors, config: Settings) -> None:
     rename(tensors, r"(layer_scalar|experts\.\w+_proj)$", r"\1.weight")
-    rename(tensors, r"model\.layers\.(\d+)\.router\.scale", r"blk.\1.ffn_gate_inp.scale")
-    rename(tensors, r"model\.layers\.(\d+)\.router\.per_expert_", r"blk.\1.ffn_down_exps.")
 
 
 ARCHITECTURE = Architecture(
-    "gemma4", forward, {"gemma4_text": DEFAULTS}, translate, rearrange, wrappers=("gemma4",)
+    "gemma4",
+    forward,
+    {"gemma4_text": DEFAULTS},
+    translate,
+    rearrange,
+    wrappers=("gemma4",),
+    converted_since=3,
+    names=NAMES,
 )

@@ -3,7 +3,7 @@
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 from trueno.llm.models.translation import (
     Keys,
     rope_keys,
@@ -11,6 +11,7 @@ from trueno.llm.models.translation import (
 )
 
 DEFAULTS = {"head_dim": 128, "partial_rotary_factor": 0.5, "rms_norm_eps": 1.5625e-7}
+NAMES = {"post_self_attn_layernorm": "post_attention_norm", "post_mlp_layernorm": "post_ffw_norm"}
 
 
 def forward(net: Net) -> NodeId:
@@ -27,4 +28,4 @@ def translate(config: Settings) -> Keys:
     return size_keys(config) | rope_keys(config, partial=True)
 
 
-ARCHITECTURE = Architecture("glm4", forward, {"glm4": DEFAULTS}, translate)
+ARCHITECTURE = Architecture("glm4", forward, {"glm4": DEFAULTS}, translate, names=NAMES)

@@ -6,7 +6,7 @@ from trueno.core.errors import InvalidValueError
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 from trueno.llm.models.translation import (
     Keys,
     Tensors,
@@ -19,6 +19,11 @@ from trueno.llm.models.translation import (
 )
 
 DEFAULTS = {"head_dim": 64, "sliding_window": 128, "rope_theta": 150_000, "rms_norm_eps": 1e-5}
+NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "self_attn.sinks": "attn_sinks",
+    "mlp.router": "ffn_gate_inp",
+}
 
 
 def forward(net: Net) -> NodeId:
@@ -58,4 +63,6 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
         tensors[name.replace("gate_up", "up")] = select(slice(1, None, 2))
 
 
-ARCHITECTURE = Architecture("gpt-oss", forward, {"gpt_oss": DEFAULTS}, translate, rearrange)
+ARCHITECTURE = Architecture(
+    "gpt-oss", forward, {"gpt_oss": DEFAULTS}, translate, rearrange, names=NAMES
+)

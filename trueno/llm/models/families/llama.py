@@ -3,7 +3,7 @@
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 from trueno.llm.models.translation import (
     Keys,
     Tensors,
@@ -19,6 +19,13 @@ MODEL_TYPES: dict[str, Keys] = {
     "llama": {},
     "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
     "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+}
+#: Mixtral's.
+NAMES = {
+    "block_sparse_moe.gate": "ffn_gate_inp",
+    "block_sparse_moe.experts.w1": "ffn_gate_exps",
+    "block_sparse_moe.experts.w3": "ffn_up_exps",
+    "block_sparse_moe.experts.w2": "ffn_down_exps",
 }
 
 
@@ -46,4 +53,4 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
     stack_experts(tensors, config)
 
 
-ARCHITECTURE = Architecture("llama", forward, MODEL_TYPES, translate, rearrange)
+ARCHITECTURE = Architecture("llama", forward, MODEL_TYPES, translate, rearrange, names=NAMES)

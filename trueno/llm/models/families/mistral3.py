@@ -5,7 +5,7 @@ import numpy as np
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 from trueno.llm.models.rope import original_context
 from trueno.llm.models.translation import (
     Keys,
@@ -23,7 +23,7 @@ def forward(net: Net) -> NodeId:
     x, rope = net.embed(), net.rope("normal")
     beta = net.settings.number_or_none("attention.temperature_scale")
     original, growth = original_context(net.settings), None
-    if beta and net.context > original:
+    if beta and net.reach > original:
         spans = np.maximum(net.step.positions, 0) // original  # Padding is at position -1.
         growth = (1 + beta * np.log(spans + 1.0)).reshape(-1, 1)
     for layer in net.layers():

@@ -3,7 +3,7 @@
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 from trueno.llm.models.translation import Keys, rope_keys, size_keys, window_keys
 
 DEFAULTS = {"sliding_window": 4096, "max_window_layers": 28}

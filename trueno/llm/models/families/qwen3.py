@@ -3,7 +3,7 @@
 from trueno.graph.handle import NodeId
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import qwen2
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 
 
 def forward(net: Net) -> NodeId:

@@ -9,12 +9,14 @@ from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Layer, Net
+from trueno.llm.models.layers import Layer
+from trueno.llm.models.net import Net
 from trueno.llm.models.state import Recurrent
 from trueno.llm.models.translation import (
     Keys,
     Tensors,
     add_one,
+    depth,
     layers_of,
     matching,
     period_of,
@@ -31,15 +33,40 @@ DELTA_KEYS = {
     "ssm.state_size": "linear_key_head_dim",
     "ssm.time_step_rank": "linear_num_value_heads",
 }
+#: A checkpoint keeps its draft head apart. GGUF makes it one more layer.
+HEAD_NAMES = {
+    "layers.0": "",
+    "fc": "eh_proj.",
+    "pre_fc_norm_embedding": "enorm.",
+    "pre_fc_norm_hidden": "hnorm.",
+    "norm": "shared_head.norm.",
+}
+NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt": "ssm_dt",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
 
 
 def forward(net: Net, feed_forward: Callable[[Layer, NodeId], NodeId] = Layer.mlp) -> NodeId:
     x, rope = net.embed(), net.rope("neox")
     is_listed = net.settings.get("attention.recurrent_layers") is not None
     key = "attention.recurrent_layers" if is_listed else "full_attention_interval"
-    for layer, recurrent in zip(net.layers(), net.pattern(key, period=4), strict=False):
+    recurrent = net.pattern(key, period=4)
+    for layer in net.layers():
         h = layer.norm(x, "attn_norm")
-        x = x + (gated_delta(layer, h) if recurrent else gated_attention(layer, h, rope))
+        if recurrent[layer.number]:
+            x = x + gated_delta(layer, h)
+        else:
+            x = x + gated_attention(layer, h, rope)
         x = x + feed_forward(layer, layer.norm(x, "post_attention_norm"))
     return net.logits(x)
 
@@ -95,10 +122,12 @@ def translate(config: Settings, ffn: str = "intermediate_size") -> Keys:
 
 
 def rearrange(tensors: Tensors, config: Settings) -> None:
-    for name, _ in matching(tensors, r"^model\.mtp\."):  # A head that predicts further tokens.
+    head = f"model.layers.{depth(config)}"
+    for name, new in HEAD_NAMES.items():
+        rename(tensors, rf"^model\.mtp\.{name}\.", f"{head}.{new}")
+    for name, _ in matching(tensors, r"^model\.mtp\."):  # Only its first layer is used.
         del tensors[name]
     add_one(tensors, r"(?<!linear_attn\.)norm\.weight$")
-    rename(tensors, "dt_bias$", "dt_proj.bias")
 
     # A checkpoint keeps together the value heads of each key head. GGUF takes one of each in turn.
     key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
@@ -125,5 +154,13 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
 
 
 ARCHITECTURE = Architecture(
-    "qwen35", forward, {"qwen3_5_text": DEFAULTS}, translate, rearrange, wrappers=("qwen3_5",)
+    "qwen35",
+    forward,
+    {"qwen3_5_text": DEFAULTS},
+    translate,
+    rearrange,
+    wrappers=("qwen3_5",),
+    may_hold_head=True,
+    converted_since=3,
+    names=NAMES,
 )

@@ -4,7 +4,8 @@ from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import qwen35
-from trueno.llm.models.layers import Layer, Net
+from trueno.llm.models.layers import Layer
+from trueno.llm.models.net import Net
 from trueno.llm.models.translation import (
     Keys,
     Tensors,
@@ -45,4 +46,7 @@ ARCHITECTURE = Architecture(
     translate,
     rearrange,
     wrappers=("qwen3_5_moe",),
+    may_hold_head=True,
+    converted_since=3,
+    names=qwen35.NAMES,
 )

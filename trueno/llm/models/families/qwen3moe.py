@@ -3,7 +3,7 @@
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Net
+from trueno.llm.models.net import Net
 from trueno.llm.models.translation import (
     Keys,
     expert_keys,
