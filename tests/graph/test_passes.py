@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trueno
-from tests.support import oracles
+from tests.support import oracles, targets
 from tests.support.guards import assert_close
 from trueno.runtime.program import plan_of
 
@@ -71,6 +71,30 @@ def test_a_sort_keeps_only_what_is_read(gpu, normal):
     assert_close(found, np.argsort(x)[:, 1:5] + np.sort(x)[:, :4])
     stored = [launch.buffers["out"].size for launch in plan_of(program).launches]
     assert max(stored) < x.size / 6
+
+
+@pytest.mark.parametrize("kept", [np.s_[::-1], np.s_[4::-2], np.s_[-2:-6:-1]])
+def test_a_sort_that_is_read_backwards_keeps_all_that_is_read(normal, kept):
+    x = normal(2, 9)
+    found, _ = compiled(targets.shared_device("native"), lambda x, g: np.sort(x)[:, kept], x)
+    assert np.array_equal(found, np.sort(x)[:, kept])
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 5), (2, 1, 1), (3, 1), (1, 3, 5), (5,), ()])
+@pytest.mark.parametrize("name", targets.select("native", "vulkan"))
+def test_a_term_after_a_product_broadcasts_as_in_numpy(name, normal, shape):
+    x, w, term = normal(2, 3, 8), normal(8, 5), np.array(normal(1, *shape)[0])
+    device = targets.shared_device(name, activations="f32")
+    found, _ = compiled(device, lambda x, g: np.tanh(x @ w) * term, x)
+    assert_close(found, np.tanh(oracles.wide(x) @ w) * term)
+
+
+def test_ops_that_differ_in_the_sign_of_a_zero_are_not_merged():
+    def function(x, g):
+        return np.stack([x.scale(0.0), x.scale(-0.0), x * 0.0, x * -0.0])
+
+    found, _ = compiled(targets.shared_device("native"), function, np.ones(1))
+    assert np.signbit(found).ravel().tolist() == [False, True, False, True]
 
 
 def test_another_size_or_scalar_compiles_nothing(gpu, normal):

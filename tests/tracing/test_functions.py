@@ -58,15 +58,21 @@ EXPRESSIONS = """
 (np.allclose(x, x), np.array_equal(n, n + 1), np.nanmax(np.log(x), 0), np.nanmin(x), np.trapezoid(x))
 (np.digitize(x, [-1, 0, 1]), np.sinc(x), np.rot90(x), np.dstack([x, n]), np.vecdot(x, v))
 (x.max(initial=9), np.min(n, 0, where=x > 0, initial=3), x.sum(where=n > 0), np.mean(x, where=v < 1))
+(np.einsum("ij->ji", x), np.einsum("ij->i", x), np.asarray(x), np.ascontiguousarray(x.T), np.diff(x, 0))
+(x.sum(np.int64(0)), v.reshape(np.array([2, 3])), np.where(True, v[0], v[1]), x[0, 0, ...], x[:1, :1].squeeze())
+[f(x) for f in (np.exp, np.exp2, np.expm1, np.sin, np.cos, np.tan, np.arctan, np.sinh, np.cosh, np.tanh)]
+[f(abs(x)) for f in (np.log, np.log2, np.log1p, np.arcsinh)] + [np.arccosh(1 + x * x), abs(x) ** x]
+(np.arcsin(x / 9), np.arccos(x / 9), np.arctanh(x / 9), np.arctan2(x, x[0]), np.hypot(x, n), np.fmod(x, 0.3))
+(np.histogram(n, 3, weights=abs(n)), np.histogram(x, 2, weights=x), np.linspace(v[0], v[1], 4, False))
 (np.histogram(x, 4), np.histogram(n, [-3, 0, 9]), np.histogram(v, 3, (-1, 1)), np.linspace(0, x[0], 3))
 """.strip().splitlines()  # noqa: E501
 
 
-def check(device, expression):
+def check(device, expression, then=""):
     rng = np.random.default_rng(3)
     x, v = rng.standard_normal((5, 6)), rng.standard_normal(6, np.float32)
     n, i = rng.integers(-9, 10, (5, 6)), np.array([3, -1, 0, 3])
-    assert_as_numpy(device, eval(f"lambda x, v, n, i: {expression}"), x, v, n, i)
+    assert_as_numpy(device, eval(f"lambda x, v, n, i: ({expression}, {then})"), x, v, n, i)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -82,6 +88,13 @@ def test_an_expression_gives_numpys_result(name, expression):
 @pytest.mark.parametrize("name", targets.select("cuda"))
 def test_an_expression_gives_numpys_result_on_cuda(name, expression):
     check(targets.shared_device(name), expression)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_a_result_follows_a_write_to_its_input_just_where_numpys_is_a_view(expression):
+    writes = ", ".join(f"np.negative({name}, out={name})" for name in "xvni")
+    check(targets.shared_device("cpu"), expression, then=writes)
 
 
 def test_the_expressions_reach_every_function():

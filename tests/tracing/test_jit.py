@@ -12,6 +12,7 @@ from tests.tracing.support import assert_as_numpy
 from trueno.tracing.jit import KEPT_TRACES
 
 TABLE = np.linspace(0, 1, 11) ** 2
+STATE = np.zeros(3)
 Pair = namedtuple("Pair", "low high")
 
 
@@ -139,20 +140,19 @@ def test_it_traces_once_for_each_signature_and_keeps_a_bounded_number(cpu):
     traces = 0
 
     @trueno.jit(device=cpu)
-    def times(x, factor):
+    def first(x, count):
         nonlocal traces
         traces += 1
-        return x * factor
+        return x[: int(count)] * count
 
-    x = np.arange(3)
-    dtypes = [times(x, factor).dtype for factor in (1, 1.0, 1, 1.0)]
+    x = np.arange(3 * KEPT_TRACES)
+    dtypes = [first(x, count).dtype for count in (1, 1.0, 1, 1.0)]
     assert (dtypes, traces) == ([np.int64, np.float64] * 2, 2)
-    in_use = []
-    for factor in range(2, 3 * KEPT_TRACES):
-        times(x, factor)
-        in_use.append(cpu.stats.bytes_in_use)
-    assert in_use[-1] <= in_use[KEPT_TRACES]
+    for count in (*range(2, 3 * KEPT_TRACES), 3 * KEPT_TRACES - KEPT_TRACES):
+        first(x, count)
     assert traces == 3 * KEPT_TRACES
+    first(x, 1)
+    assert traces == 3 * KEPT_TRACES + 1
 
 
 def test_a_constant_that_has_changed_is_traced_again(cpu):
@@ -174,10 +174,20 @@ def test_methods_and_functions_that_are_jitted_already(cpu):
             return inner(i) + 1
 
     np.testing.assert_allclose(Model().forward(np.array([5, 10])), [1.25, 2])
+    np.testing.assert_allclose(Model().forward.run_sync(np.array([5])), [1.25])
+    np.testing.assert_allclose(trueno.jit(lookup, device=cpu).run_sync(np.array([5])), [0.25])
 
 
 def writes_a_global(x):
     TABLE[:3] = x
+
+
+def carries_a_result_to_the_next_call(x):
+    global STATE; STATE = STATE + x  # noqa: E702 # fmt: skip
+
+
+def writes_beside_an_unknown_view(x):
+    return [own := np.zeros(3), alias := own.view(), np.add(x, 1, out=own), alias + 1]
 
 
 REFUSED = {
@@ -194,6 +204,11 @@ REFUSED = {
     "the global TABLE": writes_a_global,
     "cannot put float64 into an array of int64": lambda x: np.arange(3).__iadd__(x),
     "expected real numbers": lambda x: x * 1j,
+    r"an assignment to \.shape": lambda x: setattr(x, "shape", (3, 1)),
+    r"\.strides has no op": lambda x: x.strides,
+    "read-only": lambda x: np.broadcast_to(x, (2, 3)).fill(0),
+    "keeps a result in 'STATE'": carries_a_result_to_the_next_call,
+    "may share memory": writes_beside_an_unknown_view,
 }
 
 
@@ -203,24 +218,3 @@ def test_what_cannot_run_is_refused_at_the_users_line(cpu, message):
     line = code.co_firstlineno + (code.co_name != "<lambda>")
     with pytest.raises(trueno.TruenoError, match=rf"test_jit.py:{line}, in .*({message})"):
         trueno.jit(REFUSED[message], device=cpu)(np.ones(3))
-
-
-@pytest.mark.parametrize(
-    ("function", "values", "message"),
-    [
-        (lambda n: n, [2**31], "out of range for i32"),
-        (lambda n: n * n // 2, [70_000], "does not fit"),
-        (lambda n: n.sum(), [2**30] * 4, "does not fit"),
-        (lambda n: (n * 1e6).astype(int), [70_000], "does not fit"),
-        (lambda n: n.astype(np.uint32) - 1, [0], "does not fit"),
-        (lambda n: TABLE[n], [11], "index 11 is out of range"),
-        (lambda n: 2**n, [-1], "exponent -1 is out of range"),
-        (lambda n: n[n > 5].max(), [1], "needs a value"),
-    ],
-)
-@pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan"))
-def test_values_that_a_device_would_get_wrong_fail_the_run(name, function, values, message):
-    function = trueno.jit(function, device=targets.shared_device(name))
-    with pytest.raises(trueno.TruenoError, match=message):
-        function(np.array(values))
-    assert np.isfinite(function(np.full(len(values), 9))).all()

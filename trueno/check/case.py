@@ -20,3 +20,5 @@ class Case:
     tolerance: float = EXACT
     #: Changes to the device's tiles, for a kernel that it would not choose at this size.
     tiles: Mapping[str, int] = field(default_factory=dict)
+    #: The element types that it needs besides the basic ones. Other devices skip it.
+    types: frozenset[str] = frozenset()

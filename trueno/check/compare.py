@@ -16,6 +16,7 @@ from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import TruenoError
 from trueno.kernels.tiles import Tiles, tiles_of, use_tiles
 from trueno.runtime.device import Device
+from trueno.runtime.element_types import types_on
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Outcome:
 def check(device: Device, cases: Iterable[Case]) -> Iterator[Outcome]:
     with open_reference() as reference:
         for case in cases:
+            if not case.types <= types_on(device):
+                continue
             expected = evaluate(reference, case.build)
             try:
                 with tiled(device, replace(tiles_of(device), **case.tiles)):

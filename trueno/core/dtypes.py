@@ -5,7 +5,7 @@ How weights are packed is another matter, with a table of its own in `quant/form
 `f16` is the format, and an element type of that width needs another name, such as `half`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,6 @@ class DType:
     name: str
     #: What users read back.
     numpy: type[np.generic]
-    #: The kinds of NumPy dtype that become this one when nobody names a dtype.
-    kinds: str
     wgsl: str
     cuda: str
     #: The dtype that stands for it in memory, if that is another.
@@ -36,31 +34,43 @@ class DType:
         return np.dtype(self.stored.numpy).itemsize
 
 
-#: In the order of promotion: an op on two of them computes in the later one.
 DTYPES = {
     dtype.name: dtype
     for dtype in (
         # WGSL has no booleans in buffers, and cannot write less than 32 bits.
-        DType("bool", np.bool_, "b", wgsl="bool", cuda="bool", stored_as="i32"),
-        DType("i32", np.int32, "iu", wgsl="i32", cuda="int"),
-        DType("f32", np.float32, "f", wgsl="f32", cuda="float"),
+        DType("bool", np.bool_, wgsl="bool", cuda="bool", stored_as="i32"),
+        DType("i32", np.int32, wgsl="i32", cuda="int"),
+        DType("i64", np.int64, wgsl="i64", cuda="int64_t"),
+        DType("f32", np.float32, wgsl="f32", cuda="float"),
+        DType("f64", np.float64, wgsl="f64", cuda="double"),
     )
 }
+#: Each from the narrowest to the widest.
+INTEGERS, FLOATS = ("i32", "i64"), ("f32", "f64")
+#: Every device has these. A batch or a graph converts NumPy's dtypes to them.
+BASIC_TYPES = frozenset({"bool", "i32", "f32"})
+WIDE_TYPES = frozenset({"i64", "f64"})
+
+_BY_KIND = {"b": ("bool",), "i": INTEGERS, "u": INTEGERS, "f": FLOATS}
 
 
-def dtype_for(given: Any) -> str:
-    """The dtype that computes on a NumPy type, or on one that is named here."""
+def dtype_for(given: Any, types: Collection[str] = BASIC_TYPES) -> str:
+    """What computes on a NumPy type: the narrowest of `types` that holds it, or else the widest.
+
+    The name of an element type stands for itself.
+    """
     if isinstance(given, str) and given in DTYPES:
         return given
     try:
-        kind = np.dtype(given).kind
-    except TypeError:
-        kind = "?"
-    for dtype in DTYPES.values():
-        if kind in dtype.kinds:
-            return dtype.name
-    raise InvalidTypeError(f"ops cannot compute in {given!r}; use one of {', '.join(DTYPES)}")
+        dtype = np.dtype(given)
+        choices = [name for name in _BY_KIND[dtype.kind] if name in types]
+    except (TypeError, KeyError):
+        raise InvalidTypeError(
+            f"ops cannot compute in {given!r}; use one of {', '.join(DTYPES)}"
+        ) from None
+    return next((name for name in choices if np.can_cast(dtype, DTYPES[name].numpy)), choices[-1])
 
 
-def promoted(names: Iterable[str]) -> str:
-    return max(names, key=list(DTYPES).index)
+def stored_dtype_for(dtype: np.dtype[Any], types: Collection[str]) -> str:
+    """What holds an array of `dtype` in a device's memory."""
+    return dtype_for(dtype, types)

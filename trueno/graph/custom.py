@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trueno.core.dtypes import DTYPES
-from trueno.core.errors import InvalidTypeError, InvalidValueError
+import numpy as np
+
+from trueno.core.dtypes import DTYPES, dtype_for
+from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.core.numbers import whole_number
+from trueno.quant.host import as_dtype, as_numbers
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +65,22 @@ class CustomOp(Kernel):
             raise InvalidTypeError(f"{self.name}: shape takes a function of the inputs' shapes")
         if self.dtype not in DTYPES:
             raise InvalidValueError(f"{self.name}: dtype is {self.dtype!r}, not in {list(DTYPES)}")
+
+    def __call__(self, /, *inputs: Any, **scalars: float) -> Any:
+        """Queues it, inside `jit` or on handles. On NumPy's own arrays, `numpy` computes it."""
+        for x in inputs:
+            dispatch = getattr(type(x), "__array_function__", None)
+            if dispatch not in (None, np.ndarray.__array_function__):
+                return x.__array_function__(self, (type(x),), inputs, scalars)
+        if self.numpy is None:
+            raise UnsupportedError(f"{self.name} has no numpy= source, so it runs only on a device")
+        if len(inputs) != len(self.inputs):
+            raise InvalidValueError(
+                f"{self.name}: takes the inputs {self.inputs}, not {len(inputs)}"
+            )
+        arrays = [as_dtype(x, dtype_for(as_numbers(x).dtype)) for x in inputs]
+        result = self.numpy(**dict(zip(self.inputs, arrays, strict=True)), **scalars)
+        return np.asarray(result, DTYPES[self.dtype].numpy)
 
 
 def _languages(kernel: Kernel) -> list[str]:

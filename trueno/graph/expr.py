@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from trueno.core.dtypes import DTYPES, FLOATS
 from trueno.quant.host import Shape
 
 Number: TypeAlias = "Expr | float"
@@ -23,6 +26,10 @@ class Expr:
     dtype: str
     args: tuple["Expr", ...] = ()
     value: Any = None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
 
     def __add__(self, other: Number) -> "Expr":
         return call("add", self, other)
@@ -92,7 +99,7 @@ class Expr:
         if dtype == self.dtype:
             return self
         if dtype == "bool":
-            return ~(bits(self) & 0x7FFFFFFF if self.dtype == "f32" else self).equals(0)
+            return ~(magnitude_bits(self) if self.is_float else self).equals(0)
         if self.dtype == "bool":
             return where(self, literal(1, dtype), 0)
         return Expr("convert", dtype, (self,))
@@ -128,26 +135,60 @@ def clamp(x: Expr, low: Number, high: Number) -> Expr:
     return call("min", call("max", x, low), high)
 
 
+def word_type(dtype: str) -> str:
+    """The integer type of the same width."""
+    return "i64" if DTYPES[dtype].size == 8 else "i32"
+
+
+def word_range(dtype: str) -> tuple[int, int]:
+    """The least and the greatest integer of the same width."""
+    limits = np.iinfo(f"int{8 * DTYPES[dtype].size}")
+    return int(limits.min), int(limits.max)
+
+
+def mantissa_bits(dtype: str) -> int:
+    return int(np.finfo(f"float{8 * DTYPES[dtype].size}").nmant)
+
+
+def word_of(value: float, dtype: str) -> int:
+    """The bits of a float."""
+    return int(np.array(value, DTYPES[dtype].numpy).view(DTYPES[word_type(dtype)].numpy))
+
+
 def bits(x: Expr) -> Expr:
-    return Expr("bits", "i32", (x,))
+    return Expr("bits", word_type(x.dtype), (x,))
+
+
+def magnitude_bits(x: Expr) -> Expr:
+    """Those of abs(x). They order as the floats do, with the infinity below every NaN."""
+    return bits(x) & word_range(x.dtype)[1]
 
 
 def from_bits(x: Expr) -> Expr:
-    return Expr("from_bits", "f32", (x,))
+    return Expr("from_bits", "f64" if x.dtype == "i64" else "f32", (x,))
 
 
 def is_nan(x: Expr) -> Expr:
     """By its bits, since Metal's compiler assumes that x == x."""
-    return (bits(x) & 0x7FFFFFFF) > 0x7F800000 if x.dtype == "f32" else literal(False, "bool")
+    return magnitude_bits(x) > word_of(math.inf, x.dtype) if x.is_float else literal(False, "bool")
 
 
 def is_finite(x: Expr) -> Expr:
-    return (bits(x) & 0x7FFFFFFF) < 0x7F800000 if x.dtype == "f32" else literal(True, "bool")
+    return magnitude_bits(x) < word_of(math.inf, x.dtype) if x.is_float else literal(True, "bool")
+
+
+def check(x: Expr, valid: Expr, what: str, limit: int | None) -> Expr:
+    """`valid`. Where it is false, the run raises an error that gives the integer `x` and `limit`.
+
+    Like any expression, it runs only if a result depends on it.
+    """
+    reported = x if x.dtype == "i32" else clamp(x, *word_range("i32")).to("i32")
+    return Expr("check", "bool", (valid, reported), (what, limit))
 
 
 def checked(x: Expr, valid: Expr, what: str, limit: int | None) -> Expr:
-    """`x` where `valid`. Otherwise 0, and the run raises an error that gives `x` and `limit`."""
-    return where(Expr("check", "bool", (valid, x), (what, limit)), x, 0)
+    """`x` where `valid`. Otherwise 0, and the run fails."""
+    return where(check(x, valid, what, limit), x, 0)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from trueno.core.dtypes import BASIC_TYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.graph.node import TensorNode
 from trueno.graph.op import FurtherResult, Op
@@ -19,6 +20,9 @@ class Nodes(list[TensorNode]):
 
 
 class Graph:
+    #: The element types that NumPy's functions convert to, besides those of their operands.
+    types = BASIC_TYPES
+
     def __init__(
         self,
         handle_type: type[Value],

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from trueno.core.errors import InvalidTypeError
+from trueno.graph.custom import CustomOp
 from trueno.graph.methods import OpMethods
 from trueno.graph.numpy import indexing, table, ufuncs
 from trueno.graph.numpy.methods import ArrayMethods
@@ -41,6 +42,9 @@ class NodeId(Value, ArrayMethods):
     def __array_function__(
         self, function: Any, types: object, args: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
+        if isinstance(function, CustomOp):
+            inputs = [table.tensor(x, self) for x in args]
+            return OpMethods(graph_behind(self)).apply(function, *inputs, **options)
         return table.call(function, args, options)
 
     def __eq__(self, other: object) -> bool:

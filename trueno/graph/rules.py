@@ -6,14 +6,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trueno.core.dtypes import DTYPES
+from trueno.core.dtypes import DTYPES, FLOATS, INTEGERS
 from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from trueno.graph.value import Spec
 from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape
 
 ANY = tuple(DTYPES)
-NUMBERS = ("i32", "f32")
+NUMBERS = (*INTEGERS, *FLOATS)
 
 
 def require(condition: object, message: str) -> None:

@@ -44,7 +44,7 @@ def _view(data: Any) -> NDArray[Any]:
     if hasattr(data, "detach"):
         # PyTorch exports neither a tensor that tracks gradients nor, to NumPy, a bfloat16 one.
         data = data.detach().cpu()
-        data = data.float() if data.is_floating_point() else data
+        data = data.float() if data.is_floating_point() and data.element_size() < 4 else data
     if hasattr(data, "__cuda_array_interface__") and hasattr(data, "get"):
         return np.asarray(data.get())
     on_host = not hasattr(data, "__dlpack_device__") or data.__dlpack_device__()[0] == 1

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trueno.core.dtypes import DTYPES, dtype_for
+from trueno.core.dtypes import DTYPES, stored_dtype_for
 from trueno.core.errors import InvalidValueError
 from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import is_packed
@@ -44,7 +44,7 @@ def host_tensor(data: object, dtype: str | None = None, copy: bool = True) -> Ho
 def dtype_of(tensor: HostTensor) -> str:
     if isinstance(tensor, QuantizedArray):
         return tensor.dtype
-    return dtype_for(tensor.dtype)
+    return stored_dtype_for(tensor.dtype, DTYPES)
 
 
 def unpacked(tensor: HostTensor) -> NDArray[Any]:

@@ -6,13 +6,16 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from trueno.core.errors import StateError
+from trueno.core.numbers import round_up
 from trueno.runtime.worker import Worker
 
 #: Kernels load 16 bytes at a time, so every allocation is a whole number of those.
 ALIGNMENT = 16
+#: Shared allocations grow by doubling, but by no more than this at a time.
+_LARGEST_STEP = 2**24
 
 
 class Ledger:
@@ -77,6 +80,13 @@ class Memory:
         return self.allocation.value
 
 
+def room_to_grow(group: Sequence[Memory], limit: int) -> Memory:
+    """A further member for `group`, so that its allocation also serves somewhat larger shapes."""
+    need = max(1, *(memory.nbytes for memory in group))
+    rounded = min(1 << (need - 1).bit_length(), round_up(need, _LARGEST_STEP))
+    return Memory(max(need, min(rounded, limit)))
+
+
 class ScratchPool:
     """The temporaries of plans that never run at once, as those of one device do not.
 
@@ -98,3 +108,11 @@ class ScratchPool:
 
     def take_in(self, groups: Sequence[Sequence[Memory]]) -> None:
         self._allocations.update(held for group in groups if (held := group[0].allocation))
+
+
+_POOLS: WeakKeyDictionary[object, ScratchPool] = WeakKeyDictionary()
+
+
+def pool_of(device: object) -> ScratchPool:
+    """The one that all of a device's functions and networks share."""
+    return _POOLS.setdefault(device, ScratchPool())

@@ -22,8 +22,9 @@ from trueno.quant.tensor import HostTensor
 from trueno.runtime.buffer import Buffer, memory_of, pieces_of
 from trueno.runtime.dispatch import RecordingDispatch, recording
 from trueno.runtime.driver import Copy
+from trueno.runtime.element_types import check_types
 from trueno.runtime.executor import executor_of
-from trueno.runtime.memory import Memory, ScratchPool
+from trueno.runtime.memory import Memory, ScratchPool, room_to_grow
 from trueno.runtime.pipelines import PipelineCache
 from trueno.runtime.profile import Profile
 
@@ -58,14 +59,20 @@ class Plan:
         bound: Mapping[int, Buffer] | None = None,
         submits: int = 1,
         pool: ScratchPool | None = None,
+        holds_values: bool = True,
     ) -> None:
         """`bound` gives leaves whose buffers the caller owns. `submits` cuts a run into that many,
-        to stay clear of a watchdog. Plans that have one `pool` share their temporaries."""
+        to stay clear of a watchdog. Plans that have one `pool` share their temporaries.
+
+        Unless it `holds_values` between runs, its inputs and outputs are temporaries too. Then
+        each run must feed every input, and take its outputs away before another plan runs.
+        """
         self.device = dispatcher.device
         executor = self.executor = executor_of(self.device)
         fusable = partial(may_fuse, dispatcher) if fused and executor.config.fuse else None
         with recording(dispatcher) as recorder:
             steps = optimize(nodes, outputs, dispatcher.supports, fusable)
+            check_types(self.device, steps.nodes)
             values = recorder.values
             values.update(bound or {})
             for node in (*steps.nodes, *steps.absorbed):
@@ -85,7 +92,7 @@ class Plan:
 
         kernels = executor.pipelines if pipelines is None else pipelines
         compiled = [executor.pipeline(launch.kernel, kernels) for launch in self.launches]
-        self._allocate(pool)
+        self._allocate(pool, holds_values)
         cuts = sorted({len(compiled) * n // submits for n in range(submits + 1)})
         self.recordings = [
             executor.ledger.hold(executor.driver.record(self.launches[a:b], compiled[a:b]))
@@ -116,18 +123,27 @@ class Plan:
         names: Collection[str],
         on_device: bool = False,
         before: Sequence[Copy] = (),
+        into: Mapping[str, Buffer] | None = None,
     ) -> Callable[[], GraphExecResult]:
         """Submit a run that yields the outputs `names`. The result waits for it.
 
         Inputs that are not fed keep their values. The copies `before` follow the feeds.
+        An output that `into` names is copied to that buffer, and is not read back.
         """
         started, executor = time.perf_counter(), self.executor
         wanted = {name: self.outputs[name] for name in names}
         exported = {n: executor.empty(b.shape, b.dtype) for n, b in wanted.items() if on_device}
         after = [c for name, b in exported.items() for c in executor.copies(wanted[name], b)]
+        into = into or {}
+        handed_over = [c for name, b in into.items() for c in executor.copies(wanted[name], b)]
+        if not self._faults:  # Otherwise they wait, so that a run that fails changes nothing.
+            after, handed_over = after + handed_over, []
+        exported.update(into)
         fills = [c for name, data in feeds.items() for c in executor.fill(self.inputs[name], data)]
         before = [*fills, *before]
-        read = {name: b for name, b in wanted.items() if not (on_device or is_packed(b.dtype))}
+        read = {
+            name: b for name, b in wanted.items() if not (name in exported or is_packed(b.dtype))
+        }
         for fault in self._faults:
             executor.driver.write(memory_of(fault).handle, _NO_FAULT)
         *earlier, last = [held.value for held in self.recordings] or [None]
@@ -143,6 +159,8 @@ class Plan:
             if check:
                 what, limit = self._checks[check - 1]
                 raise out_of_range(what, value, limit)
+            if handed_over:
+                executor.submit(None, (), handed_over, ())()
             found = exported | dict(zip(read, arrays, strict=True))
             outputs = {n: found[n] if n in found else executor.read(b) for n, b in wanted.items()}
             elapsed = time.perf_counter() - started
@@ -159,7 +177,7 @@ class Plan:
         ]
         return Profile.of(driver.info, self.launches, list(map(min, zip(*runs, strict=True))))
 
-    def _allocate(self, pool: ScratchPool | None) -> None:
+    def _allocate(self, pool: ScratchPool | None, holds_values: bool) -> None:
         def unallocated(buffers: Collection[Buffer]) -> list[Memory]:
             return [x for buffer in buffers for x in pieces_of(buffer) if x.allocation is None]
 
@@ -171,10 +189,13 @@ class Plan:
             size=lambda memory: memory.nbytes,
             kept=kept,
         )
-        temporaries = [group for group in groups if group[0] not in kept]
+        temporaries = [group for group in groups if not (holds_values and group[0] in kept)]
         if pool is not None:
             pool.lend(temporaries)
         lacking = [group for group in groups if group[0].allocation is None]
+        if not holds_values:
+            limit = self.executor.limits.binding_bytes
+            lacking = [[*group, room_to_grow(group, limit)] for group in lacking]
         self.executor.allocate(lacking, zeroed=set(unallocated(self.inputs.values())))
         if pool is not None:
             pool.take_in(temporaries)

@@ -9,13 +9,16 @@ from trueno.graph.rules import axis_index, require
 
 
 def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
-    dst[...] = src if where is True else np.where(where, src, dst)
+    if where is True:
+        dst[...] = src
+    else:
+        dst.replace_where(where, src)
 
 
 def _fill_diagonal(a: Any, val: Any) -> None:
     require(a.ndim == 2, f"np.fill_diagonal: on a device it takes a matrix, not shape {a.shape}")
     along = val if np.ndim(val) == 0 else np.pad(val, (0, a.shape[1] - min(a.shape)))
-    a[...] = np.where(np.eye(a.shape[0], a.shape[1]) > 0, along, a)
+    a.replace_where(np.eye(a.shape[0], a.shape[1], dtype=bool), along)
 
 
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:

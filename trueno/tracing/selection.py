@@ -8,12 +8,15 @@ import numpy as np
 from trueno.core.errors import OutOfRangeError, UnsupportedError
 from trueno.graph.numpy.methods import ArrayMethods
 from trueno.graph.ops.indexing import Require
+from trueno.tracing.typed import Typed
 
 _ADVICE = (
     "x[mask] has a length that is not known before the run, so on a device it can only go through "
     "elementwise functions, be reduced along that length, or be assigned under the same mask"
 )
 _EMPTY = "the largest or smallest of x[mask] needs a value, but their number is"
+#: For each reduction, a value that does not change its result.
+_NEUTRAL = {np.sum: False, np.any: False, np.count_nonzero: False, np.prod: True, np.all: True}
 
 
 class Selection(ArrayMethods):
@@ -31,7 +34,7 @@ class Selection(ArrayMethods):
             raise UnsupportedError(_ADVICE)
         if key[0] != slice(None):
             raise UnsupportedError(_ADVICE)
-        return Selection(self._array[key[:1] * self._mask.ndim + key[1:]], self._mask)
+        return Selection(self._array[(*[slice(None)] * self._mask.ndim, *key[1:])], self._mask)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc.signature or ufunc.nout > 1:
@@ -68,20 +71,12 @@ class Selection(ArrayMethods):
             return {np.mean: mean, np.var: variance, np.std: np.sqrt(variance)}[function]
         if function in (np.max, np.min):
             # NumPy refuses to choose from nothing. Any value that is there can stand for the rest.
-            count = self._mask.sum()
-            count = type(count)(Require(_EMPTY)(count.value, (count > 0).value), int)
+            first = Require(_EMPTY)(self._mask.value.argmax(), self._mask.value.any())
             rows = x.reshape(self._mask.size, *x.shape[self._mask.ndim :])
-            return function(np.where(is_in, x, rows[self._mask.argmax() + 0 * count]), axes)
-        neutral = {
-            np.sum: False,
-            np.any: False,
-            np.count_nonzero: False,
-            np.prod: True,
-            np.all: True,
-        }
-        if function not in neutral:
+            return function(np.where(is_in, x, rows.take(Typed(first, np.dtype(int)), 0)), axes)
+        if function not in _NEUTRAL:
             raise UnsupportedError(_ADVICE)
-        return function(np.where(is_in, x, neutral[function]), axes)
+        return function(np.where(is_in, x, _NEUTRAL[function]), axes)
 
     def _column(self, like: Any) -> Any:
         return self._mask.reshape(self._mask.shape + (1,) * (like.ndim - self._mask.ndim))
@@ -89,14 +84,15 @@ class Selection(ArrayMethods):
     def _whole(self, x: Any) -> Any:
         if isinstance(x, Selection) and x._mask.value == self._mask.value and x.ndim == self.ndim:
             return x._array
-        if isinstance(x, Selection) or np.ndim(x) >= self.ndim:
+        if isinstance(x, Selection) or not (np.isscalar(x) or np.ndim(x) < self.ndim):
             raise UnsupportedError(_ADVICE)
         return x
 
 
 def selected(array: Any, mask: Any, key: Any) -> Selection:
-    rest = key[1:] if isinstance(key, tuple) and key[0] is mask else () if key is mask else [key]
-    if not all(x is Ellipsis or (isinstance(x, slice) and x == slice(None)) for x in rest):
+    first, *rest = key if isinstance(key, tuple) else [key]
+    takes_all = (x is Ellipsis or (isinstance(x, slice) and x == slice(None)) for x in rest)
+    if first is not mask or not all(takes_all):
         raise UnsupportedError("on a device, a mask must be the first index, and the only one")
     if mask.shape != array.shape[: mask.ndim]:
         raise OutOfRangeError(f"a mask of shape {mask.shape} does not fit shape {array.shape}")

@@ -123,7 +123,7 @@ def test_a_run_on_private_memory_waits_for_no_other_stream(simulator, cuda, cupy
     [
         (lambda cp: cp.empty((4, 8), "f4").T, {}, r"not contiguous: its strides are \(4, 32\)"),
         (lambda cp: cp.empty(8, "f4")[1:], {}, "not aligned to 16 bytes"),
-        (lambda cp: cp.empty(8, "f8"), {}, "it holds float64, not float32 or int32"),
+        (lambda cp: cp.empty(8, "i2"), {}, "it holds int16, which is no element type"),
         (lambda cp: cp.empty(8, "i4"), {"dtype": "f32"}, "it holds int32, but dtype is 'f32'"),
         (lambda cp: cp.empty(8, "f4"), {"shape": (3, 3)}, r"not the size of \(3, 3\)"),
         (lambda cp: np.empty(8, "f4"), {}, "not an array in a GPU's memory"),

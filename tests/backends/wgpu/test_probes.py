@@ -24,6 +24,8 @@ FAULTS = {
     "a sum of some lanes": ("subgroups", "subgroupAdd(value)", "subgroupInclusiveAdd(value)"),
     "a size that is untrue": ("subgroups", "thread, subgroup_size)", "thread, subgroup_size * 2u)"),
     "halves swapped": ("f16", "pairs[thread] = pair", "pairs[thread] = pair.yx"),
+    "a product of 32 bits": ("i64", "wide * i64(u64(x[i]))", "i64(i32(wide) * i32(x[i]))"),
+    "a division in f32": ("f64", "a / b", "f64(f32(a) / f32(b))"),
     "a compiler that refuses": ("f16", "enable f16;", ""),
 }
 
@@ -53,21 +55,21 @@ def test_every_path_that_an_adapter_offers_is_right():
 
 @on_mesa
 def test_verdicts_are_kept_for_one_driver_version_and_made_again_if_damaged(cache, monkeypatch):
-    assert opened() == (set(PATHS), 4, [])
+    assert opened() == (set(PATHS), len(PATHS) + 1, [])
     assert opened() == (set(PATHS), 0, [])
     (stored,) = cache.rglob("*.json")
     for damage in (b"", b"[]", b'{"basics": true, "f16": "yes"', b'{"basics": 1}', b"\xff"):
         stored.write_bytes(damage)
-        assert opened() == (set(PATHS), 4, [])
+        assert opened() == (set(PATHS), len(PATHS) + 1, [])
     monkeypatch.setitem(adapters.usable_adapters()[0].info, "description", "a newer driver")
-    assert opened()[1] == 4
+    assert opened()[1] == len(PATHS) + 1
     assert opened(adapter="OpenGL") == ({"int8_dot"}, 2, [])
 
 
 @on_mesa
 def test_a_cache_that_cannot_be_written_is_no_obstacle(cache):
     (cache / "probes").touch()
-    assert opened() == (set(PATHS), 4, [])
+    assert opened() == (set(PATHS), len(PATHS) + 1, [])
 
 
 @on_mesa

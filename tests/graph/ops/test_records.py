@@ -13,11 +13,23 @@ from trueno.graph.methods.base import queue
 from trueno.graph.op import RECORDS, Map, Op
 from trueno.graph.ops.elementwise import elementwise
 from trueno.graph.value import Result
+from trueno.runtime.element_types import types_on
 
 OWN = sorted(name for name, record in RECORDS.items() if record.__module__.startswith("trueno."))
+OWN.remove("double_matmul")  # It has a test of its own, since not every device has f64.
 EXTREMES = np.float32([0, -0.0, 1e-6, -0.24, 0.26, 1, -1, 2, -3, 45, -45, 1e4, -1e4])
 EXTREMES = np.float32([*EXTREMES, np.inf, -np.inf, np.nan])
 WHOLE_EXTREMES = np.int32([0, 1, -1, 2, -7, 31, 32, 2**31 - 1, -(2**31)])
+#: For each type, values to try, and the relative and the absolute error that it may have.
+EDGES = {
+    "f32": (EXTREMES, (2e-5, 1e-7)),
+    "f64": (
+        np.float64([*EXTREMES, 0.1, 1 - 1e-9, 700.5, -700.5, 3e9 + 0.3, -1e14]),
+        (1e-12, 1e-300),
+    ),
+    "i32": (WHOLE_EXTREMES, None),
+    "i64": (np.int64([*WHOLE_EXTREMES, 63, 64, 2**53 + 1, 2**63 - 1, -(2**63)]), None),
+}
 
 
 def behind_a_view(batch, draw, x):
@@ -87,17 +99,46 @@ def test_a_record_gives_its_numpy_meaning_on_many_more(gpu_target, name):
     check_record(device, name, range(1, 3) if gpu_target == "cuda" else range(3, 15))
 
 
-@pytest.mark.parametrize("dtype", ["f32", "i32"])
+@pytest.mark.parametrize(
+    "shapes", [[(1, 1), (1, 1)], [(2, 65, 9), (9, 130)], [(63, 257), (3, 257, 3)]]
+)
+@pytest.mark.parametrize("name", targets.select("native", "vulkan", "cuda"))
+def test_a_product_of_doubles_is_accurate_to_doubles(name, rng, shapes):
+    device = targets.shared_device(name)
+    a, b = (rng.standard_normal(shape) for shape in shapes)
+
+    def build(batch):
+        return batch.upload(a, "f64") @ batch.upload(b, "f64")
+
+    if "f64" in types_on(device):
+        np.testing.assert_allclose(compute(device, build, fused=True), a @ b, 1e-13, 1e-13)
+    else:
+        with pytest.raises(NotImplementedError, match="has no f64"):
+            compute(device, build)
+
+
 @pytest.mark.parametrize("count", [1, 2])
-def test_maps_are_numpys_at_extremes(gpu, dtype, count):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        pytest.param(
+            name, dtype, marks=[pytest.mark.slow] if name != "native" and "64" in dtype else []
+        )
+        for name in targets.select("native", "vulkan", "cuda")
+        for dtype in EDGES
+    ],
+)
+def test_maps_are_numpys_at_extremes(name, dtype, count):
     """Seven at a time, joined into one kernel."""
-    values = EXTREMES if dtype == "f32" else WHOLE_EXTREMES
+    device, (values, limits) = targets.shared_device(name), EDGES[dtype]
+    if dtype not in types_on(device):
+        pytest.skip(f"this GPU has no {dtype}")
     inputs = [values[:, None], values][-count:]
     ops = [
         record()
         for record in map(RECORDS.get, OWN)
         if issubclass(record, Map) and record.arity[0] == count and dtype in record.takes
-        if record.name != "pow" or dtype == "f32"
+        if record.name != "pow" or dtype[0] == "f"
     ]
 
     def build(batch):
@@ -105,11 +146,13 @@ def test_maps_are_numpys_at_extremes(gpu, dtype, count):
         results = [op(*handles).astype(dtype) for op in ops]
         return [np.stack(results[first : first + 7]) for first in range(0, len(ops), 7)]
 
-    for op, found in zip(ops, np.concatenate(compute(gpu, build, fused=True)), strict=True):
+    for op, found in zip(ops, np.concatenate(compute(device, build, fused=True)), strict=True):
         with np.errstate(all="ignore"):
             expected = np.asarray(op.numpy(*inputs)).astype(values.dtype)
-        limits = (2e-5, 1e-7) if dtype == "f32" else (0, 0)
-        np.testing.assert_allclose(found, expected, *limits, err_msg=op.name)
+        if limits:
+            np.testing.assert_allclose(found, expected, *limits, err_msg=op.name)
+        else:
+            np.testing.assert_array_equal(found, expected, err_msg=op.name)
 
 
 @pytest.fixture
@@ -153,4 +196,4 @@ def test_a_new_op_of_two_results_is_decomposed_where_it_has_no_kernel(device, no
     mean, variance = compute(device, lambda b: list(new_ops[1](1)(b.upload(x))), fused=True)
     assert_close(mean, x.mean(1, np.float64))
     assert_close(variance, x.var(1, np.float64))
-    assert device.stats.launches - before == (1 if device.info.backend == "cpu" else 2)
+    assert device.stats.launches - before == (1 if targets.is_numpy(device) else 2)

@@ -26,7 +26,7 @@ def adopt(
     shape = array.shape if shape is None else shape
     problems = {
         f"it is on GPU {array.device.id}, not {index}": array.device.id != index,
-        f"it holds {array.dtype}, not float32 or int32": not found,
+        f"it holds {array.dtype}, which is no element type": not found,
         f"it holds {array.dtype}, but dtype is {dtype!r}": dtype not in (None, found),
         f"it is not contiguous: its strides are {array.strides}": not array.flags.c_contiguous,
         f"its address {array.data.ptr:#x} is not aligned to {ALIGNMENT} bytes": array.data.ptr

@@ -55,11 +55,32 @@ def _f16(x: _Words, _: int) -> list[NDArray[Any]]:
     return list(pairs * pairs[:, np.arange(len(x)) ^ 1] + pairs[::-1])
 
 
+def _halves(values: NDArray[Any]) -> list[NDArray[Any]]:
+    words = values.view(np.int64)
+    return [words >> 32, words]
+
+
+def _i64(x: _Words, _: int) -> list[NDArray[Any]]:
+    other = x[np.arange(len(x)) ^ 1].astype(np.int64)
+    wide = x.view(np.int32).astype(np.int64) << 32 | other
+    product, divisor = wide * x, (other >> 8) + 1
+    quotient = (wide - np.fmod(wide, divisor)) // divisor
+    return [*_halves(product), *_halves(quotient), product < wide]
+
+
+def _f64(x: _Words, _: int) -> list[NDArray[Any]]:
+    a, b = x.astype(np.float64), (x[np.arange(len(x)) ^ 1] | 1).astype(np.float64)
+    results = a * b, a / b, np.sqrt(a), np.rint(a / 2) + np.floor(b * -4.25)
+    return [half for result in results for half in _halves(result)]
+
+
 #: By the names that shaders find in FEATURES.
 PATHS = {
     "int8_dot": Probe(_int8_dot),
     "subgroups": Probe(_subgroups, "subgroup"),
     "f16": Probe(_f16, "shader-f16"),
+    "i64": Probe(_i64, "shader-int64"),
+    "f64": Probe(_f64, "shader-f64"),
 }
 _PROBES = {_BASICS: Probe(_basics), **PATHS}
 
@@ -76,6 +97,8 @@ def probe_paths(device: Any, device_name: str) -> dict[str, bool]:
     offered = [name for name, probe in PATHS.items() if probe.needs in (None, *device.features)]
     if device.adapter.info["backend_type"] == "D3D12":
         offered.remove("int8_dot")  # FXC has no such instruction.
+    if "f64" in offered and "i64" not in offered:
+        offered.remove("f64")  # Kernels work on the bits of a float as an integer.
     return {name: verdicts.passes(name, partial(_is_right, device, name)) for name in offered}
 
 

@@ -29,6 +29,7 @@ def cases() -> Iterator[Case]:
 
     yield from _elementwise()
     yield from _other_ops()
+    yield from _wide()
     yield Case("fused", "elementwise chain", chain)
 
 
@@ -49,6 +50,26 @@ def _elementwise() -> Iterator[Case]:
     for name, record in RECORDS.items():
         if issubclass(record, Map) and record.__module__.startswith("trueno."):
             yield Case("elementwise", name, partial(build, TensorOp(name)))
+
+
+def _wide() -> Iterator[Case]:
+    def doubles(b: RandomBatch, *shape: int) -> Any:
+        return b.upload(b.rng.standard_normal(shape), "f64")
+
+    def integers(b: RandomBatch) -> list[Any]:
+        x: Any = b.upload(b.rng.integers(-(2**62), 2**62, (3, 257)), "i64")
+        return [x * x // (x >> 40), x.sum(1), np.sort(x)]
+
+    def functions(b: RandomBatch) -> list[Any]:
+        x = doubles(b, 3, 257)
+        return [np.exp(x) + np.sin(x) * np.log(abs(x)), x.sum(1), x.argmax(1), np.sort(x)]
+
+    def product(b: RandomBatch) -> Any:
+        return doubles(b, 2, 67, 19) @ doubles(b, 2, 19, 65)
+
+    yield Case("64 bits", "i64", integers, types=frozenset({"i64"}))
+    yield Case("64 bits", "f64", functions, 1e-12, types=frozenset({"f64"}))
+    yield Case("64 bits", "f64 product", product, 1e-12, types=frozenset({"f64"}))
 
 
 def _other_ops() -> Iterator[Case]:

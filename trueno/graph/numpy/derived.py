@@ -1,11 +1,14 @@
 """Functions that are a line or two of others."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from trueno.core.dtypes import FLOATS
+from trueno.graph.numpy.layout import arange, at_least
 from trueno.graph.numpy.reductions import Axes
-from trueno.graph.numpy.table import alike, as_floats, implements, reshaped
+from trueno.graph.numpy.table import alike, as_floats, floats_beside, implements, reshaped
 from trueno.graph.op import Tensor
 from trueno.graph.rules import require
 
@@ -20,17 +23,18 @@ def array_equal(a1: Any, a2: Any) -> Tensor:
     return np.shape(a1) == np.shape(a2) and np.equal(a1, a2).all()
 
 
-@implements(np.nanmin)
-def nanmin(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return -nanmax(-a, axis, keepdims=keepdims)
+def _ignoring_nan(extreme: Callable[..., Tensor], neutral: float) -> Callable[..., Tensor]:
+    def choose(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        if a.dtype not in FLOATS:
+            return extreme(a, axis, keepdims=keepdims)
+        chosen = extreme(np.where(np.isnan(a), neutral, a), axis, keepdims=keepdims)
+        return np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, chosen)
+
+    return choose
 
 
-@implements(np.nanmax)
-def nanmax(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    if a.dtype != "f32":
-        return a.max(axis, keepdims=keepdims)
-    largest = np.where(np.isnan(a), -np.inf, a).max(axis, keepdims=keepdims)
-    return np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, largest)
+implements(np.nanmin)(_ignoring_nan(np.min, np.inf))
+implements(np.nanmax)(_ignoring_nan(np.max, -np.inf))
 
 
 @implements(np.cross)
@@ -43,7 +47,7 @@ def cross(a: Any, b: Any) -> Tensor:
 def kron(a: Any, b: Any) -> Tensor:
     a, b = alike((a, b))
     rank = max(a.ndim, b.ndim)
-    pairs = list(zip(*((1,) * (rank - x.ndim) + x.shape for x in (a, b)), strict=True))
+    pairs = list(zip(at_least(rank, a).shape, at_least(rank, b).shape, strict=True))
     left = reshaped(a, [n for size, _ in pairs for n in (size, 1)])
     right = reshaped(b, [n for _, size in pairs for n in (1, size)])
     return reshaped(left * right, [m * n for m, n in pairs])
@@ -73,8 +77,10 @@ def polyval(p: Any, x: Any) -> Tensor:
 
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: float = 1.0, axis: int = -1) -> Tensor:
-    y = np.moveaxis(y, axis, -1)
-    steps = dx if x is None else np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
+    steps: Any = dx
+    if x is not None:
+        steps = np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
+    y, steps = floats_beside(np.moveaxis(y, axis, -1), steps)
     return (steps * (y[..., 1:] + y[..., :-1]) / 2).sum(-1)
 
 
@@ -104,6 +110,9 @@ def dstack(tup: Any) -> Tensor:
 
 @implements(np.linspace)
 def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Tensor:
-    start, stop = np.broadcast_arrays(start, stop)
-    shares = np.linspace(0, 1, num, endpoint).reshape(-1, *[1] * start.ndim)
-    return start * (1 - shares) + stop * shares
+    """In NumPy's own steps, so that the same values are exact."""
+    start, stop = np.broadcast_arrays(*floats_beside(start, stop))
+    intervals = num - 1 if endpoint else num
+    counts = arange(start, (num, *[1] * start.ndim))
+    values = counts.astype(start.dtype) * ((stop - start) / max(intervals, 1)) + start
+    return np.where(np.equal(counts, intervals), stop, values) if intervals else values

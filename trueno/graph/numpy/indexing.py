@@ -10,7 +10,7 @@ import numpy as np
 
 from trueno.core.errors import InvalidTypeError, OutOfRangeError, UnsupportedError
 from trueno.graph.numpy.layout import arange
-from trueno.graph.numpy.table import first_handle, implements, reshaped, stretched, tensor
+from trueno.graph.numpy.table import cast, first_handle, implements, reshaped, stretched, tensor
 from trueno.graph.op import Tensor
 from trueno.graph.ops.indexing import CheckIndex, Gather
 from trueno.graph.ops.layout import Slice, replaced
@@ -21,62 +21,84 @@ from trueno.quant.host import Shape
 
 
 def getitem(x: Tensor, key: object) -> Tensor:
+    """The slices are taken first. What arrays then pick is one gather, along their axes joined."""
     entries = _entries(key, x.shape)
-    is_advanced = any(map(_is_array, entries))
-    axis, places = 0, []
+    # Beside an array, a single number counts as an array too.
+    has_arrays = any(map(_is_array, entries))
     shape: list[int] = []
-    arrays: dict[int, Tensor] = {}
+    arrays: dict[int, Tensor] = {}  # By the axis of `shape` that each indexes.
+    places_in_key = []
+    axis = 0
     for place, entry in enumerate(entries):
-        if entry is None or entry is Ellipsis:
-            shape += [1] * (entry is None)
+        if entry is Ellipsis:
             continue
-        if is_advanced and not isinstance(entry, slice):
+        if entry is None:
+            shape.append(1)
+            continue
+        if isinstance(entry, slice):
+            x = _sliced(x, entry, axis)
+            shape.append(x.shape[axis])
+        elif has_arrays:
             arrays[len(shape)] = tensor(entry, x)
-            places.append(place)
-        elif (kept := _as_slice(entry, x.shape[axis])) != slice(None):
-            x = Slice(kept.start, kept.stop, 1 if kept.step is None else kept.step, axis)(x)
-        shape += [x.shape[axis]] * (is_advanced or isinstance(entry, slice))
+            places_in_key.append(place)
+            shape.append(x.shape[axis])
+        else:
+            x = _sliced(x, _as_slice(entry, x.shape[axis]), axis)
         axis += 1
     x = reshaped(x, shape)
     if not arrays:
         return x
     # The indices' axes stand where the arrays stood, or first if something stood between them.
-    first = min(arrays) if places[-1] - places[0] == len(places) - 1 else 0
-    x = np.moveaxis(x, list(arrays), range(first, first + len(arrays)))
-    sizes = x.shape[first : first + len(arrays)]
-    joined = (*x.shape[:first], math.prod(sizes), *x.shape[first + len(arrays) :])
+    are_neighbours = places_in_key[-1] - places_in_key[0] == len(arrays) - 1
+    first = min(arrays) if are_neighbours else 0
+    end = first + len(arrays)
+    x = np.moveaxis(x, list(arrays), range(first, end))
+    sizes = x.shape[first:end]
+    joined = (*x.shape[:first], math.prod(sizes), *x.shape[end:])
     return take(reshaped(x, joined), _flat_indices(list(arrays.values()), sizes), first)
+
+
+def _sliced(x: Tensor, kept: slice, axis: int) -> Tensor:
+    if kept == slice(None):
+        return x
+    return Slice(kept.start, kept.stop, 1 if kept.step is None else kept.step, axis)(x)
 
 
 def updated(x: Tensor, key: object, value: object, combine: str = "set") -> Tensor:
     """`x` after `x[key] = value`, or after `np.add.at(x, key, value)` and its like."""
     entries = [entry for entry in _entries(key, x.shape) if entry is not Ellipsis]
     places = getitem(arange(x, x.shape), key)
-    new = fitted_to(tensor(tensor(value, x), x, x.dtype), places.shape)
+    new = fitted_to(cast(value, x, x.dtype), places.shape)
     if combine == "set" and not any(map(_is_array, entries)):
-        taken = zip((entry for entry in entries if entry is not None), x.shape, strict=True)
-        ranges = [range(size)[_as_slice(entry, size)] for entry, size in taken]
-        falling = tuple(axis for axis, kept in enumerate(ranges) if kept.step < 0)
-        new = np.flip(reshaped(new, list(map(len, ranges))), falling)
-        rising = tuple(kept[::-1] if kept.step < 0 else kept for kept in ranges)
-        return new if new.shape == x.shape else SetSlice(rising)(x, new)
-    # Whole rows move together, so that there are fewer indices to sort.
-    lead = len(entries)
-    while lead > 1 and isinstance(entries[lead - 1], slice) and entries[lead - 1] == slice(None):
-        lead -= 1
-    row = x.shape[len(x.shape) - (len(entries) - lead) :]
-    width = math.prod(row)
+        return _with_slices_set(x, [entry for entry in entries if entry is not None], new)
     if not x.size or not new.size:
         return x
+    # The last axes that are taken whole move together, so that there are fewer indices to sort.
+    width = 1
+    for entry, size in zip(reversed(entries[1:]), reversed(x.shape), strict=False):
+        if not (isinstance(entry, slice) and entry == slice(None)):
+            break
+        width *= size
     rows = reshaped(places, (-1, width))[:, 0] // width
     result = Scatter(combine)(reshaped(x, (-1, width)), rows, reshaped(new, (-1, width)))
     return reshaped(result, x.shape)
 
 
+def _with_slices_set(x: Tensor, entries: list[Any], new: Tensor) -> Tensor:
+    pairs = zip(entries, x.shape, strict=True)
+    ranges = [range(size)[_as_slice(entry, size)] for entry, size in pairs]
+    falling = tuple(axis for axis, kept in enumerate(ranges) if kept.step < 0)
+    new = np.flip(reshaped(new, [len(kept) for kept in ranges]), falling)
+    rising = tuple(kept[::-1] if kept.step < 0 else kept for kept in ranges)
+    return new if new.shape == x.shape else SetSlice(rising)(x, new)
+
+
 def fitted_to(value: Tensor, shape: Shape) -> Tensor:
     """Broadcast as an assignment does, which drops leading axes of size 1."""
     extra = max(value.ndim - len(shape), 0)
-    return stretched(value[(0,) * extra] if set(value.shape[:extra]) == {1} else value, shape)
+    if all(size == 1 for size in value.shape[:extra]):
+        value = reshaped(value, value.shape[extra:])
+    return stretched(value, shape)
 
 
 def _flat_indices(indices: list[Tensor], sizes: Shape) -> Tensor:
@@ -134,7 +156,9 @@ def _axes_of(entry: Any) -> int:
             return entry.ndim
         case np.ndarray() if entry.dtype.kind in "iu":
             return 1
-        case Value(dtype="i32") | slice() | numbers.Integral() if not isinstance(entry, bool):
+        case Value(dtype="i32" | "i64") | slice() | numbers.Integral() if not isinstance(
+            entry, bool
+        ):
             return 1
     raise InvalidTypeError(
         f"an index is a whole number, a slice or an array of whole numbers, not {entry!r}"
@@ -156,8 +180,10 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     a, axis = (a.ravel(), 0) if axis is None else (a, axis_index(axis, a.shape))
     if mode not in ("raise", "clip", "wrap"):
         raise UnsupportedError(f"np.take: mode is {mode!r}; use 'raise', 'clip' or 'wrap'")
-    if mode != "raise":
-        indices = indices % a.shape[axis] if mode == "wrap" else indices.clip(0, a.shape[axis] - 1)
+    if mode == "wrap":
+        indices = indices % a.shape[axis]
+    elif mode == "clip":
+        indices = indices.clip(0, a.shape[axis] - 1)
     along = reshaped(indices, replaced((1,) * a.ndim, axis, indices.size))
     return reshaped(Gather(axis)(a, along), replaced(a.shape, axis, *indices.shape))
 

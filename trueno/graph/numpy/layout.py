@@ -1,18 +1,18 @@
 """Shapes, orders of axes, joining and padding."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from trueno.core.dtypes import dtype_for
 from trueno.core.errors import InvalidValueError, UnsupportedError
 from trueno.core.numbers import whole_number
 from trueno.graph.numpy.reductions import Axes, listed_axes
 from trueno.graph.numpy.table import (
     alike,
+    cast,
+    dtype_in,
     filled,
     first_handle,
     implements,
@@ -66,7 +66,9 @@ def moveaxis(a: Tensor, source: Axes, destination: Axes) -> Tensor:
 @implements(np.swapaxes)
 def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
     first, second = axis_index(axis1, a.shape), axis_index(axis2, a.shape)
-    return transpose(a, [{first: second, second: first}.get(n, n) for n in range(a.ndim)])
+    order = list(range(a.ndim))
+    order[first], order[second] = second, first
+    return transpose(a, order)
 
 
 implements(np.matrix_transpose)(lambda x: swapaxes(x, -1, -2))
@@ -86,12 +88,12 @@ def squeeze(a: Tensor, axis: Axes = None) -> Tensor:
     return reshaped(a, [size for n, size in enumerate(a.shape) if n not in axes])
 
 
-def _at_least(rank: int, x: Tensor) -> Tensor:
+def at_least(rank: int, x: Tensor) -> Tensor:
     return reshaped(x, (1,) * (rank - x.ndim) + x.shape)
 
 
-implements(np.atleast_1d)(lambda x: _at_least(1, x))
-implements(np.atleast_2d)(lambda x: _at_least(2, x))
+implements(np.atleast_1d)(lambda x: at_least(1, x))
+implements(np.atleast_2d)(lambda x: at_least(2, x))
 
 
 @implements(np.broadcast_to)
@@ -108,14 +110,16 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
 @implements(np.meshgrid)
 def meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
     require(indexing in ("xy", "ij"), f"np.meshgrid: indexing is {indexing!r}, not 'xy' or 'ij'")
-    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    axes = list(range(len(xi)))
+    if indexing == "xy" and len(xi) > 1:
+        axes[:2] = 1, 0
     shapes = [(-1, *[1] * (len(xi) - 1 - axis)) for axis in axes]
     return broadcast_arrays(*map(np.reshape, xi, shapes))
 
 
 @implements(np.full_like)
 def full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
-    value = tensor(tensor(fill_value, a), a, a.dtype if dtype is None else dtype_for(dtype))
+    value = cast(fill_value, a, a.dtype if dtype is None else dtype_in(a, dtype))
     return stretched(value, a.shape if shape is None else as_shape(shape))
 
 
@@ -142,12 +146,12 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
 
 @implements(np.vstack)
 def vstack(tup: Sequence[Any]) -> Tensor:
-    return concatenate([_at_least(2, x) for x in alike(list(tup))])
+    return concatenate([at_least(2, x) for x in alike(list(tup))])
 
 
 @implements(np.hstack)
 def hstack(tup: Sequence[Any]) -> Tensor:
-    parts = [_at_least(1, x) for x in alike(list(tup))]
+    parts = [at_least(1, x) for x in alike(list(tup))]
     return concatenate(parts, min(1, parts[0].ndim - 1))
 
 
@@ -198,7 +202,7 @@ def pad(
         raise UnsupportedError("np.pad: constant_values must be one number on a device")
     pairs = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
     widths = tuple((whole_number("a width", a), whole_number("a width", b)) for a, b in pairs)
-    filling = tensor(tensor(constant_values, array), array, array.dtype)
+    filling = cast(constant_values, array, array.dtype)
     return Pad(widths, mode)(array, filling)
 
 
@@ -206,11 +210,12 @@ def pad(
 def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return reshaped(roll(ravel(a), shift, 0), a.shape)
-    for count, each in np.broadcast(shift, axis) if a.size else ():
+    if not a.size:
+        return a
+    for count, each in np.broadcast(shift, axis):
         each = axis_index(int(each), a.shape)
-        widths = replaced(
-            [(0, 0)] * a.ndim, each, (whole_number("shift", count) % a.shape[each], 0)
-        )
+        before = whole_number("shift", count) % a.shape[each]
+        widths = replaced([(0, 0)] * a.ndim, each, (before, 0))
         a = Slice(0, a.shape[each], 1, each)(pad(a, widths, "wrap"))
     return a
 
@@ -218,10 +223,11 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
 @implements(np.tile)
 def tile(A: Tensor, reps: int | Iterable[int]) -> Tensor:
     counts = as_shape(reps)
-    A = _at_least(len(counts), A)
+    A = at_least(len(counts), A)
     pairs = list(zip((1,) * (A.ndim - len(counts)) + counts, A.shape, strict=True))
     spaced = reshaped(A, [n for _, size in pairs for n in (1, size)])
-    return reshaped(stretched(spaced, sum(pairs, ())), list(map(math.prod, pairs)))
+    copies = stretched(spaced, tuple(n for pair in pairs for n in pair))
+    return reshaped(copies, [count * size for count, size in pairs])
 
 
 @implements(np.repeat)
@@ -249,7 +255,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 def _diagonals(m: Tensor) -> Tensor:
     """For each place in the last two axes, how far it lies above the main diagonal."""
-    rows, columns = m.shape[-2:] if m.ndim > 1 else m.shape * 2
+    rows, columns = m.shape[-2:] if m.ndim > 1 else (m.size, m.size)
     return arange(m, (columns,)) - arange(m, (rows, 1))
 
 

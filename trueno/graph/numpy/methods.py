@@ -55,8 +55,10 @@ class ArrayMethods:
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
     take, repeat, dot = _method(np.take), _method(np.repeat), _method(np.dot)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
-    copy = _method(np.copy)
     __getitem__: Callable[..., Any]
+
+    def copy(self: Any) -> Any:
+        return np.copy(self)
 
     def flatten(self) -> Any:
         return self.ravel().copy()
@@ -65,8 +67,9 @@ class ArrayMethods:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self: Any, *axes: Any) -> Any:
-        is_one_list = len(axes) == 1 and not isinstance(axes[0], int)
-        return np.transpose(self, axes[0] if is_one_list else axes or None)
+        if len(axes) == 1 and not isinstance(axes[0], int):
+            return np.transpose(self, axes[0])
+        return np.transpose(self, axes or None)
 
     @property
     def T(self) -> Any:

@@ -12,9 +12,10 @@ from trueno.core.errors import InvalidValueError, UnsupportedError
 from trueno.graph.numpy.reductions import listed_axes
 from trueno.graph.numpy.table import alike, implements, reshaped, stretched, tensor
 from trueno.graph.op import Tensor
-from trueno.graph.ops.products import Matmul, MulMat
+from trueno.graph.ops.products import DoubleMatmul, Matmul, MulMat
 from trueno.graph.rules import broadcast, require
 from trueno.graph.value import Result
+from trueno.quant.formats import is_packed
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,17 @@ class TransposedWeights:
 
 def matmul(a: Any, b: Any) -> Tensor:
     a, b = alike((a, b))
-    if a.dtype not in ("i32", "bool"):
+    if a.dtype == "f32" or is_packed(a.dtype) or is_packed(b.dtype):
         return Matmul()(a, b)
-    Matmul().rule(Result(a.shape), Result(b.shape))
-    return tensor(Matmul().decompose(a, b), a, a.dtype)
+    shape = Matmul().rule(Result(a.shape), Result(b.shape)).shape
+    if a.dtype != "f64" or min(a.ndim, b.ndim) == 1 or not (a.size and b.size):
+        return tensor(Matmul().decompose(a, b), a, a.dtype)
+    if b.ndim == 2:  # Then the batch is only more rows.
+        a, b = reshaped(a, (1, -1, a.shape[-1])), b[None]
+    else:
+        a, b = (stretched(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b))
+        a, b = (reshaped(x, (-1, *x.shape[-2:])) for x in (a, b))
+    return reshaped(DoubleMatmul()(a, b), shape)
 
 
 @implements(np.tensordot)
@@ -49,8 +57,9 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     a = np.moveaxis(a, left, range(-len(left), 0))
     b = np.moveaxis(b, right, range(len(right)))
     rows, columns = a.shape[: a.ndim - len(left)], b.shape[len(right) :]
-    sizes = list(map(math.prod, (rows, depth, columns)))
-    return reshaped(matmul(reshaped(a, sizes[:2]), reshaped(b, sizes[1:])), rows + columns)
+    a = reshaped(a, (math.prod(rows), math.prod(depth)))
+    b = reshaped(b, (math.prod(depth), math.prod(columns)))
+    return reshaped(matmul(a, b), rows + columns)
 
 
 @implements(np.dot)

@@ -6,10 +6,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from trueno.core.dtypes import dtype_for
+from trueno.core.dtypes import FLOATS
 from trueno.core.errors import InvalidValueError, UnsupportedError
 from trueno.core.numbers import whole_number
-from trueno.graph.numpy.table import as_floats, implements, reshaped, tensor
+from trueno.graph.numpy.table import (
+    as_floats,
+    dtype_in,
+    floats_beside,
+    implements,
+    reshaped,
+    tensor,
+)
 from trueno.graph.op import Tensor
 from trueno.graph.ops.layout import Transpose
 from trueno.graph.ops.reductions import AlongAxis, Argmax, Argmin, Max, Mean, Min, Prod, Sum
@@ -20,9 +27,16 @@ from trueno.quant.host import Shape
 Axes: TypeAlias = int | Sequence[int] | None
 
 
+def given_axes(axis: Axes, shape: Shape) -> list[int]:
+    """Counted from the start. None stands for all."""
+    if axis is None:
+        return list(range(len(shape)))
+    given = axis if isinstance(axis, Sequence) else [axis]
+    return [axis_index(whole_number("axis", each), shape) for each in given]
+
+
 def listed_axes(axis: Axes, shape: Shape) -> list[int]:
-    given = range(len(shape)) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    axes = [axis_index(whole_number("axis", each), shape) for each in given]
+    axes = given_axes(axis, shape)
     if len(set(axes)) < len(axes):
         raise InvalidValueError(f"axis {axis} names an axis twice")
     return axes
@@ -52,8 +66,11 @@ def reduce(record: type[AlongAxis], x: Tensor, axis: Axes, keepdims: bool = Fals
 
 
 def _counted(x: Tensor, dtype: object) -> Tensor:
-    """In the dtype that was asked for. Booleans count as 0 and 1."""
-    x = x if dtype is None else tensor(x, x, dtype_for(dtype))
+    """In the dtype that was asked for, or else the widest integers. Booleans count as 0 and 1."""
+    if dtype is not None:
+        x = tensor(x, x, dtype_in(x, dtype))
+    elif x.dtype == "i32":
+        x = tensor(x, x, dtype_in(x, int))
     return tensor(x, x, "i32") if x.dtype == "bool" else x
 
 
@@ -82,12 +99,14 @@ implements(np.prod)(_total(Prod, True, np.multiply))
 def mean(
     a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
 ) -> Tensor:
+    if dtype is not None and dtype_in(a, dtype) in FLOATS:
+        a = tensor(a, a, dtype_in(a, dtype))
     if where is True:
         result = reduce(Mean, as_floats(a), axis, keepdims)
     else:
         count = np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims)
         result = sum_(as_floats(a), axis, keepdims=keepdims, where=where) / count
-    return result if dtype is None else tensor(result, a, dtype_for(dtype))
+    return result if dtype is None else tensor(result, a, dtype_in(a, dtype))
 
 
 def _extreme(record: type[AlongAxis], join: np.ufunc) -> Callable[..., Tensor]:
@@ -168,6 +187,7 @@ def average(a: Any, axis: Axes = None, weights: Any = None, *, keepdims: bool = 
         if len(axes) != 1 or np.shape(weights) != (np.shape(a)[axes[0]],):
             raise InvalidValueError(f"np.average: weights {np.shape(weights)} do not fit the axis")
         weights = np.reshape(weights, (-1, *[1] * (np.ndim(a) - 1 - axes[0])))
+    a, weights = floats_beside(a, weights)
     total = np.sum(np.broadcast_to(weights, np.shape(a)), axis, keepdims=keepdims)
     return np.sum(a * weights, axis, keepdims=keepdims) / total
 
@@ -179,7 +199,7 @@ def nansum(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 @implements(np.nanmean)
 def nanmean(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return nansum(a, axis, keepdims=keepdims) / sum_(~np.isnan(a), axis, keepdims=keepdims)
+    return mean(a, axis, keepdims=keepdims, where=~np.isnan(a))
 
 
 @implements(np.linalg.norm)

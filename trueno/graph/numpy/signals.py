@@ -1,22 +1,20 @@
 """Functions over neighbouring values."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from trueno.graph.numpy.reductions import Axes, listed_axes
-from trueno.graph.numpy.table import alike, as_floats, implements
+from trueno.graph.numpy.reductions import Axes, given_axes, listed_axes
+from trueno.graph.numpy.table import alike, as_floats, filled, implements
 from trueno.graph.op import Tensor
 from trueno.graph.ops.indexing import Windows
-from trueno.graph.rules import axis_index, require
+from trueno.graph.rules import require
 from trueno.quant.host import as_shape
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(x: Tensor, window_shape: Any, axis: Any = None) -> Tensor:
-    given = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    axes, sizes = [axis_index(each, x.shape) for each in given], as_shape(window_shape)
+    axes, sizes = given_axes(axis, x.shape), as_shape(window_shape)
     require(len(axes) == len(sizes), f"the window {sizes} needs a size for each of the axes {axes}")
     for size, each in zip(sizes, axes, strict=True):
         x = Windows(size, each)(x)
@@ -32,7 +30,12 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
     reach = v.size - 1
     widths = {"valid": 0, "full": reach, "same": (reach - reach // 2, reach // 2)}
     require(mode in widths, f"mode is {mode!r}; use one of {', '.join(widths)}")
-    return (sliding_window_view(np.pad(a, widths[mode]), v.size) * v).sum(1).astype(a.dtype)
+    terms = sliding_window_view(np.pad(a, widths[mode]), v.size) * v
+    if mode != "valid":
+        # A zero from the padding, times an infinity, would make a NaN.
+        is_own = np.pad(filled(a, a.shape, True, "bool"), widths[mode])
+        terms = np.where(sliding_window_view(is_own, v.size), terms, False)
+    return terms.sum(1).astype(a.dtype)
 
 
 @implements(np.convolve)
@@ -44,7 +47,9 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 @implements(np.gradient)
 def gradient(f: Tensor, *spacing: float, axis: Axes = None) -> Any:
     axes = listed_axes(axis, f.shape)
-    steps = list(spacing or [1.0]) * (len(axes) if len(spacing) < 2 else 1)
+    steps = list(spacing or [1.0])
+    if len(steps) == 1:
+        steps *= len(axes)
     require(
         len(steps) == len(axes) and not any(map(np.ndim, steps)),
         "np.gradient: on a device, the spacing is one number, or one for each axis",

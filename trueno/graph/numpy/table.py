@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES, dtype_for, promoted
+from trueno.core.dtypes import DTYPES, FLOATS, dtype_for
 from trueno.core.errors import UnsupportedError
 from trueno.graph.op import Tensor
 from trueno.graph.ops.elementwise import Cast
 from trueno.graph.ops.layout import Broadcast, Reshape
 from trueno.graph.value import Resident, Value, graph_behind
+from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape, as_numbers
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,19 +44,34 @@ def call(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     return implementation(*args, **options)
 
 
-def argument(function: Any, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """What a call gives for one parameter, or None."""
-    return options.get(
-        name, dict(zip(FUNCTIONS[function][1].parameters, args, strict=False)).get(name)
-    )
+def arguments(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """What a call that has succeeded gives, by the names of the parameters."""
+    _, signature = FUNCTIONS[function]
+    taken = {name: value for name, value in options.items() if name in signature.parameters}
+    return dict(signature.bind(*args, **taken).arguments)
 
 
 def _plain(signature: inspect.Signature) -> str:
     return f"({', '.join(signature.parameters)})"
 
 
-def dtype_of(x: object) -> str:
-    return x.dtype if isinstance(x, Value | Resident) else dtype_for(as_numbers(x).dtype)
+def types_of(*items: object) -> frozenset[str]:
+    """The element types that a call on `items`, one of which is a handle, may compute in."""
+    own = {x.dtype for x in items if isinstance(x, Value | Resident)}
+    return frozenset(own.union(graph_behind(*items).types))
+
+
+def dtype_in(like: Tensor, given: Any) -> str:
+    """The element type that stands for NumPy's dtype `given` beside the handle `like`."""
+    return dtype_for(given, types_of(like))
+
+
+def promotion_type(x: object, types: frozenset[str]) -> Any:
+    """What NumPy is to see of `x` in choosing a type: a dtype, or a Python number's weak class."""
+    if type(x) in (int, float):
+        return type(x)
+    name = x.dtype if isinstance(x, Value | Resident) else dtype_for(as_numbers(x).dtype, types)
+    return np.dtype(DTYPES[name].numpy)
 
 
 def tensor(x: object, like: Tensor, dtype: str | None = None) -> Tensor:
@@ -64,9 +80,18 @@ def tensor(x: object, like: Tensor, dtype: str | None = None) -> Tensor:
         x = graph_behind(like).constant(x)
     if isinstance(x, Value):
         return x if dtype in (None, x.dtype) else Cast(str(dtype))(x)
-    if isinstance(x, int) and dtype == "f32":  # It may be too large for NumPy's integers.
+    if isinstance(x, int) and dtype in FLOATS:  # It may be too large for NumPy's integers.
         x = float(x)
-    return graph_behind(like).constant(x, dtype or dtype_of(x))
+    return graph_behind(like).constant(x, dtype or dtype_in(like, as_numbers(x).dtype))
+
+
+def cast(x: object, like: Tensor, dtype: str) -> Tensor:
+    """As `tensor`, but a constant is converted as `astype` would do it, and not refused."""
+    return tensor(tensor(x, like), like, dtype)
+
+
+def computable(x: Tensor) -> Tensor:
+    return x
 
 
 def first_handle(items: Sequence[object]) -> Tensor:
@@ -74,15 +99,24 @@ def first_handle(items: Sequence[object]) -> Tensor:
 
 
 def alike(items: Sequence[object], like: Tensor = None) -> list[Tensor]:
-    """Handles of one dtype."""
+    """Handles of one dtype, which NumPy's rules of promotion choose."""
     like = first_handle(items) if like is None else like
-    names = [dtype_of(x) for x in items]
-    dtype = promoted(names) if all(name in DTYPES for name in names) else None
-    return [tensor(x, like, dtype) for x in items]
+    if any(isinstance(x, Value | Resident) and is_packed(x.dtype) for x in items):
+        return [tensor(x, like) for x in items]  # The op's rule says what is wrong.
+    types = types_of(like, *items)
+    kinds = [promotion_type(x, types) for x in items]
+    common = np.result_type(*(kind(0) if isinstance(kind, type) else kind for kind in kinds))
+    return [tensor(x, like, dtype_for(common, types)) for x in items]
 
 
 def as_floats(x: Tensor) -> Tensor:
-    return tensor(x, x, "f32")
+    """Integers and booleans become the widest floats that the graph has."""
+    return x if x.dtype in FLOATS else tensor(x, x, dtype_in(x, float))
+
+
+def floats_beside(*items: object) -> list[Tensor]:
+    """Handles of one float type, for a function whose result is a float whatever it is given."""
+    return [as_floats(x) for x in alike(items)]
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:

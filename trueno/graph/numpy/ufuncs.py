@@ -8,15 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES, dtype_for
+from trueno.core.dtypes import DTYPES, FLOATS, dtype_for
 from trueno.core.errors import InvalidTypeError, UnsupportedError
 from trueno.graph.numpy import products, reductions
-from trueno.graph.numpy.table import alike, dtype_of, first_handle, implements, tensor
+from trueno.graph.numpy.table import (
+    alike,
+    as_floats,
+    dtype_in,
+    first_handle,
+    implements,
+    promotion_type,
+    tensor,
+    types_of,
+)
 from trueno.graph.op import Tensor
 from trueno.graph.ops.elementwise import UFUNCS, Where
 from trueno.graph.ops.functions import pow_
 from trueno.graph.rules import common_dtype
-from trueno.graph.value import Value
+from trueno.graph.value import Resident, Value
 
 _MOST_MULTIPLICATIONS = 8
 
@@ -30,6 +39,20 @@ def _power(base: Tensor, exponent: Tensor, given: object) -> Tensor:
     return reduce(np.multiply, [base] * int(float(given)))
 
 
+def _log10(x: Tensor) -> Tensor:
+    """Of a power of ten it is whole, and not just below."""
+    estimate = np.log2(x) * math.log10(2)
+    whole = np.rint(estimate)
+    return np.where(np.equal(10.0**whole, x), whole, estimate)
+
+
+def _cbrt(x: Tensor) -> Tensor:
+    """Of a cube it is whole, and not just below."""
+    estimate = np.copysign(np.exp2(np.log2(abs(x)) / 3), x)
+    whole = np.rint(estimate)
+    return np.where(np.equal(whole**3, x), whole, estimate)
+
+
 def _logical(ufunc: np.ufunc) -> Callable[..., Tensor]:
     return lambda *inputs: ufunc(*(tensor(x, x, "bool") for x in inputs))
 
@@ -39,10 +62,10 @@ DERIVED: dict[np.ufunc, Callable[..., Tensor]] = {
     np.positive: lambda x: x,
     np.conjugate: lambda x: x,
     np.square: lambda x: x * x,
-    np.reciprocal: lambda x: 1 / x if x.dtype == "f32" else x * np.equal(abs(x), 1),
+    np.reciprocal: lambda x: 1 / x if x.dtype in FLOATS else x * np.equal(abs(x), 1),
     np.fabs: np.absolute,
-    np.log10: lambda x: np.log2(x) * math.log10(2),
-    np.cbrt: lambda x: np.copysign(np.exp2(np.log2(abs(x)) / 3), x),
+    np.log10: _log10,
+    np.cbrt: _cbrt,
     np.float_power: pow_,
     np.deg2rad: lambda x: x * (math.pi / 180),
     np.radians: lambda x: x * (math.pi / 180),
@@ -69,12 +92,13 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[s
     if method in ("reduce", "accumulate"):
         return reductions.by_ufunc(ufunc, method, *inputs, **options)
     if method == "outer":
-        a, b = (tensor(x, first_handle(inputs)) for x in inputs)
+        a, b = alike(inputs)
         method, inputs = "__call__", (a.reshape(a.shape + (1,) * b.ndim), b)
     if method != "__call__" or options.keys() - {"dtype"}:
         raise UnsupportedError(f"{name}.{method} with {list(options)} cannot run on a device")
     if options.get("dtype") is not None:
-        inputs = [tensor(x, first_handle(inputs), dtype_for(options["dtype"])) for x in inputs]
+        like = first_handle(inputs)
+        inputs = [tensor(x, like, dtype_in(like, options["dtype"])) for x in inputs]
     if ufunc is np.matmul:
         return products.matmul(*inputs)
     if ufunc not in UFUNCS and ufunc not in DERIVED and ufunc is not np.power:
@@ -83,20 +107,21 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[s
 
 
 def _apply(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tensor:
-    like = first_handle(inputs)
-    common_dtype([x for x in inputs if isinstance(x, Value) and x.dtype not in DTYPES] or [like])
-    given = [np.dtype(DTYPES[dtype_of(x)].numpy) for x in inputs]
+    like, types = first_handle(inputs), types_of(*inputs)
+    for x in inputs:
+        if isinstance(x, Value | Resident):
+            common_dtype([tensor(x, like)], DTYPES)  # It refuses packed weights.
+    given = [promotion_type(x, types) for x in inputs]
     try:
         loop = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
     except TypeError as error:
         raise InvalidTypeError(f"np.{ufunc.__name__}: {error}") from None
-    dtype, result = dtype_for(loop[0]), dtype_for(loop[-1])
-    if ufunc in _KEEP_INTEGERS and dtype != "f32":
+    dtype, result = dtype_for(loop[0], types), dtype_for(loop[-1], types)
+    if ufunc in _KEEP_INTEGERS and dtype not in FLOATS:
         return like
-    if ufunc in UFUNCS:
+    if ufunc in UFUNCS and dtype not in UFUNCS[ufunc].takes:
         # Booleans that an op does not take count as 0 and 1.
-        wider = list(DTYPES)[list(DTYPES).index(dtype) :]
-        dtype = next(name for name in wider if name in UFUNCS[ufunc].takes)
+        dtype = "i32" if "i32" in UFUNCS[ufunc].takes else "f32"
     operands = [tensor(x, like, dtype) for x in inputs]
     if ufunc is np.power:
         return _power(operands[0], operands[1], inputs[1])
@@ -116,42 +141,51 @@ def where(condition: object, x: object, y: object, /) -> Tensor:
 
 @implements(np.astype)
 def astype(x: Tensor, dtype: object, /, *, copy: bool = True) -> Tensor:
-    return tensor(x, x, dtype_for(dtype))
+    return tensor(x, x, dtype_in(x, dtype))
 
 
 @implements(np.clip)
 def clip(
     a: Tensor, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Tensor:
-    for choose, bounds in ((np.maximum, (a_min, min)), (np.minimum, (a_max, max))):
-        for bound in bounds:
-            a = a if bound is None else choose(a, bound)
-    return a
+    low = min if a_min is None else a_min
+    high = max if a_max is None else a_max
+    raised = a if low is None else np.maximum(a, low)
+    return raised if high is None else np.minimum(raised, high)
 
 
 @implements(np.round, np.around)
 def round_(a: Tensor, decimals: int = 0) -> Tensor:
-    if a.dtype != "f32" and decimals >= 0:
+    if a.dtype in FLOATS:
+        step = 10.0 ** abs(decimals)
+        return np.rint(a * step) / step if decimals > 0 else np.rint(a / step) * step
+    if decimals >= 0:
         return a
-    step = 10.0 ** abs(decimals)
-    rounded = np.rint(a * step) / step if decimals > 0 else np.rint(a / step) * step
-    return tensor(rounded, a, a.dtype)
+    # In integers, since a float may not hold them. A tie goes to the even multiple.
+    unit = 10**-decimals
+    if unit > np.iinfo(DTYPES[a.dtype].numpy).max:  # type: ignore[type-var]
+        return tensor(round_(as_floats(a), decimals), a, a.dtype)
+    count, rest = np.divmod(a, unit)
+    return (count + (rest + count % 2 > unit // 2)) * unit
 
 
 @implements(np.nan_to_num)
 def nan_to_num(
     x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
-    if x.dtype != "f32":
+    if x.dtype not in FLOATS:
         return x
-    most = float(np.finfo(np.float32).max)
-    ends = np.where(x > 0, most if posinf is None else posinf, -most if neginf is None else neginf)
-    return np.where(np.isnan(x), nan, np.where(np.isinf(x), ends, x))
+    most = float(np.finfo(DTYPES[x.dtype].numpy).max)  # type: ignore[type-var]
+    value = np.where(np.equal(x, np.inf), most if posinf is None else posinf, x)
+    value = np.where(np.equal(x, -np.inf), -most if neginf is None else neginf, value)
+    return np.where(np.isnan(x), nan, value)
 
 
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
-    return np.equal(a, b) | (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b)
+    a, b = map(as_floats, alike((a, b)))
+    is_near = np.abs(a - b) <= atol + rtol * np.abs(b)
+    return np.equal(a, b) | (is_near & np.isfinite(b))
 
 
 @implements(np.select)

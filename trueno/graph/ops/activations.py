@@ -7,6 +7,7 @@ import numpy as np
 
 from trueno.graph.expr import Expr, call, is_nan, parameter, where
 from trueno.graph.op import Array, Map
+from trueno.graph.ops.doubles import raw_exp
 from trueno.graph.ops.elementwise import elementwise
 from trueno.graph.ops.functions import complementary_erf, erf_tail, expm1
 
@@ -20,7 +21,7 @@ def _sigmoid(x: Array) -> Any:
 
 @elementwise(_sigmoid)
 def sigmoid(x: Expr) -> Expr:
-    decay = call("exp", -abs(x))
+    decay = raw_exp(-abs(x))
     return where(x < 0, decay, 1) / (1 + decay)
 
 
@@ -39,7 +40,7 @@ def swiglu(gate: Expr, up: Expr) -> Expr:
     return silu.formula(gate) * up
 
 
-@elementwise(lambda x: 0.5 * x * complementary_erf(-x / math.sqrt(2)))
+@elementwise(lambda x: 0.5 * x * complementary_erf(-x / math.sqrt(2)), ("f32",))
 def gelu(x: Expr) -> Expr:
     tail = 0.5 * erf_tail(x * math.sqrt(0.5))
     return x * where(x < 0, tail, 1 - tail)

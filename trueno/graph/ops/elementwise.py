@@ -6,22 +6,34 @@ from typing import Any
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
-from trueno.graph.expr import Expr, Place, bits, call, from_bits, is_finite, is_nan, literal, where
+from trueno.core.dtypes import DTYPES, FLOATS, INTEGERS
+from trueno.graph.expr import (
+    Expr,
+    Place,
+    bits,
+    call,
+    from_bits,
+    is_finite,
+    is_nan,
+    magnitude_bits,
+    mantissa_bits,
+    where,
+    word_range,
+)
 from trueno.graph.op import Array, Indexed, Map, Operand, spread
 from trueno.graph.rules import ANY, NUMBERS, broadcast, common_dtype, require
 from trueno.graph.value import Result, Spec
 
 #: The op that each of NumPy's ufuncs queues.
 UFUNCS: dict[Any, Map] = {}
-_INTEGRAL = ("bool", "i32")
-# A float remainder is exact up to a quotient of 2 ** (7 * this), and NaN beyond.
+_INTEGRAL = ("bool", *INTEGERS)
+# A float remainder is exact up to a quotient of 2^56 in f32 and 2^80 in f64, and NaN beyond.
 _DIVISION_ROUNDS = 8
 
 
 def elementwise(
     meaning: Callable[..., Any],
-    takes: tuple[str, ...] = ("f32",),
+    takes: tuple[str, ...] = FLOATS,
     gives: str | None = None,
     checks: bool = False,
 ) -> Callable[[Callable[..., Expr]], Map]:
@@ -117,7 +129,8 @@ def signbit(x: Expr) -> Expr:
 
 @elementwise(np.copysign)
 def copysign(a: Expr, b: Expr) -> Expr:
-    return from_bits(bits(a) & 0x7FFFFFFF | bits(b) & -0x80000000)
+    sign_bit, _ = word_range(a.dtype)
+    return from_bits(magnitude_bits(a) | bits(b) & sign_bit)
 
 
 @elementwise(np.maximum, NUMBERS)
@@ -152,26 +165,35 @@ def rint(x: Expr) -> Expr:
 
 def _truncated_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """The quotient, rounded toward zero, and the remainder, which has the sign of `a`."""
-    if a.dtype != "f32":
+    if not a.is_float:
         plain = ~(b.equals(0) | b.equals(-1))
         quotient = where(plain, a / where(plain, b, 1), a * b)
         return quotient, where(plain, a - quotient * b, 0)
-    # Long division of the mantissas, seven bits at a time, is exact where a float division is not.
+    # Long division of the mantissas is exact where a float division is not. Each round shifts by
+    # as many bits as a word has to spare.
+    stored = mantissa_bits(a.dtype)
+    spare = _last_bit(a) - (stored + 1)
     (rest, high), (step, low) = _mantissa_and_exponent(a), _mantissa_and_exponent(b)
     gap, step = call("max", high - low, 0), call("max", step, 1)
     for _ in range(_DIVISION_ROUNDS):
-        shift = call("min", gap, 7)
+        shift = call("min", gap, spare)
         rest, gap = rest << shift, gap - shift
         rest = rest - rest / step * step
-    size = where(high < low, abs(a), rest.to("f32") * 2.0**-23 * from_bits(low << 23))
+    size = where(high < low, abs(a), rest.to(a.dtype) * 2.0**-stored * from_bits(low << stored))
     size = where(~is_finite(a) | is_nan(b) | b.equals(0) | (gap > 0), np.nan, size)
     times = copysign.formula(call("round", (abs(a) - size) / abs(b)), a / b)
     return where(b.equals(0), a / b, times), copysign.formula(size, a)
 
 
 def _mantissa_and_exponent(x: Expr) -> tuple[Expr, Expr]:
-    exponent = bits(x) >> 23 & 0xFF
-    return bits(x) & 0x7FFFFF | (exponent > 0).to("i32") << 23, call("max", exponent, 1)
+    stored = mantissa_bits(x.dtype)
+    exponent = magnitude_bits(x) >> stored
+    leading_one = (exponent > 0).to(exponent.dtype) << stored
+    return leading_one | bits(x) & (2**stored - 1), call("max", exponent, 1)
+
+
+def _last_bit(x: Expr) -> int:
+    return 8 * DTYPES[x.dtype].size - 1
 
 
 def _floored_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -198,7 +220,7 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 
 def _ordered(a: Expr, b: Expr, comparison: Expr) -> Expr:
     """False for a NaN, which a compiler that assumes there are none does not promise."""
-    return comparison & ~(is_nan(a) | is_nan(b)) if a.dtype == "f32" else comparison
+    return comparison & ~(is_nan(a) | is_nan(b)) if a.is_float else comparison
 
 
 @elementwise(np.equal, ANY, "bool")
@@ -266,11 +288,15 @@ def invert(x: Expr) -> Expr:
     return ~x
 
 
-@elementwise(np.left_shift, ("i32",))
+def _is_within_a_word(count: Expr) -> Expr:
+    return (count & ~_last_bit(count)).equals(0)
+
+
+@elementwise(np.left_shift, INTEGERS)
 def left_shift(x: Expr, count: Expr) -> Expr:
-    return where((count & -32).equals(0), x << (count & 31), 0)
+    return where(_is_within_a_word(count), x << (count & _last_bit(x)), 0)
 
 
-@elementwise(np.right_shift, ("i32",))
+@elementwise(np.right_shift, INTEGERS)
 def right_shift(x: Expr, count: Expr) -> Expr:
-    return x >> where((count & -32).equals(0), count, literal(31, "i32"))
+    return x >> where(_is_within_a_word(count), count, _last_bit(x))

@@ -5,17 +5,43 @@ GPUs promise their built-ins little accuracy, and nothing outside a small range,
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
-from trueno.graph.expr import Expr, bits, call, checked, clamp, is_finite, is_nan, literal, where
+from trueno.graph.expr import (
+    Expr,
+    bits,
+    call,
+    checked,
+    clamp,
+    is_finite,
+    is_nan,
+    literal,
+    where,
+    word_of,
+    word_range,
+)
 from trueno.graph.op import Array
+from trueno.graph.ops.doubles import raw_exp, raw_exp2, raw_log2, series
 from trueno.graph.ops.elementwise import copysign, elementwise
 from trueno.graph.rules import NUMBERS, check_range
 
-# pi / 2 in parts whose products with a count of quarter turns below 2^16 are exact.
-_QUARTER_TURN = (1.5703125, 4.825592041015625e-4, 1.2665987014770508e-6, 9.920935796805404e-10)
+# pi / 2 in parts whose products with a count of quarter turns are exact: in f32 for a count below
+# 2^16, and in f64 for each 26 bits of it.
+_QUARTER_TURN = {
+    "f32": (1.5703125, 4.825592041015625e-4, 1.2665987014770508e-6, 9.920935796805404e-10),
+    "f64": (
+        1.5707963109016418,
+        1.5893254712295857e-08,
+        6.123233601181349e-17,
+        3.945554081778929e-24,
+        8.4784276603689e-32,
+    ),
+}
+_EXACT_EXPONENT_BITS = 6
+#: From here on, x * x + 1 is x * x in either type.
+_DWARFS_ONE = 1e9
 # A least-squares fit of erfc(x) * exp(x * x) / t in t = 1 / (1 + x / 2), within 1e-7 up to x = 10.
 _SCALED_TAIL = (
     *(0.28206906, 0.2827475, 0.23974821, 0.2194027, -0.07748523),
@@ -25,34 +51,35 @@ _EXPONENT = "pow: the integer exponent"
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
-def _series(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The sum of coefficients[i] * x ** i."""
-    total = x * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        total = (total + coefficient) * x
-    return total + coefficients[0]
+def _terms(x: Expr, *, f32: int, f64: int) -> int:
+    """How long a series has to be for the type of `x`."""
+    return f32 if x.dtype == "f32" else f64
 
 
-def _odd_series(x: Expr, sign: int, terms: int, divisor: type[float] | None = None) -> Expr:
-    """x + sign * x^3 / 3 + x^5 / 5 ..., over factorials unless `divisor` is `float`."""
-    below = divisor or math.factorial
-    return x * _series(x * x, [sign**i / below(2 * i + 1) for i in range(terms)])
+def _odd_series(x: Expr, sign: int, divisors: Iterable[int]) -> Expr:
+    """x / divisors[0] + sign * x^3 / divisors[1] + x^5 / divisors[2] ..."""
+    return x * series(x * x, [sign**i / divisor for i, divisor in enumerate(divisors)])
+
+
+def _small_arctanh(x: Expr) -> Expr:
+    """Within 1/7 of zero."""
+    return _odd_series(x, 1, range(1, 2 * _terms(x, f32=5, f64=11), 2))
 
 
 @elementwise(np.exp)
 def exp(x: Expr) -> Expr:
-    return call("exp", x)
+    return raw_exp(x)
 
 
 @elementwise(np.exp2)
 def exp2(x: Expr) -> Expr:
-    return call("exp2", x)
+    return raw_exp2(x)
 
 
 @elementwise(np.expm1)
 def expm1(x: Expr) -> Expr:
-    small = x * _series(x, [1 / math.factorial(n) for n in range(1, 7)])
-    return where(abs(x) < 0.25, small, call("exp", x) - 1)
+    small = x * series(x, [1 / math.factorial(n) for n in range(1, _terms(x, f32=7, f64=14))])
+    return where(abs(x) < 0.25, small, raw_exp(x) - 1)
 
 
 @elementwise(np.sqrt)
@@ -63,8 +90,8 @@ def sqrt(x: Expr) -> Expr:
 @elementwise(np.log2)
 def log2(x: Expr) -> Expr:
     # Near 1 the built-in has only an absolute accuracy, so that range takes 2 atanh((x-1)/(x+1)).
-    near_one = _odd_series((x - 1) / (x + 1), 1, 5, float) * (2 / math.log(2))
-    value = where(is_finite(x), where(abs(x - 1) < 0.25, near_one, call("log2", x)), x)
+    near_one = _small_arctanh((x - 1) / (x + 1)) * (2 / math.log(2))
+    value = where(is_finite(x), where(abs(x - 1) < 0.25, near_one, raw_log2(x)), x)
     return where(x < 0, math.nan, where(x.equals(0) & ~is_nan(x), -math.inf, value))
 
 
@@ -75,40 +102,61 @@ def log(x: Expr) -> Expr:
 
 @elementwise(np.log1p)
 def log1p(x: Expr) -> Expr:
-    return where(abs(x) < 0.25, 2 * _odd_series(x / (2 + x), 1, 5, float), log.formula(1 + x))
+    return where(abs(x) < 0.25, 2 * _small_arctanh(x / (2 + x)), log.formula(1 + x))
 
 
 def _power(base: Array, exponent: Array) -> Array:
     if exponent.dtype.kind == "i" and base.size:
-        check_range(_EXPONENT, exponent, 2**31)
+        check_range(_EXPONENT, np.minimum(exponent, 0), 2**31)
     result: Array = np.power(base, exponent)
+    return result
+
+
+def _multiplied(base: Expr, exponent: Expr, bit_count: int) -> Expr:
+    """The power by repeated squaring, for an integer exponent of `bit_count` bits."""
+    result = literal(1, base.dtype)
+    for bit in range(bit_count):
+        result = where((exponent & (1 << bit)) > 0, result * base, result)
+        base = base * base
     return result
 
 
 @elementwise(_power, NUMBERS, checks=True)
 def pow_(base: Expr, exponent: Expr) -> Expr:
-    if base.dtype != "f32":
-        exponent, result = checked(exponent, exponent >= 0, _EXPONENT, 2**31), literal(1, "i32")
-        for bit in range(31):
-            result, base = where((exponent & 1 << bit) > 0, result * base, result), base * base
-        return result
-    size = where(abs(base).equals(1), 1, call("exp2", exponent * log2.formula(abs(base))))
+    if not base.is_float:
+        exponent = checked(exponent, exponent >= 0, _EXPONENT, 2**31)
+        return _multiplied(base, exponent, word_range(base.dtype)[1].bit_length())
     is_whole = call("floor", exponent).equals(exponent)
+    size = where(abs(base).equals(1), 1, raw_exp2(exponent * log2.formula(abs(base))))
+    # Products and roots are exact where the result is, so that 10.0 ** 2 is not just below 100.
+    small = call("min", abs(exponent), 2**_EXACT_EXPONENT_BITS)
+    product = _multiplied(abs(base), small.to("i32"), _EXACT_EXPONENT_BITS)
+    is_small = is_whole & (small < 2**_EXACT_EXPONENT_BITS)
+    size = where(is_small, where(exponent < 0, 1 / product, product), size)
+    size = where(exponent.equals(0.5), call("sqrt", abs(base)), size)
     is_odd = is_whole & ~call("floor", exponent / 2).equals(exponent / 2)
     value = where(is_odd, copysign.formula(size, base), size)
     value = where((base < 0) & is_finite(base) & ~is_whole | is_nan(exponent), math.nan, value)
-    is_one = ~exponent.to("bool") | bits(base).equals(0x3F800000)
+    is_one = ~exponent.to("bool") | bits(base).equals(word_of(1, base.dtype))
     return where(is_one, 1, where(is_nan(base), base, value))
 
 
 def _sine(x: Expr, quarter_turns: int) -> Expr:
     """sin(x + quarter_turns * pi / 2)."""
-    turns, rest = call("round", x * (2 / math.pi)), x
-    for part in _QUARTER_TURN:
-        rest = rest - turns * part
-    rest, quadrant = clamp(rest, -1, 1), turns.to("i32") + quarter_turns
-    cosine = _series(rest * rest, [(-1) ** i / math.factorial(2 * i) for i in range(6)])
-    value = where((quadrant & 1) > 0, cosine, _odd_series(rest, -1, 5))
+    turns = call("round", x * (2 / math.pi))
+    counts = [turns]
+    if x.dtype == "f64":
+        many = call("round", turns * 2.0**-26) * 2.0**26
+        counts = [many, turns - many]
+    rest = x
+    for part in _QUARTER_TURN[x.dtype]:
+        for count in counts:
+            rest = rest - count * part
+    rest, quadrant = clamp(rest, -1, 1), counts[-1].to("i32") + quarter_turns
+    terms = _terms(x, f32=5, f64=9)
+    sine = _odd_series(rest, -1, (math.factorial(2 * i + 1) for i in range(terms)))
+    cosine = series(rest * rest, [(-1) ** i / math.factorial(2 * i) for i in range(terms + 1)])
+    value = where((quadrant & 1) > 0, cosine, sine)
     return where(is_finite(x), where((quadrant & 2) > 0, -value, value), math.nan)
 
 
@@ -133,7 +181,8 @@ def arctan2(y: Expr, x: Expr) -> Expr:
     ratio = where(large.equals(0), 0, where(small.equals(large), 1, small / large))
     # Past tan(pi / 8), the angle is measured from the diagonal, where the series is short again.
     steep = ratio > math.tan(math.pi / 8)
-    angle = _odd_series(where(steep, (ratio - 1) / (ratio + 1), ratio), -1, 9, float)
+    ratio = where(steep, (ratio - 1) / (ratio + 1), ratio)
+    angle = _odd_series(ratio, -1, range(1, 2 * _terms(x, f32=9, f64=22), 2))
     angle = where(steep, angle + math.pi / 4, angle)
     angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
     angle = copysign.formula(where(bits(x) < 0, math.pi - angle, angle), y)
@@ -142,7 +191,7 @@ def arctan2(y: Expr, x: Expr) -> Expr:
 
 @elementwise(np.arctan)
 def arctan(x: Expr) -> Expr:
-    return arctan2.formula(x, literal(1, "f32"))
+    return arctan2.formula(x, literal(1, x.dtype))
 
 
 @elementwise(np.arcsin)
@@ -162,7 +211,7 @@ def sinh(x: Expr) -> Expr:
 
 @elementwise(np.cosh)
 def cosh(x: Expr) -> Expr:
-    return (call("exp", x) + call("exp", -x)) / 2
+    return (raw_exp(x) + raw_exp(-x)) / 2
 
 
 @elementwise(np.tanh)
@@ -175,13 +224,13 @@ def tanh(x: Expr) -> Expr:
 def arcsinh(x: Expr) -> Expr:
     size = abs(x)
     moderate = log1p.formula(size + x * x / (1 + call("sqrt", 1 + x * x)))
-    return copysign.formula(where(size > 1e4, log.formula(size) + math.log(2), moderate), x)
+    return copysign.formula(where(size > _DWARFS_ONE, log.formula(size) + math.log(2), moderate), x)
 
 
 @elementwise(np.arccosh)
 def arccosh(x: Expr) -> Expr:
     moderate = log1p.formula(x - 1 + sqrt.formula(x - 1) * sqrt.formula(x + 1))
-    return where(x > 1e4, log.formula(x) + math.log(2), moderate)
+    return where(x > _DWARFS_ONE, log.formula(x) + math.log(2), moderate)
 
 
 @elementwise(np.arctanh)
@@ -192,7 +241,7 @@ def arctanh(x: Expr) -> Expr:
 @elementwise(np.logaddexp)
 def logaddexp(a: Expr, b: Expr) -> Expr:
     gap = where(a.equals(b), 0, abs(a - b))
-    value = call("max", a, b) + log1p.formula(call("exp", -gap))
+    value = call("max", a, b) + log1p.formula(raw_exp(-gap))
     return where(is_nan(a) | is_nan(b), math.nan, value)
 
 
@@ -212,11 +261,11 @@ def complementary_erf(x: Array) -> Array:
 def erf_tail(x: Expr) -> Expr:
     """erfc(|x|)."""
     t = 1 / (1 + abs(x) / 2)
-    return t * _series(t, _SCALED_TAIL) * call("exp", -x * x)
+    return t * series(t, _SCALED_TAIL) * raw_exp(-x * x)
 
 
-@elementwise(lambda x: 1 - complementary_erf(x))
+@elementwise(lambda x: 1 - complementary_erf(x), ("f32",))
 def erf(x: Expr) -> Expr:
-    small = _series(x * x, [(-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(7)])
+    small = series(x * x, [(-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(7)])
     large = copysign.formula(1 - erf_tail(x), x)
     return where(abs(x) < 0.5, x * small * (2 / math.sqrt(math.pi)), large)

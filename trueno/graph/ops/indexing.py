@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from trueno.core.dtypes import INTEGERS
 from trueno.graph.expr import (
     Expr,
     Index,
     Place,
+    check,
     checked,
     flatten,
     literal,
@@ -50,10 +52,11 @@ class Arange(View):
         return flatten(at, self.shape).value
 
 
-def _from_either_end(index: Expr, size: int) -> Expr:
-    limit = parameter(size, "i32")
-    index = checked(index, (index >= -limit) & (index < limit), INDEX_FAULT, size)
-    return where(index < 0, index + limit, index)
+def _from_either_end(index: Expr, size: int) -> tuple[Expr, Expr]:
+    """The i32 place that it stands for, and whether there is one. If not, the run fails."""
+    limit = parameter(size, index.dtype)
+    exists = check(index, (index >= -limit) & (index < limit), INDEX_FAULT, size)
+    return where(exists, where(index < 0, index + limit, index), 0).to("i32"), exists
 
 
 class CheckIndex(Indexed):
@@ -63,16 +66,18 @@ class CheckIndex(Indexed):
     keeps_places = checks = True
 
     def rule(self, indices: Spec) -> Result:
-        integers("an index", indices)
+        if indices.dtype != "i64":
+            integers("an index", indices)
         require(self.size or not indices.size, "there are no values to index")
         return Result(indices.shape, "i32")
 
     def numpy(self, indices: Array) -> Array:
         check_range(INDEX_FAULT, indices, self.size, -self.size)
-        return np.where(indices < 0, indices + self.size, indices)
+        return np.where(indices < 0, indices + self.size, indices).astype(np.int32)
 
     def element(self, at: Place, indices: Operand) -> Expr:
-        return _from_either_end(indices[at], self.size)
+        place, _ = _from_either_end(indices[at], self.size)
+        return place
 
 
 class Gather(Indexed):
@@ -98,8 +103,10 @@ class Gather(Indexed):
             return tuple(Index() if n == 1 else i for i, n in zip(at, shape, strict=True))
 
         axis = axis_index(self.axis, x.shape)
-        index = _from_either_end(indices[own(indices.shape)], x.shape[axis])
-        return x[replaced(own(x.shape), axis, position(index, x.shape[axis]))]
+        place, exists = _from_either_end(indices[own(indices.shape)], x.shape[axis])
+        value = x[replaced(own(x.shape), axis, position(place, x.shape[axis]))]
+        # Along an axis of one value, or one that is broadcast, nothing else asks for the check.
+        return where(exists, value, 0)
 
 
 class Pad(Indexed):
@@ -166,15 +173,14 @@ class Windows(View):
 
 
 class Require(Indexed):
-    """The first input, an i32. Where the second is false, the run fails with `problem`."""
+    """The first input, an integer. Where the second is false, the run fails with `problem`."""
 
     problem: str = "out of range:"
     arity, keeps_places, checks = (2, 2), True, True
 
     def rule(self, x: Spec, holds: Spec) -> Result:
-        integers("x", x)
         require((holds.shape, holds.dtype) == (x.shape, "bool"), "needs a bool for each value")
-        return Result(x.shape, "i32")
+        return Result(x.shape, common_dtype([x], INTEGERS))
 
     def numpy(self, x: Array, holds: Array) -> Array:
         if not holds.all():

@@ -3,7 +3,15 @@
 from typing import Any
 
 from trueno.graph.op import Array, Op
-from trueno.graph.rules import broadcast, check_range, floats, has_axes, integers, require
+from trueno.graph.rules import (
+    broadcast,
+    check_range,
+    common_dtype,
+    floats,
+    has_axes,
+    integers,
+    require,
+)
 from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec
 from trueno.quant.formats import is_packed
@@ -45,6 +53,26 @@ class Matmul(Op):
         if b.ndim == 1:
             return (a * b).sum(-1)
         return (a[..., None] * (b if a.ndim == 1 else b[..., None, :, :])).sum(-2)
+
+
+class DoubleMatmul(Op):
+    """a @ b in f64, for (batch, rows, depth) and (batch, depth, columns).
+
+    It is apart from `Matmul`, whose kernels, epilogues and tiles are all made for f32.
+    """
+
+    arity = (2, 2)
+
+    def rule(self, a: Spec, b: Spec) -> Result:
+        common_dtype((a, b), ("f64",))
+        require(
+            len(a.shape) == len(b.shape) == 3 and (a.shape[0], a.shape[2]) == b.shape[:2],
+            f"a {a.shape} and b {b.shape} are not two batches of matrices that fit",
+        )
+        return Result((*a.shape[:2], b.shape[2]), "f64")
+
+    def numpy(self, a: Array, b: Array) -> Any:
+        return a @ b
 
 
 class MulMat(Op):

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from trueno.core.dtypes import FLOATS
 from trueno.graph.expr import (
     Expr,
     Place,
@@ -16,6 +17,8 @@ from trueno.graph.expr import (
     parameter,
     unflatten,
     where,
+    word_range,
+    word_type,
 )
 from trueno.graph.op import Array, Operand, Reduction, State
 from trueno.graph.ops.layout import replaced
@@ -23,28 +26,33 @@ from trueno.graph.rules import ANY, NUMBERS, axis_index, common_dtype, floats, r
 from trueno.graph.value import Result, Spec
 from trueno.quant.host import Shape
 
-_LEAST, _GREATEST = -(2**31), 2**31 - 1
-
 
 def order_key(x: Expr, descending: bool = False) -> Expr:
-    """An i32 that orders as `x` does, or the other way. Either way, a NaN's is the greatest.
+    """An integer that orders as `x` does, or the other way. Either way, a NaN's is the greatest.
 
     Comparing keys needs no infinities, and leaves a compiler nothing to assume about NaN.
     """
-    key = _turned(bits(x)) if x.dtype == "f32" else x.to("i32")
-    return where(is_nan(x), _GREATEST, ~key if descending else key)
+    key = _turned(bits(x)) if x.is_float else x.to(word_type(x.dtype))
+    _, greatest = word_range(x.dtype)
+    return where(is_nan(x), greatest, ~key if descending else key)
 
 
 def _turned(word: Expr) -> Expr:
     """Sign and magnitude to two's complement, and back. Both zeros become 0."""
-    return where(word < 0, _LEAST - word, word)
+    least, _ = word_range(word.dtype)
+    return where(word < 0, least - word, word)
 
 
 def _from_key(key: Expr, dtype: str, descending: bool) -> Expr:
     plain = ~key if descending else key
-    if dtype != "f32":
+    if dtype not in FLOATS:
         return plain.to(dtype)
-    return where(key.equals(_GREATEST), math.nan, from_bits(_turned(plain)))
+    _, greatest = word_range(dtype)
+    return where(key.equals(greatest), math.nan, from_bits(_turned(plain)))
+
+
+def _least_key(dtype: str) -> Expr:
+    return literal(word_range(dtype)[0], word_type(dtype))
 
 
 class Summing(Reduction, abstract=True):
@@ -64,7 +72,7 @@ class Choosing(Reduction, abstract=True):
         return order_key(x, self.smallest)
 
     def start(self, dtype: str) -> State:
-        return (literal(_LEAST, "i32"),)
+        return (_least_key(dtype),)
 
     def combine(self, a: State, b: State) -> State:
         return (call("max", a[0], b[0]),)
@@ -100,13 +108,13 @@ class Sum(AlongAxis, Summing):
 
 
 class Mean(AlongAxis, Summing):
-    takes = ("f32",)
+    takes = FLOATS
 
     def numpy(self, x: Array) -> Any:
         return x.sum(self.axis, np.float64) / self.window(Result(x.shape))[0]
 
     def finish(self, state: State, count: int, dtype: str) -> Expr:
-        return state[0] * parameter(1 / count if count else math.nan)
+        return state[0] / parameter(count or math.nan, dtype)
 
 
 class Prod(AlongAxis):
@@ -149,7 +157,7 @@ class Argmax(AlongAxis, Choosing):
         return self.key(*super().term(at, step, x)), step[0].value
 
     def start(self, dtype: str) -> State:
-        return literal(_LEAST, "i32"), literal(_GREATEST, "i32")
+        return _least_key(dtype), literal(word_range("i32")[1], "i32")
 
     def combine(self, a: State, b: State) -> State:
         b_wins = (b[0] > a[0]) | b[0].equals(a[0]) & (b[1] < a[1])

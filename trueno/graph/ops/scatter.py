@@ -8,7 +8,7 @@ from trueno.graph.expr import Expr, Place, literal, where
 from trueno.graph.op import Array, Indexed, Op, Operand
 from trueno.graph.ops.indexing import Arange, CheckIndex
 from trueno.graph.ops.sorting import TopK
-from trueno.graph.rules import common_dtype, has_axes, require
+from trueno.graph.rules import common_dtype, has_axes, integers, require
 from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec, graph_behind
 
@@ -66,6 +66,7 @@ class Scatter(Op):
     def rule(self, x: Spec, indices: Spec, updates: Spec) -> Result:
         require(self.combine in ("set", *COMBINERS), f"cannot combine by {self.combine!r}")
         has_axes("x", x, 1)
+        integers("indices", indices)
         CheckIndex(x.shape[0]).rule(indices)
         require(
             len(indices.shape) == 1 and updates.shape == indices.shape + x.shape[1:],
@@ -77,9 +78,11 @@ class Scatter(Op):
         result, rows = x.copy(), CheckIndex(len(x)).numpy(indices)
         if self.combine == "set":
             result[rows] = updates
-        else:
-            COMBINERS[self.combine].at(result, rows, updates)
-        return result
+            return result
+        # One term after another in float32 would drift, where the decomposition's tree does not.
+        result = result.astype(np.float64) if x.dtype.kind == "f" else result
+        COMBINERS[self.combine].at(result, rows, updates)
+        return result.astype(x.dtype, copy=False)
 
     def decompose(self, x: Tensor, indices: Tensor, updates: Tensor) -> Any:
         if not updates.size:

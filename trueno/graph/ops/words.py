@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trueno.core.dtypes import DTYPES, FLOATS
 from trueno.graph.expr import (
     Expr,
     Place,
@@ -12,13 +13,16 @@ from trueno.graph.expr import (
     call,
     from_bits,
     is_nan,
+    magnitude_bits,
+    mantissa_bits,
     parameter,
     where,
+    word_of,
 )
 from trueno.graph.op import Array, Indexed, Operand
 from trueno.graph.ops.elementwise import copysign
 from trueno.graph.ops.indexing import Require
-from trueno.graph.rules import NUMBERS, common_dtype, floats, require
+from trueno.graph.rules import common_dtype, require
 from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec, Value
 
@@ -26,17 +30,25 @@ from trueno.graph.value import Result, Spec, Value
 def held_within(x: Tensor, values: range, name: str, estimate: Tensor | None = None) -> Tensor:
     """Integers, as the type `name`, which has `values`, would hold them.
 
-    A narrow type wraps. For one wider than a device's, the run fails on what does not fit there:
-    `estimate` is the same result in floats, from which one that has wrapped lies 2^32 away.
+    A narrow type wraps. For one with values that the type of `x` lacks, the run fails on those:
+    `estimate` is the same result in floats, far from which lies one that has wrapped.
     """
-    if values.stop < 2**31:
-        return (x - values.start & len(values) - 1) + values.start
-    if values.stop == 2**31 or not isinstance(x, Value):
+    count, width = values.stop - values.start, 8 * np.dtype(_numpy_type(x)).itemsize
+    if count < 2**width:
+        return ((x - values.start) & (count - 1)) + values.start
+    if values.stop == 2 ** (width - 1) or not isinstance(x, Value):
         return x
-    check = Require(f"a device computes {name} in 32 bits, and a result that does not fit became")
+    check = Require(
+        f"a device computes {name} in {width} signed bits, and a result that does not fit became"
+    )
     if estimate is not None:
-        x = check(x, (abs(estimate - x) < 2**30) & (abs(estimate) <= 2**31))
+        is_near = abs(estimate - x) < 2.0 ** (width - 2)
+        x = check(x, is_near & (abs(estimate) <= 2.0 ** (width - 1)))
     return x if values.start else check(x, x >= 0)
+
+
+def _numpy_type(x: Any) -> Any:
+    return DTYPES[x.dtype].numpy if isinstance(x, Value) else np.asarray(x).dtype
 
 
 class Bitcast(Indexed):
@@ -45,7 +57,7 @@ class Bitcast(Indexed):
     keeps_places = True
 
     def rule(self, x: Spec) -> Result:
-        return Result(x.shape, "i32" if common_dtype([x], NUMBERS) == "f32" else "f32")
+        return Result(x.shape, "i32" if common_dtype([x], ("i32", "f32")) == "f32" else "f32")
 
     def numpy(self, x: Array) -> Any:
         if x.dtype.kind == "f":
@@ -67,9 +79,8 @@ class RoundFloat(Indexed):
     keeps_places = True
 
     def rule(self, x: Spec) -> Result:
-        floats(x)
         require(0 < self.mantissa_bits < 23, f"cannot keep {self.mantissa_bits} bits of 23")
-        return Result(x.shape)
+        return Result(x.shape, common_dtype([x], FLOATS))
 
     def numpy(self, x: Array) -> Any:
         size = abs(x.astype(np.float64))
@@ -78,16 +89,17 @@ class RoundFloat(Indexed):
         return np.copysign(np.where(size > self.largest, self.beyond, size), x)
 
     def element(self, at: Place, x: Operand) -> Expr:
-        word, dropped = bits(x[at]) & 0x7FFFFFFF, 23 - self.mantissa_bits
-        size = from_bits(word + (2 ** (dropped - 1) - 1) + (word >> dropped & 1) & -(2**dropped))
+        return self.formula(x[at])
+
+    def formula(self, x: Expr) -> Expr:
+        word, dropped = magnitude_bits(x), mantissa_bits(x.dtype) - self.mantissa_bits
+        is_odd = (word >> dropped) & 1
+        size = from_bits((word + (2 ** (dropped - 1) - 1) + is_odd) & -(2**dropped))
         # Below the normal range the steps are even. Those of bfloat16 are float32's own.
-        if (step := self.smallest_normal / 2**self.mantissa_bits) >= 2.0**-126:
+        step = self.smallest_normal / 2**self.mantissa_bits
+        if step >= 2.0**-126 or x.dtype == "f64":
             small = call("round", from_bits(word) * (1 / step)) * step
-            size = where(word < _word(self.smallest_normal), small, size)
-        beyond = from_bits(parameter(_word(self.beyond), "i32"))
-        size = where(bits(size) > _word(self.largest), beyond, size)
-        return where(is_nan(x[at]), x[at], copysign.formula(size, x[at]))
-
-
-def _word(value: float) -> int:
-    return int(np.float32(value).view(np.int32))
+            size = where(word < word_of(self.smallest_normal, x.dtype), small, size)
+        beyond = from_bits(parameter(word_of(self.beyond, x.dtype), word.dtype))
+        size = where(bits(size) > word_of(self.largest, x.dtype), beyond, size)
+        return where(is_nan(x), x, copysign.formula(size, x))

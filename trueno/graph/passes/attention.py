@@ -28,6 +28,22 @@ class FusedHeadNorms:
         return tuple(norm.gamma for norm in self.norms.values())
 
 
+def _norm_between_reshapes(
+    graph: Rewriter, index: int, user: TensorNode
+) -> tuple[TensorNode, TensorNode, TensorNode] | None:
+    """The nodes of reshape(rms_norm(reshape(...))) in their order, if `index` is the last."""
+    joined = graph.private(index, user, Reshape)
+    if joined is None:
+        return None
+    norm = graph.private(joined.inputs[0], joined, RmsNorm)
+    if norm is None or norm.fused:
+        return None
+    heads = graph.fusable(norm.inputs[0])
+    if heads is None or not isinstance(heads.operation, Reshape):
+        return None
+    return heads, norm, joined
+
+
 def _head_norms(graph: Rewriter, node: TensorNode) -> None:
     """Cached attention whose q, k or v is reshape(rms_norm(reshape(...))), head by head."""
     if not isinstance(node.operation, Attention) or not node.operation.cache:
@@ -35,15 +51,9 @@ def _head_norms(graph: Rewriter, node: TensorNode) -> None:
     inputs, norms = list(node.inputs), {}
     absorbed: dict[int, TensorNode] = {}
     for place, name in enumerate("qkv" if node.operation.has_keys else "q"):
-        joined = graph.private(inputs[place], node, Reshape)
-        norm = joined and graph.private(joined.inputs[0], joined, RmsNorm)
-        heads = norm and graph.fusable(norm.inputs[0])
-        if (
-            not (joined and norm and heads)
-            or norm.fused
-            or not isinstance(heads.operation, Reshape)
-        ):
+        if not (found := _norm_between_reshapes(graph, inputs[place], node)):
             continue
+        heads, norm, joined = found
         is_by_head = heads.shape[-1] == node.operation.cache.head_dim
         if is_by_head and graph.shapes[heads.inputs[0]] == joined.shape:
             inputs[place], norms[name] = heads.inputs[0], Norm(norm.inputs[1], norm.operation.eps)

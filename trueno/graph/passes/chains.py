@@ -90,8 +90,11 @@ def _grow(
 
     def read_inputs(node: TensorNode, through: set[object]) -> None:
         for position, index in enumerate(node.inputs):
-            turn = None if node.operation.keeps_places else (node.index, position)
-            ways.setdefault(index, set()).update((way, turn) if turn else way for way in through)
+            own_ways = ways.setdefault(index, set())
+            if node.operation.keeps_places:
+                own_ways.update(through)
+            else:
+                own_ways.update((way, node.index, position) for way in through)
             waiting.add(index)
 
     read_inputs(root, {None})
@@ -106,25 +109,25 @@ def _grow(
             continue
         if not isinstance(node.operation, Indexed) or not changing.isdisjoint(node.inputs):
             continue
-        alone = graph.users[index] <= own and index not in graph.outputs
-        once = len(ways[index]) == 1 and work <= max(2 * node.size, _FREE_REPEATS)
-        grown = [*members, node]
-        if (
-            (node.operation.is_view or (alone and once))
-            and _buffers(graph, grown) <= MAX_OPERANDS
-            and len(grown) <= _MAX_STEPS
-            and len(ways[index]) <= _MAX_READS
-        ):
-            members = grown
-            own |= {index} if alone else set()
+        is_private = graph.users[index] <= own and index not in graph.outputs
+        is_read_once = len(ways[index]) == 1 and work <= max(2 * node.size, _FREE_REPEATS)
+        if not (node.operation.is_view or (is_private and is_read_once)):
+            continue
+        is_small = len(members) < _MAX_STEPS and len(ways[index]) <= _MAX_READS
+        if is_small and _buffers(graph, [*members, node]) <= MAX_OPERANDS:
+            members.append(node)
+            if is_private:
+                own.add(index)
             read_inputs(node, ways[index])
     return members, own
 
 
 def _buffers(graph: Rewriter, members: list[TensorNode]) -> int:
     """What their kernel binds, besides one result."""
-    root, ops = members[0], [node.operation for node in members if not node.is_leaf]
     read = {i for node in members for i in node.inputs} - {node.index for node in members}
-    scalars = sum(index in graph.nodes and is_scalar(graph.nodes[index]) for index in read)
-    states = len(root.operation.start("f32")) if isinstance(root.operation, Reduction) else 1
-    return len(read) - scalars + states - 1 + any(op.checks for op in ops)
+    count = sum(not (index in graph.nodes and is_scalar(graph.nodes[index])) for index in read)
+    if isinstance(root := members[0].operation, Reduction):
+        count += len(root.start("f32")) - 1  # Each part of its state is a result.
+    if any(node.operation.checks for node in members if not node.is_leaf):
+        count += 1  # The buffer in which faults are reported.
+    return count

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from trueno.core.dtypes import BASIC_TYPES
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Map
 from trueno.graph.ops.convolution import Conv
@@ -12,7 +13,6 @@ from trueno.graph.ops.experts import Experts
 from trueno.graph.ops.layout import Transpose
 from trueno.graph.ops.products import Matmul, MulMat
 from trueno.graph.ops.rows import RmsNorm
-from trueno.graph.passes.chains import is_scalar
 from trueno.graph.passes.rewriter import Norm, Rewriter
 from trueno.quant.host import Shape
 
@@ -26,7 +26,7 @@ _MAX_STEPS = 24
 class Product:
     """A product with `weight`, and its epilogue, whose value is that of node `result`.
 
-    The epilogue adds `addend`, and then computes `steps`, which are maps and scalars.
+    The epilogue adds `addend`, and then computes `steps`, which are maps.
     """
 
     weight: int
@@ -55,15 +55,17 @@ class FusedProducts:
 
     @property
     def results(self) -> tuple[int, ...]:
-        return tuple(product.result for product in self.products[self.gated :])
+        stored = self.products[1:] if self.gated else self.products
+        return tuple(product.result for product in stored)
 
     @property
     def label(self) -> str:
         count = len(self.products)
-        names = ["rms_norm"] * bool(self.norm)
+        names = ["rms_norm"] if self.norm else []
         names.append(self.name if count == 1 else f"{count} {self.name}s")
-        names += ["add"] * any(product.addend is not None for product in self.products)
-        names += [step.label for p in self.products for step in p.steps if not step.is_leaf]
+        if any(product.addend is not None for product in self.products):
+            names.append("add")
+        names += [step.label for p in self.products for step in p.steps]
         return " + ".join(names)
 
 
@@ -81,7 +83,7 @@ class FusedNormMaps:
 
     @property
     def label(self) -> str:
-        return " + ".join(["rms_norm", *(step.label for step in self.steps if not step.is_leaf)])
+        return " + ".join(["rms_norm", *(step.label for step in self.steps)])
 
 
 def products_of(node: TensorNode) -> FusedProducts:
@@ -100,25 +102,27 @@ def row_axes(node: TensorNode, right: Shape) -> int:
 
 def term_layout(term: Shape, result: Shape, axes: int) -> tuple[int, int] | None:
     """After how many tokens `term` repeats, and its values for each, if it broadcasts so simply."""
-    sizes, split = (1,) * (len(result) - len(term)) + term, len(result) - axes
-    first = next((axis for axis in range(split) if sizes[axis] != 1), split)
-    period, width = math.prod(sizes[:split]), math.prod(sizes[split:])
-    fits = sizes[first:split] == result[first:split] and width in (1, math.prod(result[split:]))
-    return (period, width) if fits else None
+    sizes = (1,) * (len(result) - len(term)) + term
+    token_axes = len(result) - axes
+    period, width = math.prod(sizes[:token_axes]), math.prod(sizes[token_axes:])
+    # Among the axes of tokens, only the first may broadcast. Those of a row do all or none.
+    first = next((axis for axis in range(token_axes) if sizes[axis] != 1), token_axes)
+    repeats = sizes[first:token_axes] == result[first:token_axes]
+    fills_rows = width in (1, math.prod(result[token_axes:]))
+    return (period, width) if repeats and fills_rows else None
 
 
 def _transposed(graph: Rewriter, node: TensorNode) -> None:
     """x @ w.T, spelled out."""
-    if isinstance(node.operation, Matmul) and graph.supports(MulMat):
-        x, b = node.inputs
-        view = graph.fusable(b)
-        if (
-            view
-            and isinstance(view.operation, Transpose)
-            and view.operation.order(view.shape) == [1, 0]
-        ):
-            absorbed = [view] if graph.private(b, node) and x != b else []
-            graph.merge(node, absorbed, operation=MulMat(), inputs=(x, view.inputs[0]))
+    if not (isinstance(node.operation, Matmul) and graph.supports(MulMat)):
+        return
+    x, right = node.inputs
+    view = graph.fusable(right)
+    if view is None or not isinstance(view.operation, Transpose):
+        return
+    if view.operation.order(view.shape) == [1, 0]:
+        absorbed = [view] if graph.private(right, node) and x != right else []
+        graph.merge(node, absorbed, operation=MulMat(), inputs=(x, view.inputs[0]))
 
 
 def _maps_after(
@@ -126,40 +130,39 @@ def _maps_after(
 ) -> list[TensorNode]:
     """The longest run of maps that follow from `node`, of which others read only the last.
 
-    `fits` says which shapes the kernel can read as their other operands.
+    `fits` says which shapes the kernel can read as their other operands. A scalar is an operand
+    like any other, so that another value of it needs no other kernel.
     """
-    run, inside, terms, best = [node], {node.index}, set(), 1
-    while len(run) <= _MAX_STEPS and run[-1].index not in graph.outputs:
-        readers = set().union(*(graph.users[index] for index in inside)) - inside
-        if not readers:
+    run: list[TensorNode] = []
+    complete = 0
+    inside = {node.index}
+    while len(run) < _MAX_STEPS and graph.outputs.isdisjoint(inside):
+        readers = {user for index in inside for user in graph.users[index]} - inside
+        step = graph.fusable(min(readers, key=graph.place)) if readers else None
+        if step is None or not _is_plain_map(step) or step.shape != node.shape:
             break
-        step = graph.fusable(min(readers, key=graph.place))
-        if not step or step.fused or not isinstance(step.operation, Map) or step.operation.checks:
+        terms = _terms(node.index, [*run, step])
+        if len(terms) > _MAX_TERMS:
             break
-        outside = [i for i in step.inputs if i not in inside and not _is_scalar(graph, i)]
-        terms.update(outside)
-        fit = all(graph.dtypes[i] == "f32" and fits(graph.shapes[i]) for i in outside)
-        if step.shape != node.shape or len(terms) > _MAX_TERMS or not fit:
+        if not all(graph.dtypes[term] == "f32" and fits(graph.shapes[term]) for term in terms):
             break
         run.append(step)
         inside.add(step.index)
         if readers == {step.index} and step.dtype == "f32":
-            best = len(run)
-    return run[1:best]
+            complete = len(run)
+    return run[:complete]
 
 
-def _is_scalar(graph: Rewriter, index: int) -> bool:
-    return index in graph.nodes and is_scalar(graph.nodes[index])
+def _is_plain_map(node: TensorNode) -> bool:
+    """Whether a hand-written kernel can compute it as part of a function."""
+    is_map = isinstance(node.operation, Map) and not node.fused
+    return is_map and not node.operation.checks and node.dtype in BASIC_TYPES
 
 
-def _operands(
-    graph: Rewriter, value: int, steps: list[TensorNode]
-) -> tuple[list[TensorNode], tuple[int, ...]]:
-    """The scalars and the other tensors that `steps` read besides `value` and each other."""
+def _terms(value: int, steps: list[TensorNode]) -> tuple[int, ...]:
+    """What `steps` read besides `value` and each other."""
     inside = {value, *(step.index for step in steps)}
-    outside = dict.fromkeys(i for step in steps for i in step.inputs if i not in inside)
-    scalars = [graph.nodes[i] for i in outside if _is_scalar(graph, i)]
-    return scalars, tuple(i for i in outside if not _is_scalar(graph, i))
+    return tuple(dict.fromkeys(i for step in steps for i in step.inputs if i not in inside))
 
 
 def _epilogue(graph: Rewriter, node: TensorNode) -> None:
@@ -169,16 +172,13 @@ def _epilogue(graph: Rewriter, node: TensorNode) -> None:
     axes = row_axes(node, graph.shapes[node.inputs[1]])
     if not (maps := _maps_after(graph, node, lambda term: term_layout(term, node.shape, axes))):
         return
+    first, last = maps[0], maps[-1]
     value, addend, steps = node.index, None, maps
-    if maps[0].operation == add and graph.users[value] == {maps[0].index}:
-        others = [i for i in maps[0].inputs if i != value and not _is_scalar(graph, i)]
-        if others:
-            value, addend, steps = maps[0].index, others[0], maps[1:]
-    scalars, terms = _operands(graph, value, steps)
-    last = maps[-1]
-    product = Product(
-        node.inputs[1], last.index, addend, (*scalars, *steps), (value, *terms), terms
-    )
+    others = _terms(node.index, [first])
+    if first.operation == add and others and graph.users[node.index] == {first.index}:
+        value, addend, steps = first.index, others[0], maps[1:]
+    terms = _terms(value, steps)
+    product = Product(node.inputs[1], last.index, addend, tuple(steps), (value, *terms), terms)
     fused = FusedProducts((product,), node.operation.name)
     graph.merge(last, [node, *maps[:-1]], operation=node.operation, inputs=node.inputs, fused=fused)
 
@@ -228,19 +228,19 @@ def _norm(graph: Rewriter, node: TensorNode) -> None:
     """An RMS norm that only feeds products with weights, as their x."""
     if not isinstance(node.operation, RmsNorm) or node.index in graph.outputs:
         return
-    users = [graph.fusable(index) for index in graph.users[node.index]]
-    products = [
-        user
-        for user in users
-        if user and isinstance(user.operation, MulMat | Experts) and not products_of(user).norm
-        if node.index not in (*user.inputs[1:], *products_of(user).operands)
-    ]
-    if len(products) == len(users):
-        x, gamma = node.inputs
-        for user in products:
-            fused = replace(products_of(user), norm=Norm(gamma, node.operation.eps))
-            absorbed = [node] if user is products[-1] else []
-            graph.merge(user, absorbed, inputs=(x, *user.inputs[1:]), fused=fused)
+    products = []
+    for index in graph.users[node.index]:
+        user = graph.fusable(index)
+        if user is None or not isinstance(user.operation, MulMat | Experts):
+            return
+        if products_of(user).norm or node.index in (*user.inputs[1:], *products_of(user).operands):
+            return
+        products.append(user)
+    x, gamma = node.inputs
+    for user in products:
+        fused = replace(products_of(user), norm=Norm(gamma, node.operation.eps))
+        absorbed = [node] if user is products[-1] else []
+        graph.merge(user, absorbed, inputs=(x, *user.inputs[1:]), fused=fused)
 
 
 def _norm_and_maps(graph: Rewriter, node: TensorNode) -> None:
@@ -249,8 +249,8 @@ def _norm_and_maps(graph: Rewriter, node: TensorNode) -> None:
         return
     if maps := _maps_after(graph, node, lambda term: term == node.shape or math.prod(term) == 1):
         *absorbed, last = node, *maps
-        scalars, terms = _operands(graph, node.index, maps)
-        fused = FusedNormMaps((*scalars, *maps), (node.index, *terms), (last.index,))
+        arguments = (node.index, *_terms(node.index, maps))
+        fused = FusedNormMaps(tuple(maps), arguments, (last.index,))
         graph.merge(last, absorbed, operation=node.operation, inputs=node.inputs, fused=fused)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from trueno.graph.node import TensorNode, runs
 from trueno.graph.op import Array, Indexed, Op, Reduction
 from trueno.graph.ops.custom import Custom
-from trueno.graph.passes.steps import Steps, renamed, renamed_outputs, written
+from trueno.graph.passes.steps import Steps, renamed, renamed_outputs, results_of, written
 from trueno.quant.host import as_dtype
 
 
@@ -42,17 +42,25 @@ def merge_repeats(steps: Steps, may_change: Callable[[type[Op]], bool]) -> Steps
     firsts: dict[Hashable, TensorNode] = {}
     aliases: dict[int, int] = {}
     kept = []
-    for node in (renamed(node, aliases) for node in steps.nodes if node.index not in aliases):
-        key: Hashable = node.index
-        if isinstance(node.value, np.ndarray) and node.size == 1 and node.index not in changing:
-            key = (node.shape, node.dtype, node.value.tobytes())
-        elif runs(node) and may_change(type(node.operation)) and changing.isdisjoint(node.inputs):
-            # Attributes go by their text too, since 0.0 == -0.0. A user's kernel may be random.
-            is_pure = not isinstance(node.operation, Custom)
-            key = (node.operation, repr(node.operation), node.inputs) if is_pure else key
-        if (first := firsts.setdefault(key, node)) is node:
+
+    def identity(node: TensorNode) -> Hashable:
+        if not changing.isdisjoint((node.index, *node.inputs)):
+            return node.index
+        if isinstance(node.value, np.ndarray) and node.size == 1:
+            return node.shape, node.dtype, node.value.tobytes()
+        may_be_random = isinstance(node.operation, Custom)
+        if not runs(node) or may_be_random or not may_change(type(node.operation)):
+            return node.index
+        # Attributes go by their text too, since 0.0 == -0.0.
+        return node.operation, repr(node.operation), node.inputs
+
+    for node in steps.nodes:
+        if node.index in aliases:  # A further result of a repeat.
+            continue
+        node = renamed(node, aliases)
+        first = firsts.setdefault(identity(node), node)
+        if first is node:
             kept.append(node)
         else:
-            results = [(x.index, *x.further_results) for x in (node, first)]
-            aliases.update(zip(*results, strict=True))
+            aliases.update(zip(results_of(node), results_of(first), strict=True))
     return Steps(kept, renamed_outputs(steps.outputs, aliases))

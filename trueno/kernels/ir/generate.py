@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.numbers import ceil_div
 from trueno.graph.expr import (
     Digit,
@@ -92,7 +93,8 @@ def counted(index: Index, count: int) -> tuple[Index, Expr]:
 
 def map_kernel(steps: Sequence[TensorNode], operands: Mapping[int, Spec]) -> tuple[Kernel, Chain]:
     """A thread makes four adjacent values if that lets all its accesses take 16 bytes."""
-    if steps[-1].size % 4 == 0:
+    sizes = {DTYPES[x.dtype].size for x in (steps[-1], *operands.values())}
+    if sizes == {4} and steps[-1].size % 4 == 0:
         kernel, chain = _map_kernel(steps, operands, 4)
         if all(_widen(array, reads) for array, reads in chain.reads.items()):
             return kernel, chain

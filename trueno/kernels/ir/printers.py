@@ -1,7 +1,6 @@
 """Prints the IR as WGSL and as CUDA C++. This is the only place that assembles kernel text."""
 
 import math
-import struct
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,8 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
-from trueno.graph.expr import Digit, Expr, Index, Opaque
+from trueno.core.dtypes import DTYPES, FLOATS, WIDE_TYPES
+from trueno.graph.expr import Digit, Expr, Index, Opaque, word_of, word_type
 from trueno.kernels.ir.kernel import Array, Kernel, Statement
 from trueno.kernels.templates import Shader
 
@@ -33,7 +32,7 @@ _BOTH = {
     "not": "~{}",
     "xor bool": "{} != {}",
     "not bool": "!{}",
-    "copy": "{}",
+    "fma": "fma({}, {}, {})",
     "min": "min({}, {})",
     "max": "max({}, {})",
     "abs": "abs({})",
@@ -57,6 +56,8 @@ class Printer(ABC):
     variable: ClassVar[str]
     barrier: ClassVar[str]
     builtins: ClassVar[Mapping[str, str]]
+    #: What ends a literal of each float type.
+    suffixes: ClassVar[Mapping[str, str]]
 
     def __init__(self, check: Callable[[str, int | None], int] | None = None) -> None:
         """`check` numbers a kind of fault. Without it there is no launch, and so no parameters."""
@@ -167,6 +168,9 @@ class Printer(ABC):
     def _primitive(self, expr: Expr, parts: list[str]) -> str:
         kind = self.type(expr.dtype)
         match expr.op:
+            case "literal" if expr.dtype in WIDE_TYPES:
+                # Under a name, since wgpu's compiler refuses to fold a conversion of one.
+                return self._bind(expr, kind, self._literal(expr.value, expr.dtype))
             case "literal":
                 return self._literal(expr.value, expr.dtype)
             case "parameter":
@@ -185,8 +189,7 @@ class Printer(ABC):
                 return parts[0]
             case "index" | "convert":
                 return self._bind(expr, kind, f"{kind}({parts[0]})")
-        spelling = self.spellings.get(f"{expr.op} {expr.args[0].dtype}") or self.spellings[expr.op]
-        return self._bind(expr, kind, spelling.format(*parts))
+        return self._bind(expr, kind, self._spelling(expr.op, expr.args[0].dtype).format(*parts))
 
     def _size(self, value: int) -> str:
         return self._number(value % 2**32, _UNSIGNED)
@@ -196,25 +199,34 @@ class Printer(ABC):
             return f"({self._number(int(value), 'i32')} != 0)"
         if self._check is None:
             return self._literal(value, dtype)
+        return self.passed(_rounded(value, dtype) if dtype in FLOATS else int(value), dtype)
+
+    def passed(self, value: int | float, dtype: str) -> str:
+        """A number that the launch passes."""
         name = f"p{len(self.params)}"
-        self.params[name] = dtype, _as_float32(value) if dtype == "f32" else int(value)
+        self.params[name] = dtype, value
         return self.parameter(name)
 
     def _literal(self, value: Any, dtype: str) -> str:
         if dtype == "bool":
             return "true" if value else "false"
-        if dtype != "f32":
+        if dtype == "i64" and value == -(2**63):  # Its magnitude is no literal.
+            return f"({self._literal(value + 1, dtype)} - {self._literal(1, dtype)})"
+        if dtype not in FLOATS:
             return f"{self.type(dtype)}({int(value)})"
-        if math.isfinite(value := _as_float32(value)):
-            return f"({value!r}f)"
+        if math.isfinite(value := _rounded(value, dtype)):
+            return f"({value!r}{self.suffixes[dtype]})"
         # Neither language can spell an infinity or a NaN.
-        (word,) = struct.unpack("i", struct.pack("f", value))
-        return self.spellings["from_bits"].format(self._literal(word, "i32"))
+        word = self._literal(word_of(value, dtype), word_type(dtype))
+        return self._spelling("from_bits", word_type(dtype)).format(word)
+
+    def _spelling(self, primitive: str, dtype: str) -> str:
+        return self.spellings.get(f"{primitive} {dtype}") or self.spellings[primitive]
 
 
-def _as_float32(value: float) -> float:
+def _rounded(value: float, dtype: str) -> float:
     with np.errstate(over="ignore"):
-        return float(np.float32(value))
+        return float(np.array(value, DTYPES[dtype].numpy))
 
 
 def _parts(item: Any) -> Sequence[object]:
@@ -244,9 +256,14 @@ class WgslPrinter(Printer):
         "select": "select({2}, {1}, {0})",
         "bits": "bitcast<i32>(bits_of({}))",
         "from_bits": "from_bits(bitcast<u32>({}))",
+        "round f64": "round_double({})",
+        "trunc f64": "select(floor({0}), ceil({0}), {0} < 0.0lf)",  # Mesa's own stops at 2^31.
+        "bits f64": "bitcast<i64>({})",
+        "from_bits i64": "bitcast<f64>({} ^ i64(unknown_zero))",
     }
     constant, variable = "let {name} = {value};", "var {name}: {type} = {value};"
     barrier = "workgroupBarrier();"
+    suffixes: ClassVar = {"f32": "f", "f64": "lf"}
     builtins: ClassVar = {"thread": "thread", "group": "group"}
 
     def vector(self, name: str, width: int) -> str:
@@ -257,6 +274,16 @@ class WgslPrinter(Printer):
 
     def parameter(self, name: str) -> str:
         return f"params.{name}"
+
+    def passed(self, value: int | float, dtype: str) -> str:
+        """Parameters have 32 bits each, so a wide number goes in two."""
+        if dtype not in WIDE_TYPES:
+            return super().passed(value, dtype)
+        high, low = divmod(word_of(value, dtype) if dtype == "f64" else int(value), 2**32)
+        upper, lower = self.passed(high, "i32"), self.passed(low, _UNSIGNED)
+        # Straight from u32 to i64, wgpu's compiler extends the sign.
+        word = f"((i64({upper}) << 32u) | i64(u64({lower})))"
+        return f"bitcast<f64>{word}" if dtype == "f64" else word
 
     def wrap(self, kernel: Kernel, body: str) -> str:
         fields = "".join(f"{name}: {dtype}, " for name, (dtype, _) in self.params.items())
@@ -270,6 +297,8 @@ class WgslPrinter(Printer):
                 lines.append(f"var<storage, {access}> {array.name}: array<{kind}>;")
         lines += ["var<storage, read_write> fault: array<vec2<i32>>;"] * self.reports
         floats = Shader.of("include/floats", kernel.threads).source(self.language)
+        if "round_double(" in body:
+            floats += Shader.of("include/doubles", kernel.threads).source(self.language)
         return "\n".join(lines) + _WGSL_ENTRY % (floats, kernel.threads, body)
 
     def wrap_function(
@@ -316,9 +345,25 @@ class CudaPrinter(Printer):
         "neg i32": "int(0u - u32({}))",
         "shl": "int(u32({}) << {})",
         "abs i32": "{0} < 0 ? int(0u - u32({0})) : {0}",
+        "add i64": "int64_t(u64({}) + u64({}))",
+        "sub i64": "int64_t(u64({}) - u64({}))",
+        "mul i64": "int64_t(u64({}) * u64({}))",
+        "neg i64": "int64_t(0ull - u64({}))",
+        "shl i64": "int64_t(u64({}) << {})",
+        "abs i64": "{0} < 0 ? int64_t(0ull - u64({0})) : {0}",
+        **{f"{name} f64": f"{name}({{}})" for name in ("floor", "trunc", "sqrt")},
+        "round f64": "rint({})",
+        "min f64": "fmin({}, {})",
+        "max f64": "fmax({}, {})",
+        "abs f64": "fabs({})",
+        "bits f64": "__double_as_longlong({})",
+        "from_bits i64": "__longlong_as_double({})",
+        # Never joined with a sum into one rounding, so that f64 gives NumPy's very bits.
+        "mul f64": "__dmul_rn({}, {})",
     }
     constant, variable = "const {type} {name} = {value};", "{type} {name} = {value};"
     barrier = "__syncthreads();"
+    suffixes: ClassVar = {"f32": "f", "f64": ""}
     builtins: ClassVar = {"thread": "threadIdx.x", "group": "blockIdx.x"}
 
     def vector(self, name: str, width: int) -> str:
@@ -341,7 +386,7 @@ class CudaPrinter(Printer):
                 arguments.append(f"{access}{kind}* __restrict__ {array.name}")
         arguments += [f"{self.type(dtype)} {name}" for name, (dtype, _) in self.params.items()]
         return (
-            "using u32 = unsigned;\n"
+            "using u32 = unsigned;\nusing u64 = unsigned long long;\nusing int64_t = long long;\n"
             f'extern "C" __global__ void __launch_bounds__({kernel.threads}) {kernel.name}(\n'
             f"    {', '.join(arguments)}\n) {{\n{shared}{body}\n}}\n"
         )

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from trueno.kernels.lowering.attention import AttentionLowering
 from trueno.kernels.lowering.composed import ComposedDispatch
 from trueno.kernels.lowering.delta import DeltaLowering
+from trueno.kernels.lowering.doubles import DoubleProducts
 from trueno.kernels.lowering.generated import GeneratedKernels
 from trueno.kernels.lowering.part import Part
 from trueno.kernels.lowering.products import ProductLowering
@@ -19,7 +20,7 @@ from trueno.kernels.lowering.sorting import Sorting
 from trueno.runtime.device import Device
 
 _PARTS = (
-    *(GeneratedKernels, RowLowering, Sorting, ProductLowering),
+    *(GeneratedKernels, RowLowering, Sorting, DoubleProducts, ProductLowering),
     *(RopeLowering, AttentionLowering, DeltaLowering, SamplingLowering),
 )
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Expr, Index, call, literal, parameter, position, where
+from trueno.graph.expr import Expr, Index, call, literal, parameter, position, where, word_type
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.reductions import order_key
@@ -59,7 +59,8 @@ class Sorting(Part):
             made = out
             if merged.count > 1:
                 shape = (rows, merged.stored)
-                made = self.recorder.scratch(shape, "i32"), self.recorder.scratch(shape, "i32")
+                keys = self.recorder.scratch(shape, word_type(x.dtype))
+                made = keys, self.recorder.scratch(shape, "i32")
             kernel = _merge(rows, runs, merged, x.dtype, node.operation.largest)
             used = {array.name for array in kernel.arrays}
             bound = buffers | {"out": made[0], "out_order": made[1]}
@@ -74,8 +75,9 @@ def _merge(rows: int, runs: _Runs, merged: _Runs, dtype: str, largest: bool) -> 
     is_first, is_last, fan = runs.span == 1, merged.count == 1, merged.span // runs.span
     kernel = Kernel("sort", THREADS, ceil_div(rows * runs.stored, THREADS))
     x = kernel.array("x", dtype, "read") if is_first or is_last else None
-    keys, order = (None if is_first else kernel.array(n, "i32", "read") for n in ("keys", "order"))
-    out = kernel.array("out", dtype if is_last else "i32", "write")
+    keys = None if is_first else kernel.array("keys", word_type(dtype), "read")
+    order = None if is_first else kernel.array("order", "i32", "read")
+    out = kernel.array("out", dtype if is_last else word_type(dtype), "write")
     out_order = kernel.array("out_order", "i32", "write")
 
     def number(value: int) -> Expr:

@@ -32,7 +32,8 @@ class Draw:
 
     def dtype(self, choices=("f32", "i32", "bool")):
         """They take turns, so that a few seeds meet them all."""
-        return sorted(choices, key=("f32", "i32", "bool").index)[self.seed % len(choices)]
+        turns = [name for name in ("f32", "i32", "bool") if name in choices]
+        return turns[self.seed % len(turns)]
 
     def shape(self, fewest=0, most=3, empty=False):
         rank = self.rng.integers(fewest, most + 1)

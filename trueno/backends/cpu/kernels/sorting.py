@@ -9,6 +9,7 @@ from trueno.backends.cpu.kernels.rows import row_store
 from trueno.backends.cpu.llvm.code import Code, Routine
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Pointer, Value
+from trueno.core.dtypes import WIDE_TYPES
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.sorting import TopK
@@ -114,6 +115,10 @@ def _radix_sort(processor: Processor, kind: str, largest: bool) -> Routine:
 class SortingKernels(NativePart):
     def lowerings(self) -> Mapping[type[Op], Lower]:
         return {TopK: self._lower}
+
+    def supports(self, node: TensorNode) -> bool:
+        """A rank has 32 bits for a value. NumPy sorts wider ones."""
+        return node.dtype not in WIDE_TYPES
 
     def _lower(self, node: TensorNode, out: tuple[Buffer, Buffer], x: Buffer) -> None:
         op, columns = node.operation, x.shape[-1]

@@ -161,9 +161,21 @@ def largest_size(x: Value) -> Value:
     return abs(x).view("i32").largest().view("f32")
 
 
+def product(a: Value, b: Value) -> Value:
+    """One of f64 is never joined with a sum into one rounding, so it gives NumPy's very bits."""
+    return _plain("fmul", a, b) if a.kind == "f64" else a * b
+
+
 def quotient(a: Value, b: Value) -> Value:
     """Doubles divide 32-bit integers exactly, in vectors, and with no trap."""
-    return a / b if a.is_float else (a.to("f64") / b.to("f64")).to("i32")
+    if a.kind == "i32":
+        return (a.to("f64") / b.to("f64")).to("i32")
+    return a / b if a.is_float else _plain("sdiv", a, b)
+
+
+def _plain(instruction: str, a: Value, b: Value) -> Value:
+    a, b = a.writer.alike(a, b)
+    return a.writer.emit(f"{instruction} {a}, {b.text}", a.kind, a.lanes)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -9,18 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from trueno.backends.cpu.llvm.code import Code
-from trueno.backends.cpu.llvm.instructions import exp, exp2, log2, quotient
-from trueno.backends.cpu.llvm.values import Value
+from trueno.backends.cpu.llvm.instructions import exp, exp2, log2, product, quotient
+from trueno.backends.cpu.llvm.values import BITS, Value
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Digit, Expr, Index, Opaque
+from trueno.graph.expr import Digit, Expr, Index, Opaque, word_of
 from trueno.kernels.ir.function import Function
 from trueno.kernels.ir.kernel import Array
 
-_KINDS = {"bool": "i1", "i32": "i32", "f32": "f32"}
 _PRIMITIVES: Mapping[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
-    "mul": operator.mul,
+    "mul": product,
     "neg": operator.neg,
     "abs": operator.abs,
     "xor": operator.xor,
@@ -37,15 +36,14 @@ _PRIMITIVES: Mapping[str, Callable[..., Value]] = {
     "exp": exp,
     "exp2": exp2,
     "log2": log2,
-    "shl": lambda a, b: a << (b & 31),
-    "shr": lambda a, b: a.signed_shift(b & 31),
+    "shl": lambda a, b: a << (b & (BITS[a.kind] - 1)),
+    "shr": lambda a, b: a.signed_shift(b & (BITS[a.kind] - 1)),
     "floor": lambda x: x.apply("floor"),
     "trunc": lambda x: x.apply("trunc"),
     "round": lambda x: x.apply("rint"),
     "sqrt": Value.sqrt,
-    "bits": lambda x: x.view("i32"),
-    "from_bits": lambda x: x.view("f32"),
-    "copy": lambda x: x,
+    "bits": lambda x: x.view(f"i{BITS[x.kind]}"),
+    "from_bits": lambda x: x.view(f"f{BITS[x.kind]}"),
     "index": lambda x: x,
 }
 
@@ -72,6 +70,9 @@ class Parameters:
 
     def __call__(self, number: Any, kind: str = "i64") -> Value:
         name = f"p{len(self.values)}"
+        if kind == "f64":
+            self.values[name] = word_of(number, kind)
+            return self.code.integer(name).view(kind)
         self.values[name] = float(number) if kind == "f32" else int(number)
         return self.code.real(name) if kind == "f32" else self.code.integer(name).to(kind)
 
@@ -164,7 +165,7 @@ class Printer:
         return sum(scalars_first, offset)
 
     def _print_expression(self, expr: Expr, operands: list[Value]) -> Value:
-        kind = _KINDS[expr.dtype]
+        kind = "i1" if expr.dtype == "bool" else expr.dtype
         match expr.op:
             case "literal":
                 return self._code.number(expr.value, kind)
