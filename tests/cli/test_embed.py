@@ -8,6 +8,7 @@ import trueno
 from tests.cli.support import ON_CPU
 from tests.llm.encoders import RERANKER, save
 from tests.support import targets
+from trueno.cli.text_files import read_texts
 from trueno.llm.convert.weights import convert
 
 QUERY = "How is bread made?"
@@ -78,3 +79,43 @@ def test_a_slip_is_one_line_and_writes_nothing(cli, paths, tiny, tmp_path):
         assert cause in done.err.splitlines()[-1]
     assert not out[1].exists()
     assert cli("embed", paths[0], "--input", long, "--truncate", *out, *ON_CPU).status == 0
+
+
+@pytest.mark.parametrize("name", ["in.json", "in.jsonl", "in", None])
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(TEXTS),
+        json.dumps([{"text": text} for text in TEXTS], indent=2),
+        "\n".join(map(json.dumps, TEXTS)),
+        "\r\n".join(json.dumps({"text": text}) for text in TEXTS),
+    ],
+    ids=["array", "array of objects", "lines", "lines of objects"],
+)
+def test_json_gives_its_texts_whatever_the_file_is_called(name, content):
+    texts = read_texts(name or "standard input", content.encode())
+    assert [each.text for each in texts] == TEXTS
+
+
+def test_json_on_standard_input_is_embedded_as_its_texts(cli, paths, vectors, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(json.dumps(TEXTS).encode())))
+    found = records(cli("embed", paths[0], *ON_CPU).out)
+    assert np.array_equal(np.float32([record["embedding"] for record in found]), vectors)
+
+
+@pytest.mark.parametrize("lines", [['"To be."', '"Or not."'], ["[1]"], ["[1] A note", "42"]])
+def test_prose_that_looks_like_json_stays_as_it_is(lines):
+    assert [each.text for each in read_texts("in.txt", "\n".join(lines).encode())] == lines
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [
+        ("in.json", '["a", 3]', "item 2"),
+        ("in.json", '["a",\n', "line 1"),
+        ("standard input", '{"text": "a"}\n{"text": "b', "line 2"),
+    ],
+)
+def test_broken_json_is_refused_at_its_place(name, content, place):
+    with pytest.raises(trueno.TruenoError, match=f"{name}, {place} is not a JSON string"):
+        read_texts(name, content.encode())

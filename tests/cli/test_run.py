@@ -169,3 +169,20 @@ def test_a_stdout_that_cannot_encode_the_answer_gets_replacements(tiny):
     with started(*arguments, variables={"PYTHONIOENCODING": "ascii"}) as process:
         out, _ = process.communicate(timeout=PATIENCE)
     assert (process.returncode, out) == (0, expected.encode("ascii", "replace"))
+
+
+@pytest.mark.parametrize(
+    ("words", "piped", "asked"),
+    [
+        (["Why?"], "", "Why?"),
+        (["Sum", "up:"], "a\nb\n", "Sum up:\n\na\nb"),
+        ([], "Why?\n", "Why?"),
+        (["-p", "Why?"], "unread", "Why?"),
+    ],
+)
+def test_piped_text_is_added_to_a_question_but_not_to_p(
+    cli, tiny, monkeypatch, words, piped, asked
+):
+    monkeypatch.setattr("sys.stdin", io.StringIO(piped))
+    done = cli("run", tiny, "--max-tokens", 8, *words, *ON_CPU)
+    assert done[:2] == (0, library_answer(tiny, [user(asked)], max_tokens=8))

@@ -3,12 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from trueno.cli.console import note
+from trueno.core.optional import require
+from trueno.llm.text.grammars import KINDS
 from trueno.llm.text.results import FinishReason, Piece, TokenLogprob, ToolCall
 from trueno.llm.text.tokenizer import Tokenizer
 
@@ -16,7 +18,12 @@ from trueno.llm.text.tokenizer import Tokenizer
 class Answer:
     """It keeps what has arrived, also when `show` is interrupted."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: Mapping[str, Any], as_markdown: bool = False
+    ) -> None:
+        """`as_markdown` formats free text on a terminal. A pipe always gets the text as it is."""
+        is_constrained = any(settings.get(kind) for kind in KINDS)
+        self._as_markdown = as_markdown and sys.stdout.isatty() and not is_constrained
         self._tokenizer, self._shows_reasoning = tokenizer, settings.get("split_reasoning")
         self.text = ""
         self.finish_reason: FinishReason = "length"
@@ -28,7 +35,7 @@ class Answer:
         calls: list[ToolCall] = []
         logprobs: list[TokenLogprob] = []
         is_reasoning = False
-        with closing(pieces):
+        with closing(pieces), self._printer() as write:
             for piece in pieces:
                 self._arrivals.append(time.perf_counter())
                 self.text += piece.text
@@ -41,8 +48,8 @@ class Answer:
                 if is_reasoning and (piece.text or piece.finish_reason):
                     note("\n")
                     is_reasoning = False
-                print(piece.text, end="", flush=True)
-        if self.text and not self.text.endswith("\n"):
+                write(piece.text)
+        if self.text and not self.text.endswith("\n") and not self._as_markdown:
             # Ends the line on a terminal, and adds nothing to a redirected answer that ends here.
             print(file=sys.stdout if calls else sys.stderr, flush=True)
         for call in calls:
@@ -50,6 +57,17 @@ class Answer:
         for one in logprobs:
             top = ", ".join(self._odds(*pair) for pair in one.top.items())
             note(self._odds(one.token, one.logprob) + (top and f"  ({top})"))
+
+    @contextmanager
+    def _printer(self) -> Iterator[Callable[[str], None]]:
+        if not self._as_markdown:
+            yield lambda text: print(text, end="", flush=True)
+            return
+        console = require("rich.console", "formatting an answer").Console()
+        from trueno.cli.markdown import MarkdownPrinter
+
+        with MarkdownPrinter(console) as printer:
+            yield printer.write
 
     def _odds(self, token: int, logprob: float) -> str:
         return f"{self._tokenizer.token_bytes(token).decode(errors='replace')!r} {logprob:.3f}"

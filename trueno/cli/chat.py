@@ -1,71 +1,154 @@
 """Talk with a model. Ctrl-C stops an answer, and /exit or Ctrl-D leaves."""
 
-import importlib
+import difflib
+import json
+import re
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
+from collections.abc import Callable
+from pathlib import Path
 
 from trueno.cli import generation, options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line
-from trueno.cli.conversation import Conversation
-from trueno.core.errors import InvalidValueError
-from trueno.llm.model import Model
+from trueno.cli.conversation import Conversation, Turn
+from trueno.core.errors import FileAccessError, InvalidValueError
+from trueno.core.optional import require
+from trueno.llm.model import Model, prepare
 
-_FAREWELLS = ("/exit", "/quit", "/bye")
-_HELP = "Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves."
+#: A path such as /etc/hosts is no command, and nor is Qwen's /no_think.
+_COMMAND = re.compile(r"(/[a-z]+|/\?)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
+_ALIASES = {"/quit": "/exit", "/bye": "/exit", "/?": "/help"}
+_HELP = """\
+/set NAME VALUE  change an option, such as /set temperature 0.7 or /set system Be brief.
+/set NAME        put an option back to its default
+/set             show the options
+/clear           start a new conversation
+/save FILE       write the conversation to a JSON file
+/load FILE       go on with a saved conversation
+/exit            leave, as Ctrl-D does
+Alt-Enter, or a backslash before Enter, starts a new line. Ctrl-C stops an answer.
+To send a message that looks like a command, double its slash."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_options(parser)
-    generation.add_arguments(parser, max_tokens=None)
+    generation.add_arguments(parser)
     options.add_device_options(parser)
 
 
 def run(arguments: Namespace) -> int:
     flags = generation.from_flags(arguments)
-    is_terminal = sys.stdin.isatty()
-    if is_terminal:
-        with suppress(ImportError):  # Loading it gives `input` line editing. Windows has its own.
-            importlib.import_module("readline")
     with (
         options.opened(arguments, Model, warm=True) as model,
         generation.for_model(model, arguments, flags, warm=True) as settings,
     ):
         if not model.tokenizer.has_chat_template:
             raise InvalidValueError(f"{model.name} has no chat template; use trueno run --raw")
-        conversation = Conversation(model, arguments.system, settings.get("template"))
-        note(f"{model.name} on {model.device.info}. {_HELP}")
+        note(f"{model.name} on {model.device.info}, with a context of {model.context:,} tokens.")
+        note("Ctrl-C stops an answer, /help lists the commands, and /exit or Ctrl-D leaves.")
+        Chat(model, arguments.system, settings).run()
+    return 0
+
+
+class Chat:
+    def __init__(self, model: Model, system: str | None, settings: generation.Settings) -> None:
+        self._model, self._settings = model, settings
+        self._conversation = Conversation(system)
+        #: Each takes the rest of its line.
+        self._commands: dict[str, Callable[[str], None]] = {
+            "/set": self._set,
+            "/clear": self._clear,
+            "/save": self._save,
+            "/load": self._load,
+            "/help": lambda _: note(_HELP),
+            "/exit": self._exit,
+        }
+
+    def run(self) -> None:
+        read = self._reader()
         while True:
             try:
-                question = input("> " if is_terminal else "").strip()
-                if question.lower() in _FAREWELLS:
-                    return 0
-                if question.lower() == "/clear":
-                    conversation = Conversation(model, arguments.system, settings.get("template"))
-                elif question.lower() in ("/help", "/?"):
-                    note(_HELP)
-                elif question:
-                    _take_turn(conversation, question, settings)
-            except InvalidValueError as error:
+                self._respond_to(read().strip())
+            except (InvalidValueError, FileAccessError) as error:
                 note(one_line("error", error))
             except KeyboardInterrupt:
                 note("")
             except EOFError:
                 note("")
-                return 0
+                return
+
+    def _reader(self) -> Callable[[], str]:
+        if not sys.stdin.isatty():
+            return input  # From a pipe, each line is a message.
+        require("prompt_toolkit", "a chat in a terminal")
+        from trueno.cli.keyboard import Keyboard
+
+        return Keyboard(self._commands).read
+
+    def _respond_to(self, message: str) -> None:
+        if command := _COMMAND.fullmatch(message):
+            self._command_named(command[1].lower())(command[2] or "")
+        elif message.startswith("/") and _COMMAND.fullmatch(message[1:]):
+            self._ask(message[1:])
+        elif message:
+            self._ask(message)
+
+    def _command_named(self, name: str) -> Callable[[str], None]:
+        if command := self._commands.get(_ALIASES.get(name, name)):
+            return command
+        similar = difflib.get_close_matches(name, self._commands, n=1)
+        advice = f"did you mean {similar[0]}?" if similar else "/help lists the commands."
+        raise InvalidValueError(f"unknown command {name}; {advice} To send it, write /{name}")
+
+    def _ask(self, question: str) -> None:
+        model, conversation = self._model, self._conversation
+        if forgotten := conversation.make_room(model, question, self._settings):
+            turns = "turn is" if forgotten == 1 else f"{forgotten} turns are"
+            note(f"[the context is full: the oldest {turns} forgotten]")
+        answer = Answer(model.tokenizer, self._settings, as_markdown=True)
+        try:
+            answer.show(model.stream_sync(conversation.prompt(question), **self._settings))
+        finally:
+            if answer.text:
+                conversation.turns.append(Turn(question, answer.text))
+        if not sys.stdout.isatty():
+            print(flush=True)
+        note(f"[{answer.speed()}{', cut short' if answer.finish_reason == 'length' else ''}]")
+
+    def _set(self, assignment: str) -> None:
+        name, *rest = re.split(r"\s*=\s*|\s+", assignment, maxsplit=1)
+        value = rest[0] if rest else None
+        if not name:
+            self._show_options()
+        elif name.lower() == "system":
+            self._conversation.system = value
+        else:
+            changed = generation.with_option(self._settings, name, value)
+            prepare(self._model, [0], changed)  # A bad value fails now, and changes nothing.
+            self._settings = changed
+
+    def _show_options(self) -> None:
+        for name, value in ({"system": self._conversation.system} | self._settings).items():
+            if value is not None and value is not False:
+                note(f"{name} {json.dumps(value, ensure_ascii=False, default=repr)}")
+
+    def _clear(self, _: str) -> None:
+        self._conversation = Conversation(self._conversation.system)
+
+    def _save(self, name: str) -> None:
+        self._conversation.save(path := _path(name, "/save"))
+        note(f"[saved to {path}]")
+
+    def _load(self, name: str) -> None:
+        self._conversation = Conversation.load(path := _path(name, "/load"))
+        note(f"[going on from turn {len(self._conversation.turns)} of {path}]")
+
+    def _exit(self, _: str) -> None:
+        raise EOFError
 
 
-def _take_turn(conversation: Conversation, question: str, settings: generation.Settings) -> None:
-    if forgotten := conversation.make_room(question, settings.get("max_tokens")):
-        turns = "turn is" if forgotten == 1 else f"{forgotten} turns are"
-        note(f"[the context is full: the oldest {turns} forgotten]")
-    answer = Answer(conversation.model.tokenizer, settings)
-    try:
-        answer.show(conversation.model.stream_sync(conversation.prompt(question), **settings))
-    finally:
-        if answer.text:
-            conversation.remember(question, answer.text)
-    if not sys.stdout.isatty():
-        print(flush=True)
-    note(f"[{answer.speed()}{', cut short' if answer.finish_reason == 'length' else ''}]")
+def _path(name: str, command: str) -> Path:
+    if not name:
+        raise InvalidValueError(f"name a file, as in {command} chat.json")
+    return Path(name.strip("'\"")).expanduser()  # Terminals quote a file that is dropped on them.

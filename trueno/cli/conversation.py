@@ -1,11 +1,17 @@
 """The turns of a chat, of which the oldest are forgotten when the context fills."""
 
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from trueno.core.errors import InvalidValueError
+from trueno.core.errors import FileAccessError, InvalidValueError
+from trueno.core.files import atomic_path, file_errors
 from trueno.llm.model import DEFAULT_MAX_TOKENS, Model
 from trueno.llm.text.chat import Message
+
+_SAVED_FORM = "a JSON object whose \"messages\" are a user's and an assistant's texts in turns"
 
 
 def as_messages(prompt: str | Sequence[Any], system: str | None = None) -> list[Message]:
@@ -18,38 +24,71 @@ def as_messages(prompt: str | Sequence[Any], system: str | None = None) -> list[
     return [{"role": "system", "content": system}, *messages]
 
 
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
+@dataclass
 class Conversation:
-    def __init__(
-        self, model: Model, system: str | None, variables: Mapping[str, Any] | None
-    ) -> None:
-        self.model, self._system, self._variables = model, system, variables
-        self._turns: list[tuple[str, str]] = []
+    system: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    #: How many of the oldest turns the model no longer sees. They are still saved.
+    forgotten: int = 0
 
-    def prompt(self, question: str, first_turn: int = 0) -> list[Message]:
-        messages = [
-            {"role": role, "content": content}
-            for turn in (*self._turns[first_turn:], (question,))
-            for role, content in zip(("user", "assistant"), turn, strict=False)
-        ]
-        return as_messages(messages, self._system)
+    def prompt(self, question: str) -> list[Message]:
+        return [*self._messages(self.forgotten), *as_messages(question)]
 
-    def remember(self, question: str, answer: str) -> None:
-        self._turns.append((question, answer))
-
-    def make_room(self, question: str, max_tokens: int | None) -> int:
+    def make_room(self, model: Model, question: str, settings: Mapping[str, Any]) -> int:
         """Forget the fewest turns that leave room to answer `question`, and return how many."""
-        context, turns = self.model.context, len(self._turns)
 
         def length(first_turn: int) -> int:
-            messages = self.prompt(question, first_turn)
-            return len(self.model.tokenizer.encode_prompt(messages, template=self._variables))
+            messages = [*self._messages(first_turn), *as_messages(question)]
+            return len(model.tokenizer.encode_prompt(messages, template=settings.get("template")))
 
-        if (alone := length(turns)) >= context:
+        if (alone := length(len(self.turns))) >= model.context:
             raise InvalidValueError(
-                f"this message takes {alone} tokens, but the context holds {context}; "
+                f"this message takes {alone} tokens, but the context holds {model.context}; "
                 "shorten it, or start again with a larger --context"
             )
-        room = min(max_tokens or DEFAULT_MAX_TOKENS, context // 2)
-        forgotten = next((n for n in range(turns) if length(n) + room <= context), turns)
-        del self._turns[:forgotten]
-        return forgotten
+        room = min(settings.get("max_tokens") or DEFAULT_MAX_TOKENS, model.context // 2)
+        before = self.forgotten
+        while self.forgotten < len(self.turns) and length(self.forgotten) + room > model.context:
+            self.forgotten += 1
+        return self.forgotten - before
+
+    def save(self, path: Path) -> None:
+        """It replaces an earlier chat, but no other file."""
+        if path.exists():
+            try:
+                Conversation.load(path)
+            except InvalidValueError:
+                raise FileAccessError(f"{path} is not a saved chat; name another file") from None
+        content = json.dumps({"messages": self._messages(0)}, ensure_ascii=False, indent=2)
+        with atomic_path(path) as partial:
+            partial.write_text(content + "\n", "utf-8", "backslashreplace")
+
+    @classmethod
+    def load(cls, path: Path) -> "Conversation":
+        with file_errors("read", path):
+            content = path.read_bytes()
+        try:
+            saved = json.loads(content)
+            messages = saved if isinstance(saved, list) else saved["messages"]
+            roles = [message["role"] for message in messages]
+            texts = [message["content"] for message in messages]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise InvalidValueError(f"{path} is not a saved chat, which is {_SAVED_FORM}") from None
+        first = 1 if roles[:1] == ["system"] else 0
+        in_turns = roles[first:] == ["user", "assistant"] * (len(roles[first:]) // 2)
+        if not in_turns or not all(isinstance(text, str) for text in texts):
+            raise InvalidValueError(f"{path} is not a saved chat, which is {_SAVED_FORM}")
+        turns = list(map(Turn, texts[first::2], texts[first + 1 :: 2]))
+        return cls(texts[0] if first else None, turns)
+
+    def _messages(self, first_turn: int) -> list[Message]:
+        messages = []
+        for turn in self.turns[first_turn:]:
+            messages.append({"role": "user", "content": turn.question})
+            messages.append({"role": "assistant", "content": turn.answer})
+        return as_messages(messages, self.system)

@@ -1,18 +1,17 @@
 """Turn texts into vectors, or score them against a query."""
 
-import codecs
-import io
 import json
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
 from trueno.cli import options
 from trueno.cli.console import note
+from trueno.cli.text_files import Text, read_texts
 from trueno.core.errors import InvalidValueError
 from trueno.core.files import atomic_path, file_errors
 from trueno.core.progress import progress
@@ -23,17 +22,6 @@ from trueno.llm.files.reading import blaming
 _TEXTS_AT_ONCE = 1024
 
 
-class Text(NamedTuple):
-    #: Where it came from, for an error.
-    place: str
-    #: "text", and whatever else a JSON object held.
-    fields: dict[str, object]
-
-    @property
-    def text(self) -> str:
-        return str(self.fields["text"])
-
-
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=options.MODEL_HELP)
@@ -42,8 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--input",
         metavar="FILE",
-        help='a text on each line, or in a .jsonl file a string or an object with "text" '
-        "(default: standard input)",
+        help="a text on each line, or JSON Lines or a JSON array of strings or of objects with "
+        '"text" (default: standard input)',
     )
     add("--output", type=Path, metavar="FILE", help="an array if it ends in .npy, else JSON Lines")
     add("--query", metavar="TEXT", help="have a reranker score each text as an answer to this")
@@ -79,41 +67,12 @@ def _texts(arguments: Namespace) -> list[Text]:
             raise InvalidValueError("give the texts as arguments or with --input, not both")
         return [Text(f"text {n}", {"text": text}) for n, text in enumerate(arguments.texts, 1)]
     if arguments.input in (None, "-"):
-        source, content = "standard input", sys.stdin.buffer.read()
-    else:
-        with file_errors("read", path := Path(arguments.input).expanduser()):
-            source, content = arguments.input, path.read_bytes()
-        if arguments.output and arguments.output.exists() and arguments.output.samefile(path):
-            raise InvalidValueError(f"{path} is the input; write to another file")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        lines = list(io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_wide else "utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InvalidValueError(f"{source} is not valid UTF-8; save it as UTF-8") from None
-    fields = (
-        _parsed if source.lower().endswith((".jsonl", ".ndjson")) else lambda line: {"text": line}
-    )
-    texts = [
-        Text(f"{source}, line {number}", {"line": number, **fields(line.strip())})
-        for number, line in enumerate(lines, 1)
-        if line.strip()
-    ]
-    for each in texts:
-        if not isinstance(each.fields.get("text"), str):
-            raise InvalidValueError(
-                f'{each.place} is not a JSON string, or an object with a "text"'
-            )
-    if not texts:
-        raise InvalidValueError(f"{source} holds no texts")
-    return texts
-
-
-def _parsed(line: str) -> dict[str, Any]:
-    try:
-        value = json.loads(line, strict=False)
-    except (ValueError, RecursionError):
-        value = None
-    return value if isinstance(value, dict) else {"text": value}
+        return read_texts("standard input", sys.stdin.buffer.read())
+    with file_errors("read", path := Path(arguments.input).expanduser()):
+        content = path.read_bytes()
+    if arguments.output and arguments.output.exists() and arguments.output.samefile(path):
+        raise InvalidValueError(f"{path} is the input; write to another file")
+    return read_texts(arguments.input, content)
 
 
 def _check(encoder: Encoder, texts: list[Text], arguments: Namespace) -> None:
@@ -141,9 +100,8 @@ def _results(encoder: Encoder, texts: list[Text], arguments: Namespace) -> Itera
 
 def _write_lines(stream: BinaryIO, texts: list[Text], results: Iterator[Floats]) -> None:
     for each, result in zip(texts, results, strict=True):
-        digits = [
-            float(text) for text in np.atleast_1d(result).astype(str)
-        ]  # As few as float32 needs.
+        # As few digits as float32 needs.
+        digits = [float(text) for text in np.atleast_1d(result).astype(str)]
         found = {"embedding": digits} if result.ndim else {"score": digits[0]}
         line = json.dumps(each.fields | found, ensure_ascii=False) + "\n"
         stream.write(line.encode(errors="backslashreplace"))

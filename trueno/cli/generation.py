@@ -12,7 +12,7 @@ from trueno.cli.console import warn
 from trueno.core.errors import InvalidValueError
 from trueno.core.files import file_errors
 from trueno.llm.loading import load
-from trueno.llm.model import Model, Options, prepare, sampling_of
+from trueno.llm.model import DEFAULT_MAX_TOKENS, Model, Options, prepare, sampling_of
 from trueno.llm.text.grammars import answer_source
 from trueno.llm.text.stopping import checked_stops
 
@@ -33,7 +33,7 @@ def add_model_settings(parser: ArgumentParser) -> None:
     )
 
 
-def add_arguments(parser: ArgumentParser, max_tokens: int | None) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message to start with")
     add_model_settings(parser)
     group = parser.add_argument_group("generation (greedy without --temperature)")
@@ -41,9 +41,9 @@ def add_arguments(parser: ArgumentParser, max_tokens: int | None) -> None:
     add(
         "--max-tokens",
         type=options.count,
-        default=max_tokens,
         metavar="N",
-        help=f"the longest answer (default: {max_tokens or 'the rest of the context'})",
+        help=f"the longest answer (default: the rest of the context; {DEFAULT_MAX_TOKENS} with -p "
+        "or --prompts)",
     )
     add("--temperature", "--temp", type=float, metavar="T", help="divides the logits")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
@@ -110,6 +110,20 @@ def for_model(
         yield settings
 
 
+def with_option(settings: Settings, name: str, text: str | None) -> Settings:
+    """`settings` with one option as a user typed it, or without that option if `text` is None.
+
+    A variable of the chat template is named as in `template.enable_thinking`.
+    """
+    name, _, variable = name.partition(".")
+    name = name.strip("-").replace("-", "_").lower()
+    value = None if text is None else options.literal(text)
+    if variable:
+        variables = (settings.get(name) or {}) | {variable: value}
+        value = {key: given for key, given in variables.items() if given is not None}
+    return settings | {name: value}
+
+
 def _read(name: str) -> str:
     with file_errors("read", path := Path(name).expanduser()):
         return path.read_text("utf-8-sig", "replace")
@@ -119,8 +133,4 @@ def _assignment(text: str) -> tuple[str, object]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (name and equals):
         raise ArgumentTypeError(f"expected a name, = and a value, not {text!r}")
-    spellings = {"True": "true", "False": "false", "None": "null", "-inf": "-Infinity"}
-    try:
-        return name, json.loads(spellings.get(value, value))
-    except ValueError:
-        return name, value
+    return name, options.literal(value)

@@ -1,5 +1,6 @@
 """The options that several commands share, and what they open."""
 
+import json
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,15 @@ def count(text: str) -> int:
     if not text.strip().isdecimal():
         raise ArgumentTypeError(f"expected a whole number, 0 or more, not {text!r}")
     return int(text)
+
+
+def literal(text: str) -> object:
+    """The number, switch, list or object that `text` spells, or else `text` itself."""
+    spellings = {"True": "true", "False": "false", "None": "null", "-inf": "-Infinity"}
+    try:
+        return json.loads(spellings.get(text, text))
+    except (ValueError, RecursionError):
+        return text
 
 
 def add_device_options(parser: ArgumentParser) -> None:

@@ -1,6 +1,5 @@
-"""Answer one prompt, or a file of them."""
+"""Answer a question or a file of prompts, or with neither, open a chat."""
 
-import asyncio
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -8,10 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from trueno.cli import generation, options
+from trueno.cli import chat, generation, options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line, warn
 from trueno.cli.conversation import as_messages
+from trueno.cli.interrupts import run_until_interrupted
 from trueno.cli.prompt_files import Line, PromptFile, ResultFile, answer_all
 from trueno.core.errors import InvalidValueError
 from trueno.core.progress import is_watched, progress
@@ -20,7 +20,12 @@ from trueno.llm.text.tokenizer import Prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
+    options.add_model_options(parser)
+    question = parser.add_argument(
+        "question", nargs="+", metavar="QUESTION", help="what to ask; piped text is added to it"
+    )
+    question.required = False  # With nargs="*", argparse would refuse one that follows an option.
+    source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", help="the text to answer, or - for standard input")
     source.add_argument(
         "--prompts",
@@ -32,8 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--output", type=Path, metavar="FILE", help="for the results of --prompts, not stdout")
     add("--resume", action="store_true", help="add to --output only the results that it lacks")
     add("--raw", action="store_true", help="continue the text as it is, with no chat template")
-    options.add_model_options(parser)
-    generation.add_arguments(parser, DEFAULT_MAX_TOKENS)
+    generation.add_arguments(parser)
     generation.add_tool_arguments(parser)
     options.add_device_options(parser)
 
@@ -45,6 +49,15 @@ def run(arguments: Namespace) -> int:
         raise InvalidValueError("--resume needs the --output file to add to")
     if arguments.raw and arguments.system is not None:
         raise InvalidValueError("--system needs the chat template, which --raw switches off")
+    has_prompt = arguments.prompt is not None or arguments.prompts
+    if has_prompt and arguments.question:
+        raise InvalidValueError("give a question, or -p or --prompts, but not both")
+    if not has_prompt and not arguments.question and sys.stdin.isatty():
+        if arguments.raw or arguments.tools:
+            raise InvalidValueError("--raw and --tools need a question; a chat takes neither")
+        return chat.run(arguments)
+    if has_prompt and arguments.max_tokens is None:
+        arguments.max_tokens = DEFAULT_MAX_TOKENS
     answer = _answer_file if arguments.prompts else _answer_one
     return answer(arguments, generation.from_flags(arguments))
 
@@ -59,21 +72,27 @@ def _framing(model: Model, arguments: Namespace) -> Callable[[Prompt], Prompt]:
     return lambda prompt: prompt
 
 
-def _piped(is_raw: bool) -> str:
-    """Standard input. A message does without the newline that `echo` adds."""
-    text = sys.stdin.read().removeprefix("\ufeff")
-    if not text.strip():
-        raise InvalidValueError("-p - reads the prompt from standard input, which is empty")
-    return text if is_raw else text.rstrip("\r\n")
+def _prompt(arguments: Namespace) -> str:
+    if arguments.prompt not in (None, "-"):
+        return str(arguments.prompt)
+    question = " ".join(arguments.question or [])
+    piped = "" if question and sys.stdin.isatty() else sys.stdin.read().removeprefix("\ufeff")
+    if not piped.strip():
+        if not question.strip():
+            raise InvalidValueError("the prompt is read from standard input, which is empty")
+        return question
+    if not arguments.raw:
+        piped = piped.rstrip("\r\n")  # A message does without the newline that `echo` adds.
+    return f"{question}\n\n{piped}" if question else piped
 
 
 def _answer_one(arguments: Namespace, flags: generation.Settings) -> int:
-    prompt = _piped(arguments.raw) if arguments.prompt == "-" else arguments.prompt
+    prompt = _prompt(arguments)
     with (
         options.opened(arguments, Model) as model,
         generation.for_model(model, arguments, flags) as settings,
     ):
-        answer = Answer(model.tokenizer, settings)
+        answer = Answer(model.tokenizer, settings, arguments.prompt is None and not arguments.raw)
         answer.show(model.stream_sync(_framing(model, arguments)(prompt), **settings))
         cut = ", cut at --max-tokens or --context" if answer.finish_reason == "length" else ""
         note(f"{model.device.info}: {answer.speed()}{cut}")
@@ -94,10 +113,11 @@ def _answer_file(arguments: Namespace, flags: generation.Settings) -> int:
             def report(line: Line, error: Exception | None) -> None:
                 if error:
                     message = one_line("error", f"{prompts.path}, line {line.number}: {error}")
-                    note("\n" * is_watched() + message)  # Below the bar.
+                    note(f"\n{message}" if is_watched() else message)  # Below the bar.
                 advance(1)
 
-            tally = asyncio.run(answer_all(model, prompts, results, frame, settings, report))
+            work = answer_all(model, prompts, results, frame, settings, report)
+            tally = run_until_interrupted(work)
         if not (tally.answered or tally.failed or tally.kept):
             raise InvalidValueError(f"{prompts.path} holds no prompts")
         rate = tally.tokens / (time.perf_counter() - started)
