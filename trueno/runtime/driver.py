@@ -55,6 +55,8 @@ class Limits:
     iterations: int | None = None
     #: Multiply-adds that a modest device does well within a driver's two-second watchdog.
     products_per_submit: int = 2**39
+    #: Of a CPU: about how many multiply-adds its matrix products do in a second.
+    products_per_second: float | None = None
     #: A pass over a model's weights takes about as long for this many rows as for one.
     cheap_rows: int = 64
     #: Whether it runs shaders on the host's processor, and so wants few threads and small work.

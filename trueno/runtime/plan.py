@@ -20,6 +20,7 @@ from trueno.graph.rules import out_of_range
 from trueno.quant.formats import is_packed
 from trueno.quant.tensor import HostTensor
 from trueno.runtime.buffer import Buffer, memory_of, pieces_of
+from trueno.runtime.carried import Carried
 from trueno.runtime.dispatch import RecordingDispatch, recording
 from trueno.runtime.driver import Copy
 from trueno.runtime.element_types import check_types
@@ -59,6 +60,7 @@ class Plan:
         bound: Mapping[int, Buffer] | None = None,
         submits: int = 1,
         pool: ScratchPool | None = None,
+        deferred: bool = False,
         holds_values: bool = True,
     ) -> None:
         """`bound` gives leaves whose buffers the caller owns. `submits` cuts a run into that many,
@@ -66,6 +68,8 @@ class Plan:
 
         Unless it `holds_values` between runs, its inputs and outputs are temporaries too. Then
         each run must feed every input, and take its outputs away before another plan runs.
+
+        The caller of a `deferred` plan gives its buffers their memory, and then calls `record`.
         """
         self.device = dispatcher.device
         executor = self.executor = executor_of(self.device)
@@ -88,16 +92,24 @@ class Plan:
         self.inputs = {name: values[index] for name, index in inputs.items() if index in values}
         self.outputs = {name: values[index] for name, index in steps.outputs.items()}
         self.launches, self._checks = recorder.launches, recorder.checks
-        self._faults = [recorder.fault] * bool(self._checks)
+        self.faults = [recorder.fault] * bool(self._checks)
 
         kernels = executor.pipelines if pipelines is None else pipelines
-        compiled = [executor.pipeline(launch.kernel, kernels) for launch in self.launches]
-        self._allocate(pool, holds_values)
+        self._compiled = [executor.pipeline(launch.kernel, kernels) for launch in self.launches]
+        self._submits = submits
+        if not deferred:
+            self._allocate(pool, holds_values)
+            self.record()
+
+    def record(self) -> None:
+        """The last step of making a plan, for which all its buffers must have their memory."""
+        executor, compiled, submits = self.executor, self._compiled, self._submits
         cuts = sorted({len(compiled) * n // submits for n in range(submits + 1)})
         self.recordings = [
             executor.ledger.hold(executor.driver.record(self.launches[a:b], compiled[a:b]))
             for a, b in pairwise(cuts)
         ]
+        self._compiled = []  # The recordings hold them now, and are released on the worker.
 
     def checked(self, inputs: Mapping[str, object] | None) -> dict[str, HostTensor | Buffer]:
         """A user's inputs as feeds. This needs no worker."""
@@ -124,10 +136,11 @@ class Plan:
         on_device: bool = False,
         before: Sequence[Copy] = (),
         into: Mapping[str, Buffer] | None = None,
+        carried: Mapping[str, Carried] | None = None,
     ) -> Callable[[], GraphExecResult]:
         """Submit a run that yields the outputs `names`. The result waits for it.
 
-        Inputs that are not fed keep their values. The copies `before` follow the feeds.
+        Inputs that are not fed keep their values. `carried` and `before` follow the feeds.
         An output that `into` names is copied to that buffer, and is not read back.
         """
         started, executor = time.perf_counter(), self.executor
@@ -136,26 +149,28 @@ class Plan:
         after = [c for name, b in exported.items() for c in executor.copies(wanted[name], b)]
         into = into or {}
         handed_over = [c for name, b in into.items() for c in executor.copies(wanted[name], b)]
-        if not self._faults:  # Otherwise they wait, so that a run that fails changes nothing.
+        if not self.faults:  # Otherwise they wait, so that a run that fails changes nothing.
             after, handed_over = after + handed_over, []
         exported.update(into)
         fills = [c for name, data in feeds.items() for c in executor.fill(self.inputs[name], data)]
+        for name, rows in (carried or {}).items():
+            fills += rows.copies_to(self.inputs[name])
         before = [*fills, *before]
         read = {
             name: b for name, b in wanted.items() if not (name in exported or is_packed(b.dtype))
         }
-        for fault in self._faults:
+        for fault in self.faults:
             executor.driver.write(memory_of(fault).handle, _NO_FAULT)
         *earlier, last = [held.value for held in self.recordings] or [None]
         waits = [executor.submit(x, () if n else before, (), ()) for n, x in enumerate(earlier)]
-        reads = [*self._faults, *read.values()]
+        reads = [*self.faults, *read.values()]
         waits.append(executor.submit(last, () if earlier else before, after, reads))
         executor.counts["submits"] += len(self.recordings) * executor.driver.submits_whole
         executor.counts["launches"] += len(self.launches)
 
         def result() -> GraphExecResult:
             *_, arrays = (wait() for wait in waits)
-            check, value = arrays.pop(0).tolist() if self._faults else (0, 0)
+            check, value = arrays.pop(0).tolist() if self.faults else (0, 0)
             if check:
                 what, limit = self._checks[check - 1]
                 raise out_of_range(what, value, limit)
@@ -182,7 +197,7 @@ class Plan:
             return [x for buffer in buffers for x in pieces_of(buffer) if x.allocation is None]
 
         kept = dict.fromkeys(
-            unallocated([*self.inputs.values(), *self.outputs.values(), *self._faults])
+            unallocated([*self.inputs.values(), *self.outputs.values(), *self.faults])
         )
         groups = share_memory(
             [unallocated(launch.buffers.values()) for launch in self.launches],

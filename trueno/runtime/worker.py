@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -14,12 +15,18 @@ from trueno.core.host import InterruptibleFuture
 T = TypeVar("T")
 
 
+#: On a worker's thread, `errands` is that worker's queue of them.
+_this_thread = threading.local()
+
+
 class Worker:
     """Runs jobs in order. A job always runs to its end: cancelling only stops the waiting."""
 
     def __init__(self) -> None:
         # SimpleQueue.put is reentrant, so finalizers may post.
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        #: Jobs from other workers, which this one also runs while it waits for one of them.
+        self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._stopped = False
@@ -40,7 +47,8 @@ class Worker:
         return not self._jobs.empty()
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        future: Future[T] = InterruptibleFuture()
+        is_errand = hasattr(_this_thread, "errands") and not self.is_current
+        future: Future[T] = _ErrandFuture() if is_errand else InterruptibleFuture()
         future.set_running_or_notify_cancel()
         if self.is_current:
             _settle(future, function, args)
@@ -50,7 +58,10 @@ class Worker:
         with self._lock:
             if self._stopped:
                 raise StateError("the device is closed")
-            self._jobs.put(lambda: _settle(future, function, args))
+            job = partial(_settle, future, function, args)
+            if is_errand:
+                self._errands.put(job)
+            self._jobs.put(self._run_errands if is_errand else job)
         return future
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -71,10 +82,27 @@ class Worker:
         if not self.is_current and os.getpid() == self._process:
             self._thread.join()
 
+    def _run_errands(self) -> None:
+        while not self._errands.empty():
+            self._errands.get()()
+
     def _serve(self) -> None:
+        _this_thread.errands = self._errands
         while job := self._jobs.get():
             job()
             del job  # It may hold the last reference to a buffer.
+
+
+class _ErrandFuture(Future[T]):
+    """What one worker waits for of another. Two that wait for each other would wait for ever, so
+    it runs its own errands meanwhile."""
+
+    def result(self, timeout: float | None = None) -> T:
+        errands = _this_thread.errands
+        self.add_done_callback(lambda _: errands.put(lambda: None))
+        while not self.done():
+            errands.get()()
+        return super().result()
 
 
 def _settle(future: Future[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:

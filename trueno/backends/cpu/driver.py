@@ -4,6 +4,7 @@ import math
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -89,10 +90,16 @@ class _NativeRun:
         return seconds
 
 
+#: Of one core on int8: between what AVX2 and AVX-512 VNNI do.
+_PRODUCTS_PER_SECOND = 6e10
+
+
 class NativeDriver(NumpyDriver):
     def __init__(self, info: DeviceInfo, processor: Processor, threads: int | None) -> None:
         super().__init__(info)
         self.processor, self.pool = processor, Pool(processor, threads or usable_threads())
+        rate = self.pool.threads * _PRODUCTS_PER_SECOND
+        self.limits = replace(self.limits, products_per_second=rate)
 
     def allocate(self, nbytes: int, zeroed: bool) -> Bytes:
         return aligned(nbytes)
