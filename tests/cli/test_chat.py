@@ -5,6 +5,7 @@ import re
 import select
 import signal
 import sys
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -86,6 +87,13 @@ class Terminal:
         self._keyboard, self._screen = keyboard, bytearray()
 
     def type(self, keys):
+        """Once the prompt takes keys one by one: before that, the system would edit the line."""
+        import termios
+
+        deadline = time.monotonic() + PATIENCE
+        while termios.tcgetattr(self._keyboard)[3] & termios.ICANON:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         os.write(self._keyboard, keys)
 
     def wait_for(self, pattern):

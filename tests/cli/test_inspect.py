@@ -44,6 +44,13 @@ def test_load_gives_the_same_figure_when_the_model_cannot_fit(tmp_path):
         assert device.stats.bytes_in_use == 0
 
 
+def test_a_model_that_does_not_fit_this_machine_will_not_run(cli, tiny, monkeypatch):
+    monkeypatch.setenv("TRUENO_MEMORY_LIMIT", "1 GiB")
+    done = cli("inspect", tiny, "--context", 4_000_000, "--backend", "cpu")
+    assert done.status == 1 and "it will not fit here" in done.out and "will run" not in done.out
+    assert cli("inspect", tiny, "--context", 4000, "--backend", "cpu").status == 0
+
+
 def test_a_checkpoint_on_the_hub_is_judged_by_its_settings(cli, hub):  # noqa: F811
     save_model(hub.published, hidden_size=256, tie_word_embeddings=True)
     remote, local = (inspect(source, quantize="q4_k_m") for source in ("acme/model", "published"))

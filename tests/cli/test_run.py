@@ -10,6 +10,8 @@ import trueno
 from tests.cli.support import ENDLESS, ON_CPU, PATIENCE, library_answer, started, user
 from tests.llm.dictation import dictate
 from tests.llm.small import small
+from tests.support import targets
+from trueno.backends.selection import open_fastest
 from trueno.llm.synthetic import write_random_model
 
 
@@ -125,7 +127,7 @@ def test_a_missing_model_is_one_line_whatever_the_device(cli):
 
 def test_a_flag_beats_the_config_file(cli, tiny, tmp_path):
     (config := tmp_path / "trueno.toml").write_text('backend = "cpu"\nadapter = "no such card"')
-    assert cli("devices", "--config", config).out.endswith("(cpu, not a GPU)\n")
+    assert re.search(r"chosen: .*\(cpu, not a GPU\)\n", cli("devices", "--config", config).out)
     assert "no such card" in cli("devices", "--config", config, "--backend", "wgpu").err
 
 
@@ -186,3 +188,13 @@ def test_piped_text_is_added_to_a_question_but_not_to_p(
     monkeypatch.setattr("sys.stdin", io.StringIO(piped))
     done = cli("run", tiny, "--max-tokens", 8, *words, *ON_CPU)
     assert done[:2] == (0, library_answer(tiny, [user(asked)], max_tokens=8))
+
+
+@pytest.mark.skipif(targets.HARDWARE_ONLY, reason="is about a machine without a GPU")
+def test_without_a_gpu_devices_says_what_each_kind_of_work_takes(cli, monkeypatch):
+    monkeypatch.setattr("trueno.backends.cuda.find_devices", list)
+    with pytest.warns(RuntimeWarning):
+        taken = [open_fastest().info, trueno.open_device().info]
+    chosen = re.findall(r"^chosen(.*?): (.*)", cli("devices").out, re.MULTILINE)
+    assert [name for _, name in chosen] == [str(info) for info in taken]
+    assert "models" in chosen[0][0] and [info.backend for info in taken] == ["cpu", "wgpu"]

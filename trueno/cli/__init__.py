@@ -10,8 +10,9 @@ from trueno._version import __version__
 from trueno.cli.console import exit_status
 
 _COMMANDS = (
-    *("run", "chat", "serve", "embed", "convert"),
-    *("inspect", "devices", "check", "bench", "tune"),
+    *("run", "chat", "serve", "embed"),
+    *("pull", "list", "rm", "inspect", "convert"),
+    *("devices", "check", "bench", "tune"),
 )
 
 

@@ -1,11 +1,13 @@
-"""List the usable devices, and the one that the settings choose."""
+"""List the usable devices, and those that the settings choose."""
 
 from argparse import ArgumentParser, Namespace
 
-from trueno.backends.selection import list_devices, open_device
+from trueno.backends.selection import first_choice, list_devices, open_device, open_fastest
 from trueno.cli import options
+from trueno.core.sizes import size_text
+from trueno.runtime.device import Device
 from trueno.runtime.driver import Driver
-from trueno.runtime.executor import executor_of
+from trueno.runtime.executor import executor_of, usable_bytes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,14 +17,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     config = options.configuration(arguments)
     print(list_devices(), flush=True)
-    with open_device(config) as device:
-        print(f"chosen: {device.info}")
-        driver = executor_of(device).driver
-        if driver.limits.device_bytes:
-            print(f"memory: {driver.limits.device_bytes / 2**30:.1f} GiB")
+    for_models, for_batches = first_choice(config), first_choice(config, prefers_native=False)
+    if for_models == for_batches:
+        _describe("chosen", open_device(config))
+    else:
+        _describe("chosen for models, networks and jit", open_fastest(config))
+        _describe("chosen for batches and open_device()", open_device(config))
+    return 0
+
+
+def _describe(heading: str, device: Device) -> None:
+    with device:
+        print(f"{heading}: {device.info}")
+        driver, free = executor_of(device).driver, usable_bytes(device)
+        if free is not None:
+            print(f"memory: {size_text(free)} free")
         if device.info.backend == "wgpu":
             print(f"fast paths: {_fast_paths(driver)}")
-    return 0
 
 
 def _fast_paths(driver: Driver) -> str:

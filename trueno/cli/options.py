@@ -18,7 +18,9 @@ from trueno.llm.models.network import DEFAULT_CONTEXT
 
 T = TypeVar("T")
 
-MODEL_HELP = "a GGUF file, a safetensors folder, or OWNER/NAME[:Q4_K_M] on the Hugging Face hub"
+MODEL_HELP = (
+    "a pulled model, a GGUF file, a safetensors folder, or OWNER/NAME[:Q4_K_M] on Hugging Face"
+)
 _KV_DTYPES = ("f16", "f32", "q8_0")
 #: The arguments of `load` that a command may have flags for.
 _LOAD_SETTINGS = ("context", "kv_dtype", "quantize", "max_sequences", "max_queue", "cache_tokens")

@@ -60,7 +60,7 @@ def _converted(
     """One cached file per origin and type. A receipt beside it says what it was made from."""
     name = model_name(origin)
     path = cache_directory() / "models" / f"{name[:80]}-{_digest(origin)[:12]}-{kind}.gguf"
-    receipt, made_from = path.with_suffix(".json"), [revision, CONVERTER_VERSION]
+    receipt, made_from = receipt_of(path), [revision, CONVERTER_VERSION]
     version = _intact_version(path, receipt, revision)
     if version == CONVERTER_VERSION or (version and _is_still_complete(path, version)):
         return path
@@ -76,6 +76,10 @@ def _converted(
         entry = {"made_from": made_from, "stamp": _stamp(path), "sha256": _file_digest(path)}
         partial.write_text(json.dumps(entry), "utf-8")
     return path
+
+
+def receipt_of(converted: Path) -> Path:
+    return converted.with_suffix(".json")
 
 
 def _intact_version(path: Path, receipt: Path, revision: str) -> int | None:

@@ -18,6 +18,7 @@ from trueno.llm.files.checkpoint import SETTINGS_FILES, WEIGHTS, WEIGHTS_INDEX, 
 from trueno.llm.files.companions import draft_heads, gguf_model_in, gguf_models
 from trueno.llm.files.gguf_file import split_names
 from trueno.llm.files.gguf_header import Header, MoreNeeded, parse_header
+from trueno.llm.files.pulled import find_pulled
 from trueno.llm.files.reading import map_file
 
 Source = str | os.PathLike[str]
@@ -44,7 +45,8 @@ _FIRST_READ_BYTES = 1 << 22
 def local_path(source: Source) -> Path | None:
     """The existing file or folder that `source` names, or None if it names a model on the hub.
 
-    A folder that has a GGUF model and no safetensors one stands for that file.
+    A folder that has a GGUF model and no safetensors one stands for that file, and so does the
+    short name of a pulled model.
     """
     if not isinstance(source, str | os.PathLike):
         raise InvalidTypeError(f"a model is a path or a hub name, not {type(source).__name__}")
@@ -53,6 +55,8 @@ def local_path(source: Source) -> Path | None:
         if path.is_dir() and not any((path / name).exists() for name in (WEIGHTS, WEIGHTS_INDEX)):
             return gguf_model_in(path) or path
         return path
+    if pulled := find_pulled(source):
+        return pulled.path
     # Whatever looks more like a mistyped path never leaves the machine.
     if isinstance(source, str) and _HUB_PAGE.fullmatch(source.strip()):
         return None
