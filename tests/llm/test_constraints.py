@@ -1,6 +1,7 @@
 """Schemas, regular expressions and grammars, on a model that knows nothing of them."""
 
 import asyncio
+import itertools
 import json
 import random
 import re
@@ -16,7 +17,8 @@ from tests.llm.schemas import random_schema
 from tests.llm.small import small
 from tests.llm.vocabularies import byte_pairs, sentence_pieces
 from tests.support import targets
-from trueno.llm.text import grammar_trial, grammars
+from trueno.llm.text import grammar_trial
+from trueno.llm.text.schemas import json_source
 
 HOT = {"temperature": 1.5, "max_tokens": 128}
 
@@ -43,11 +45,50 @@ async def test_200_random_schemas_give_valid_json_whenever_they_stop(model):
     ("text", "fits"), [(r'"Z\u00fc"', True), (r'"\ud83e\udd99"', True), (r'"\ud83e"', False)]
 )
 def test_a_string_may_escape_any_whole_character(text, fits):
-    source = grammars._json_source({"type": "string"})
+    source = json_source({"type": "string"})
     matcher = llguidance.LLMatcher(
         llguidance.LLTokenizer("byte"), json.dumps({"grammars": [source]}), log_level=0
     )
     assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == fits
+
+
+BOUNDS = [-1e9, -1.5, -1, -0.5, 0, 1e-7, 0.05, 0.5, 1, 1.5, 10]
+
+
+def test_numbers_keep_to_their_bounds_at_and_around_zero():
+    letters = llguidance.LLTokenizer("byte")
+    numbers = ["-0", "-0.0", "0.0", "1.0", "-1.0", "0.5000000000000000000001", "0.25", "-0.25"]
+    numbers += [
+        "1.25",
+        "-1.25",
+        "0.75",
+        "-0.75",
+        "5",
+        "-5",
+        "0.00000001",
+        "0.01",
+        *(f"{b:.7f}" for b in BOUNDS),
+    ]
+    numbers += [str(bound) for bound in BOUNDS if "e" not in str(bound)]
+    names = [("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")]
+    for bounds in itertools.combinations(BOUNDS, 2):
+        for keys in itertools.product(*names):
+            schema = {"type": "number", **dict(zip(keys, bounds, strict=True))}
+            grammar = json.dumps({"grammars": [json_source({"items": schema})]})
+            start = llguidance.LLMatcher(letters, grammar, log_level=0)
+            written = [list(f"[{text}]".encode()) for text in numbers]
+            allowed = [
+                json.loads(bytes(w))[0] for w in written if start.validate_tokens(w) == len(w)
+            ]
+            assert all(map(jsonschema.Draft202012Validator(schema).is_valid, allowed)), schema
+            assert any(bounds[0] < number < bounds[1] for number in allowed), schema
+
+
+def test_a_number_above_zero_is_not_zero(model):
+    schema = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+    eager_to_end = {"logit_bias": {model.tokenizer.eos_id: 100}}
+    done = model.generate_sync("a", json_schema=schema, **eager_to_end)
+    assert done.finish_reason == "stop" and 0 < float(done.text) <= 0.5
 
 
 class Leaf(pydantic.BaseModel):
@@ -128,6 +169,7 @@ def nested(depth):
         ({"regex": 3}, "regex must be a string"),
         ({"regex": "a" * 200_001}, "limit is 200,000"),
         ({"regex": "(" * 9000 + ")" * 9000}, "not valid"),
+        ({"regex": "((a{1000}){1000}){1000}"}, "too complex"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "what is this"}, "not Lark or GBNF"),
         ({"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "not valid"),

@@ -7,15 +7,20 @@ import sys
 import time
 
 import httpx
+import psutil
 import pytest
 
 import trueno
 from tests.cli.support import ON_CPU, ROOT, user
+from tests.llm.encoders import RERANKER, save
 from tests.llm.small import small
-from tests.serve.support import AUTHORIZED, KEY
+from tests.serve.support import AUTHORIZED, KEY, eventually
 from tests.support import targets
 from trueno.cli import main
 from trueno.cli.serve import exposure
+from trueno.llm.convert.weights import convert
+from trueno.llm.text import grammar_trial
+from trueno.llm.text.grammars import Constraint, Grammars
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.serve import app, exchange, fields
 
@@ -40,7 +45,7 @@ def client_of(model, *key, **settings):
         ({"best_of": 2}, "best_of is not supported"),
         ({"functions": [{}]}, "functions is not supported"),
         ({"temprature": 1}, "temprature is not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"reasoning_effort": "hard"}, "effort must be one of"),
         ({"response_format": {"type": "xml"}}, "response_format.type must be"),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema is missing"),
         ({"messages": None}, "messages is missing"),
@@ -93,6 +98,126 @@ async def test_what_changes_nothing_is_accepted(model):
     assert done["usage"]["total_tokens"] == expected.prompt_tokens
 
 
+async def test_the_fields_of_llama_cpps_and_ollamas_clients_mean_what_they_do_there(model):
+    async def text(**fields):
+        request = {"prompt": "a", "ignore_eos": True, "temperature": 0} | fields
+        done = (await client_of(model).post("/v1/completions", json=request)).json()
+        return done["choices"][0]["text"], done["usage"]["total_tokens"]
+
+    assert await text(seed=-1, temperature=1) != await text(seed=-1, temperature=1)
+    assert await text(seed=-2, temperature=1) == await text(seed=-2, temperature=1)
+    assert (await text(max_tokens=-1))[1] == (await text(n_predict=-1))[1] == model.context
+    assert await text(n_predict=3, max_tokens=9) == await text(max_tokens=3)
+    assert await text(repeat_penalty=9) == await text(repetition_penalty=9) != await text()
+    hints = {"verbosity": "low", "prompt_cache_options": {"ttl": "30m"}, "keep_alive": "5m"}
+    for effort in ("none", "minimal", "high"):
+        request = ASK | hints | {"reasoning_effort": effort, "think": False}
+        assert (await client_of(model).post(CHAT, json=request)).status_code == 200
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The length of each text that a vocabulary is given."""
+    lengths, encode = [], Tokenizer._encode
+
+    def counted(tokenizer, text, special):
+        lengths.append(len(text))
+        return encode(tokenizer, text, special)
+
+    monkeypatch.setattr(Tokenizer, "_encode", counted)
+    return lengths
+
+
+@pytest.mark.parametrize("length", [300, 70_000, 8_000_000])
+async def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_clients_know(
+    model, tokenized, length
+):
+    text = "." * length
+    for route, request in (
+        (CHAT, {"messages": [user(text)]}),
+        ("/v1/completions", {"prompt": text}),
+        ("/v1/completions", {"prompt": text, "special": True}),
+        ("/v1/responses", {"input": text}),
+        ("/v1/messages", {"messages": [user(text)]}),
+    ):
+        response = await client_of(model).post(route, json=request)
+        message = response.json()["error"]["message"]
+        assert response.status_code == 400 and "maximum context length is 256 tokens" in message
+        assert "prompt is too long" in message
+    assert max(tokenized, default=0) < 20_000
+
+
+async def test_a_huge_text_is_refused_or_cut_before_it_is_tokenized(model, tmp_path, tokenized):
+    models, huge = {"m": model}, "." * 8_000_000
+    for name, kind in (("vectors", "AutoModel"), ("ranks", RERANKER)):
+        save(tmp_path / name, kind=kind)
+        path = convert(tmp_path / name, tmp_path / f"{name}.gguf", "f32")
+        models[name] = trueno.llm.load(path, targets.shared_device("cpu"))
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app(models)), base_url="http://a")
+    for route, request in (
+        ("/v1/embeddings", lambda text: {"model": "vectors", "input": text}),
+        ("/v1/rerank", lambda text: {"model": "ranks", "query": text, "documents": ["a"]}),
+        ("/v1/rerank", lambda text: {"model": "ranks", "query": "a", "documents": [text]}),
+    ):
+        refused = await client.post(route, json=request(huge))
+        assert refused.status_code == 400 and "truncate" in refused.text
+        cut, short = [
+            (await client.post(route, json=request(text) | {"truncate": True})).json()
+            for text in (huge, huge[:1000])
+        ]
+        for done in (cut, short):
+            done.get("results", [{}])[0].pop("document", None)
+        assert cut == short and "usage" in cut
+    many = {"model": "vectors", "input": [huge[:3000]] * 2000}
+    assert (await client.post("/v1/embeddings", json=many)).status_code == 400
+    assert sum(tokenized) < 1_000_000
+    for route, request in (
+        ("/tokenize", {"content": huge}),
+        ("/v1/messages/count_tokens", {"messages": [user(huge)]}),
+        ("/detokenize", {"tokens": [1] * 300_000}),
+    ):
+        assert (await client.post(route, json=request | {"model": "m"})).status_code == 400
+    assert max(tokenized) < 20_000
+
+
+async def test_a_grammar_that_is_too_much_for_the_model_is_no_fault_of_the_server(
+    model, monkeypatch
+):
+    wide = {"type": "object", "properties": {f"key{i}": {"type": "null"} for i in range(501)}}
+    request = ASK | {"json_schema": wide, "max_tokens": 12}
+    assert (await client_of(model).post(CHAT, json=request)).status_code == 200
+    monkeypatch.setitem(grammar_trial.LIMITS, "max_items_in_row", 1000)  # It fails in mid-reply.
+    response = await client_of(model).post(CHAT, json=request)
+    assert response.status_code == 400 and "too complex" in response.text
+
+
+async def test_a_schema_is_compiled_once_for_all_choices(model, monkeypatch):
+    compiled, compile_ = [], Grammars._compiled
+    monkeypatch.setattr(
+        Grammars, "_compiled", lambda *given: compiled.append(1) or compile_(*given)
+    )
+    request = ASK | {"n": 16, "max_tokens": 9, "seed": 1, "json_schema": {"enum": [1, 2, 3]}}
+    choices = (await client_of(model).post(CHAT, json=request)).json()["choices"]
+    assert {choice["message"]["content"] for choice in choices} == {"1", "2", "3"}
+    assert len(compiled) == 1
+
+
+async def test_a_schema_stops_compiling_when_its_client_leaves(model, monkeypatch):
+    def trials():
+        children = psutil.Process().children()
+        return [child for child in children if child not in earlier and child.is_running()]
+
+    earlier, compiled = psutil.Process().children(), []
+    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 600)
+    monkeypatch.setattr(grammar_trial, "_PROGRAM", "import time; time.sleep(600)")
+    monkeypatch.setattr(Constraint, "__init__", lambda *given: compiled.append(given))
+    asking = asyncio.create_task(client_of(model).post(CHAT, json=ASK | {"regex": "b" * 2000}))
+    await asyncio.to_thread(eventually, trials)
+    asking.cancel()
+    await asyncio.to_thread(eventually, lambda: not trials())
+    assert not compiled
+
+
 async def test_bodies_routes_and_methods(model, monkeypatch):
     async def endless():
         while True:
@@ -135,6 +260,11 @@ async def test_bodies_routes_and_methods(model, monkeypatch):
         ({"Origin": "http://localhost:8000"}, 403),
         ({"Origin": "null"}, 403),
         ({"Authorization": ""}, 401),
+        ({"Authorization": f"bearer {KEY}"}, 200),
+        ({"Authorization": f"Basic {KEY}"}, 401),
+        ({"Authorization": KEY}, 401),
+        ({"Authorization": "", "X-Api-Key": KEY}, 200),
+        ({"Authorization": "", "X-Api-Key": KEY[:-1]}, 401),
         ({"Authorization": f"Bearer {KEY[:-1]}"}, 401),
         ({"Authorization": "Bearer é".encode()}, 401),
     ],
@@ -153,6 +283,8 @@ async def test_health_and_an_allowed_pages_preflight_need_no_key(model):
     asking = {"Origin": "https://page.test", "Access-Control-Request-Method": "POST"}
     client = client_of(model, KEY, origins=["https://page.test"])
     assert (await client.get("/health")).status_code == 200
+    for other in ("/v1/models/health", "/v1/health", "/health/", "/healthy"):
+        assert (await client.get(other)).status_code == 401
     assert (await client.options(CHAT, headers=asking)).status_code == 200
     assert (await client_of(model).options(CHAT, headers=asking)).status_code == 403
 

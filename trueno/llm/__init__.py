@@ -3,6 +3,15 @@
 from trueno.llm.encoder import Encoder
 from trueno.llm.loading import load
 from trueno.llm.model import Model
-from trueno.llm.text.results import Completion, Piece, TokenLogprob, ToolCall
+from trueno.llm.text.results import Completion, Piece, TokenLogprob, ToolCall, ToolCallDelta
 
-__all__ = ["Completion", "Encoder", "Model", "Piece", "TokenLogprob", "ToolCall", "load"]
+__all__ = [
+    "Completion",
+    "Encoder",
+    "Model",
+    "Piece",
+    "TokenLogprob",
+    "ToolCall",
+    "ToolCallDelta",
+    "load",
+]

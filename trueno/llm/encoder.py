@@ -14,7 +14,7 @@ from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.reading import Settings, blaming
 from trueno.llm.models.families.bert import SCORER
 from trueno.llm.models.network import Network
-from trueno.llm.text.framing import Framed, Framing
+from trueno.llm.text.framing import Framing
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.runtime.device import Device
 from trueno.runtime.worker import finished
@@ -73,13 +73,11 @@ class Encoder:
 
     def count_tokens(self, texts: Texts, query: str | None = None, truncate: bool = False) -> int:
         """The tokens of `texts`, or of each with `query`, and those that go around them."""
-        framing = self._framing
-        framed = (
-            framing.texts(texts, truncate)
-            if query is None
-            else framing.pairs(query, texts, truncate)
-        )
-        return sum(len(each.ids) for each in framed)
+        if not truncate:
+            return self._framing.count(texts, query)
+        if query is None:
+            return sum(len(each.ids) for each in self._framing.texts(texts, truncate))
+        return sum(len(each.ids) for each in self._framing.pairs(query, texts, truncate))
 
     def close(self) -> None:
         """Free the model's memory on the device. Calls that are under way fail."""
@@ -104,23 +102,12 @@ class Encoder:
     def _texts(self, texts: Texts, truncate: bool) -> list[Batch]:
         if self.reranks:
             raise UnsupportedError(f"{self.name} is a reranker and gives no vectors; use rerank")
-        return self._batches("text", self._framing.texts(texts, truncate))
+        return self._passes.batches(self._framing.texts(texts, truncate))
 
     def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Batch]:
         if not self.reranks:
             raise UnsupportedError(f"{self.name} gives vectors and has no head to score; use embed")
-        return self._batches(
-            "the query with document", self._framing.pairs(query, documents, truncate)
-        )
-
-    def _batches(self, noun: str, items: list[Framed]) -> list[Batch]:
-        for place, item in enumerate(items):
-            if len(item.ids) > self.context:
-                raise InvalidValueError(
-                    f"{noun} {place} has {len(item.ids):,} tokens, but the context holds "
-                    f"{self.context:,}; split it up, or pass truncate=True"
-                )
-        return self._passes.batches(items)
+        return self._passes.batches(self._framing.pairs(query, documents, truncate))
 
     async def _run(self, prepare: Callable[[], list[Batch]]) -> Floats:
         """Tokenizing takes a while, so it stays off the event loop."""

@@ -1,11 +1,10 @@
 """The `Model` that `load` returns."""
 
-import asyncio
 import re
 import reprlib
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypedDict, Unpack
 
 import numpy as np
@@ -17,8 +16,11 @@ from trueno.llm.engine.engine import Engine
 from trueno.llm.engine.requests import Generation, Logits, Request, Scoring
 from trueno.llm.engine.sampling import Sampling
 from trueno.llm.engine.scheduler import ModelStats
+from trueno.llm.text.abandonment import check_wanted, in_thread
 from trueno.llm.text.grammars import KINDS, Grammars
-from trueno.llm.text.prompts import frame, reader_for
+from trueno.llm.text.lengths import TooLongError
+from trueno.llm.text.prompts import frame, reply_rules
+from trueno.llm.text.reader import Reader
 from trueno.llm.text.results import Completion, Piece
 from trueno.llm.text.spelling import continuation_ids
 from trueno.llm.text.tokenizer import Prompt, Tokenizer
@@ -80,6 +82,12 @@ class Options(ChatOptions, total=False):
     parallel_tool_calls: bool
     #: Leave the reasoning out of `text`, as tools and constraints do anyway.
     split_reasoning: bool
+    #: After this many tokens of reasoning, the model is made to start its answer.
+    max_reasoning_tokens: int | None
+    #: Control tokens in a text prompt count as tokens.
+    special: bool
+    #: The text after the gap that the model is to fill. The prompt is the text before it.
+    suffix: str | None
 
 
 class Model:
@@ -111,7 +119,7 @@ class Model:
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue text, token ids, or chat messages. Cancelling it frees its pages."""
         if any(options.get(name) for name in (*KINDS, "tools")):  # A grammar is slow to compile.
-            job = await asyncio.to_thread(prepare, self, prompt, options)
+            job = await in_thread(lambda: prepare(self, prompt, options))
         else:
             job = prepare(self, prompt, options)
         async with aclosing(job.stream()) as pieces:
@@ -186,10 +194,8 @@ class Model:
 
     def _room_after(self, length: int) -> int:
         if length > self.context:
-            raise InvalidValueError(
-                f"the prompt has {length} tokens, but the context holds {self.context}; "
-                "shorten it, or load the model with a larger context"
-            )
+            advice = "shorten it, or load the model with a larger context"
+            raise TooLongError("the prompt", f"{length} tokens", self.context, advice)
         return self.context - length
 
     def _logits(self, ids: Iterable[SupportsIndex], chunk: int) -> "Job":
@@ -212,7 +218,7 @@ class Model:
                 f"continuations must be a list of texts, not {reprlib.repr(continuations)}"
             )
         tokenizer = self.tokenizer
-        ids = frame(tokenizer, prompt, options).ids
+        ids = frame(tokenizer, prompt, options, self.context).ids
         endings = [
             continuation_ids(tokenizer, one) if isinstance(one, str) else tokenizer.check_ids(one)
             for one in continuations
@@ -259,18 +265,31 @@ def engine_of(model: Model) -> Engine:
 
 def prepare(model: Model, prompt: Prompt, options: Mapping[str, Any]) -> Job:
     """The slow part of starting a generation, which any thread may do."""
+    return prepare_choices(model, prompt, options, 1)[0]
+
+
+def prepare_choices(
+    model: Model, prompt: Prompt, options: Mapping[str, Any], choices: int
+) -> list[Job]:
+    """Several replies to one prompt, which share that work. Their seeds count up from `seed`."""
     _check_names(options, Options)
     max_tokens = options.get("max_tokens", DEFAULT_MAX_TOKENS)
     if max_tokens is not None and whole_number("max_tokens", max_tokens) < 0:
         raise InvalidValueError(f"max_tokens must be 0 or more, not {max_tokens}")
     sampling = sampling_of(options)
-    framed = frame(model.tokenizer, prompt, options)
+    framed = frame(model.tokenizer, prompt, options, model.context)
     room = model._room_after(len(framed.ids))
     count = room if max_tokens is None else min(room, max_tokens)
-    reader = reader_for(model.tokenizer, model._grammars, framed, options)
+    rules = reply_rules(model.tokenizer, model._grammars, framed, options)
     guesser = model._guesser(options.get("speculate"))
-    request = Generation(framed.ids, count, sampling, reader, guesser) if count else None
-    return Job(model._engine, request, framed.ids, sampling.logprobs is not None)
+    jobs = []
+    for choice in range(choices):
+        check_wanted()
+        own = replace(sampling, seed=None if sampling.seed is None else sampling.seed + choice)
+        reader = Reader(model.tokenizer, rules)
+        request = Generation(framed.ids, count, own, reader, guesser) if count else None
+        jobs.append(Job(model._engine, request, framed.ids, sampling.logprobs is not None))
+    return jobs
 
 
 def sampling_of(options: Mapping[str, Any]) -> Sampling:

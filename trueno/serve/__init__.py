@@ -1,4 +1,4 @@
-"""Models behind OpenAI's HTTP protocol. It needs the `serve` extra."""
+"""Models behind OpenAI's and Anthropic's HTTP protocols. It needs the `serve` extra."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

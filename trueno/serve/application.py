@@ -19,20 +19,23 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.llm.encoder import Encoder
 from trueno.llm.model import Model
-from trueno.serve import encodings
-from trueno.serve.choices import ChatChoice, Json, TextChoice
-from trueno.serve.completions import Completions
+from trueno.llm.text.abandonment import in_thread
+from trueno.serve import encodings, tokens
 from trueno.serve.errors import Refusal, refusal_for
 from trueno.serve.exchange import Exchange, json_response
-from trueno.serve.fields import Fields
-from trueno.serve.guard import Guard
+from trueno.serve.fields import Fields, Json
+from trueno.serve.generation import Generation, Reply
+from trueno.serve.generation import Request as GenerationRequest
+from trueno.serve.guard import Guard, route_path
 from trueno.serve.metrics import Metrics, Observer
-from trueno.serve.orders import Order, chat_order, text_order
+from trueno.serve.models import Models, Served
+from trueno.serve.protocols import completions, messages, responses
 
 #: Whether they are arriving, waiting or being answered. A model's own queue is usually full first.
 MAX_OPEN_REQUESTS = 2048
 
-Handler = Callable[[Exchange, bytes], Coroutine[Any, Any, None]]
+Handler = Callable[[Exchange, Fields], Coroutine[Any, Any, None]]
+Translation = Callable[[Served[Model], Fields], tuple[GenerationRequest, Reply]]
 
 
 def build(
@@ -52,16 +55,22 @@ def build(
         [name.lower().rstrip("/") for name in ([names] if isinstance(names, str) else names)]
         for names in (origins, hosts)
     )
-    service = _Service(dict(models), defaults)
+    service = _Service(Models(models, defaults))
+    # Agents send their vendor's names for models, so their routes take any.
     posts: dict[str, Handler] = {
-        "chat/completions": partial(service.complete, chat_order, ChatChoice),
-        "completions": partial(service.complete, text_order, TextChoice),
-        "embeddings": partial(service.encode, encodings.embed),
-        "rerank": partial(service.encode, encodings.rerank),
+        "/v1/chat/completions": partial(service.generate, completions.read_chat),
+        "/v1/completions": partial(service.generate, completions.read_text),
+        "/v1/responses": partial(service.generate, responses.read, any_name=True),
+        "/v1/messages": partial(service.generate, messages.read, any_name=True),
+        "/v1/messages/count_tokens": service.count_tokens,
+        "/v1/embeddings": partial(service.encode, encodings.embed),
+        "/v1/rerank": partial(service.encode, encodings.rerank),
+        "/tokenize": partial(service.use_tokenizer, tokens.tokenize),
+        "/detokenize": partial(service.use_tokenizer, tokens.detokenize),
     }
     places = asyncio.Semaphore(MAX_OPEN_REQUESTS)
     routes = [
-        *(Route(f"/v1/{path}", _Post(h, places), methods=["POST"]) for path, h in posts.items()),
+        *(Route(path, _Post(h, places), methods=["POST"]) for path, h in posts.items()),
         Route("/v1/models", service.list_models),
         Route("/v1/models/{name:path}", service.show_model),
         Route("/health", service.health),
@@ -78,9 +87,11 @@ def build(
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
-async def _explained(request: Request | None, error: Exception) -> Response:
+async def _explained(request: Request, error: Exception) -> Response:
     refusal = refusal_for(error)
-    return json_response(refusal.body, refusal.status, headers=refusal.headers)
+    is_anthropic = route_path(request.scope).startswith("/v1/messages")
+    body = refusal.anthropic_body if is_anthropic else refusal.openai_body
+    return json_response(body, refusal.status, headers=refusal.headers)
 
 
 class _Explainer:
@@ -95,7 +106,7 @@ class _Explainer:
         except Exception as error:
             if scope["type"] != "http" or isinstance(error, ClientDisconnect):
                 raise
-            await (await _explained(None, error))(scope, receive, send)
+            await (await _explained(Request(scope), error))(scope, receive, send)
 
 
 class _Post:
@@ -107,52 +118,59 @@ class _Post:
             raise Refusal(429, f"{MAX_OPEN_REQUESTS} requests are open already; try again later")
         async with self._places:
             exchange = Exchange(scope, receive, send)
-            await exchange.while_connected(self._handler(exchange, await exchange.body()))
+            await exchange.while_connected(self._handle(exchange, await exchange.body()))
+
+    async def _handle(self, exchange: Exchange, body: bytes) -> None:
+        await self._handler(exchange, await asyncio.to_thread(Fields.parse, body))
 
 
 class _Service:
-    def __init__(
-        self, models: dict[str, Model | Encoder], defaults: Mapping[str, Mapping[str, Any]]
-    ) -> None:
-        self._models, self._defaults, self._since = models, defaults, int(time.time())
-        self.metrics = Metrics(models)
+    def __init__(self, models: Models) -> None:
+        self._models, self._since = models, int(time.time())
+        self.metrics = Metrics(models.loaded)
 
-    async def complete(
-        self,
-        ordering: Callable[[Model, Fields, Mapping[str, Any]], Order],
-        form: type[ChatChoice | TextChoice],
-        exchange: Exchange,
-        body: bytes,
+    async def generate(
+        self, translate: Translation, exchange: Exchange, fields: Fields, any_name: bool = False
     ) -> None:
-        def prepared() -> tuple[str, Completions]:
-            name, model, fields = self._addressed(body)
-            if not isinstance(model, Model):
-                fields.refuse("model", f"{name!r} is an encoder, and writes no text")
-            order = ordering(model, fields, self._defaults.get(name, {}))
-            return name, Completions(name, model.tokenizer, order, form)
-
         started = time.perf_counter()
-        name, completions = await asyncio.to_thread(prepared)
-        first_token = self.metrics.first_token.labels(name)
-        await completions.answer(
-            exchange, lambda: first_token.observe(time.perf_counter() - started)
-        )
+        async with self._models.use(fields.take("model", str), Model, any_name=any_name) as served:
 
-    async def encode(self, encoding: encodings.Encoding, exchange: Exchange, body: bytes) -> None:
-        name, model, fields = await asyncio.to_thread(self._addressed, body)
-        if not isinstance(model, Encoder):
-            fields.refuse("model", f"{name!r} writes text, and is no encoder")
-        result = await encoding(model, fields)
-        await exchange.reply(lambda: {"model": name, **result()})
+            def prepared() -> tuple[Generation, Reply]:
+                request, reply = translate(served, fields)
+                return Generation(served.model, request), reply
+
+            generation, reply = await in_thread(prepared)
+            first_token = self.metrics.first_token.labels(served.name)
+            await generation.answer(
+                exchange, reply, lambda: first_token.observe(time.perf_counter() - started)
+            )
+
+    async def count_tokens(self, exchange: Exchange, fields: Fields) -> None:
+        async with self._models.use(fields.take("model", str), Model, any_name=True) as served:
+            await exchange.reply(lambda: messages.count_tokens(served, fields))
+
+    async def encode(
+        self, encoding: encodings.Encoding, exchange: Exchange, fields: Fields
+    ) -> None:
+        async with self._models.use(fields.take("model", str), Encoder) as served:
+            result = await encoding(served.model, fields)
+            await exchange.reply(lambda: {"model": served.name, **result()})
+
+    async def use_tokenizer(
+        self, answer: Callable[[Served[Any], Fields], Json], exchange: Exchange, fields: Fields
+    ) -> None:
+        kinds: list[type[Any]] = [Model, Encoder]
+        async with self._models.use(fields.take("model", str), *kinds) as served:
+            await exchange.reply(lambda: answer(served, fields))
 
     async def list_models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, self._models)]})
+        return json_response({"object": "list", "data": [*map(self._card, self._models.names)]})
 
     async def show_model(self, request: Request) -> Response:
         return json_response(self._card(request.path_params["name"]))
 
     async def health(self, request: Request) -> Response:
-        for model in self._models.values():
+        for model in self._models.loaded.values():
             if isinstance(model, Model):
                 model.stats  # noqa: B018 (It raises if the model is closed.)
         return json_response({"status": "ok"})
@@ -160,20 +178,6 @@ class _Service:
     async def show_metrics(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def _addressed(self, body: bytes) -> tuple[str, Model | Encoder, Fields]:
-        fields = Fields.parse(body)
-        if len(self._models) == 1:
-            name = fields.take("model", str, next(iter(self._models)))
-        else:
-            name = fields.need("model", str)
-        return name, self._named(name), fields
-
-    def _named(self, name: str) -> Model | Encoder:
-        if name not in self._models:
-            message = f"no model is called {name[:80]!r}; there are: {', '.join(self._models)}"
-            raise Refusal(404, message, "model", "model_not_found")
-        return self._models[name]
-
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._since, "owned_by": "trueno"}
-        return card | {"max_model_len": self._named(name).context}
+        return card | {"max_model_len": self._models.context_of(name)}

@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from trueno.llm.encoder import Encoder
-from trueno.serve.choices import Json
-from trueno.serve.fields import Fields
+from trueno.serve.fields import Fields, Json
 
 MAX_INPUTS = 2048
 

@@ -3,15 +3,18 @@ leave or stall at any time."""
 
 import asyncio
 import json
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeAlias
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from trueno.serve.errors import Refusal, refusal_for
-from trueno.serve.fields import MAX_BODY_BYTES
+from trueno.serve.errors import Refusal
+from trueno.serve.fields import MAX_BODY_BYTES, Json
+
+#: A server-sent event. An object with a `type` is named after that, and a text is sent as it is.
+Event: TypeAlias = Json | str
 
 #: For a whole body to arrive, and for a client to take in one more event.
 MAX_WAIT_SECONDS = 60.0
@@ -32,10 +35,16 @@ def json_response(value: object, status: int = 200, **more: Any) -> Response:
     return Response(encoded(value), status, media_type="application/json", **more)
 
 
+def _framed(event: Event) -> bytes:
+    if isinstance(event, str):
+        return b"data: %s\n\n" % event.encode()
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return b"%sdata: %s\n\n" % (name.encode(), encoded(event))
+
+
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._request, self._send = Request(scope, receive), send
-        self._is_streaming = False
 
     async def body(self) -> bytes:
         headers = self._request.headers
@@ -59,7 +68,7 @@ class Exchange:
         return bytes(body)
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
-        """Cancels `work` if the client leaves. A failure in mid-stream is the last event."""
+        """Cancels `work` if the client leaves."""
         working = asyncio.create_task(work)
         leaving = asyncio.ensure_future(self._request.receive())
         try:
@@ -70,13 +79,7 @@ class Exchange:
             await asyncio.wait([working])
         if working.cancelled():
             raise ClientDisconnect
-        try:
-            working.result()
-        except Exception as error:
-            if not self._is_streaming or isinstance(error, ClientDisconnect):
-                raise
-            await self.event(refusal_for(error).body)
-            await self.end_events()
+        working.result()
 
     async def reply(self, make: Callable[[], object]) -> None:
         """The body is made in a thread, since logprobs or vectors can make it large."""
@@ -84,17 +87,17 @@ class Exchange:
         await response(self._request.scope, self._request.receive, self._send)
 
     async def start_events(self) -> None:
-        self._is_streaming = True
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
 
-    async def event(self, value: object) -> None:
-        await self._write(encoded(value), has_more=True)
+    async def send_events(self, events: Iterable[Event]) -> None:
+        if data := b"".join(map(_framed, events)):
+            await self._write(data, has_more=True)
 
     async def end_events(self) -> None:
-        await self._write(b"[DONE]", has_more=False)
+        await self._write(b"", has_more=False)
 
     async def _write(self, data: bytes, has_more: bool) -> None:
-        message = {"type": "http.response.body", "body": b"data: %s\n\n" % data}
+        message = {"type": "http.response.body", "body": data}
         try:
             async with asyncio.timeout(MAX_WAIT_SECONDS):
                 await self._send(message | {"more_body": has_more})

@@ -2,30 +2,38 @@
 
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self, TypeVar, overload
 
 from trueno.serve.errors import Refusal
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
 
-#: Fields that change nothing in a result.
+#: Labels and hints, which a result does not depend on.
 _LABELS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "prediction"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
+    *("cache_prompt", "id_slot", "timings_per_token", "keep_alive"),
 }
 #: What isn't supported, with the value that asks for nothing.
 _NEUTRAL = {
     "best_of": 1,
     "suffix": "",
     "modalities": ["text"],
-    "verbosity": "medium",
     "min_tokens": 0,
     "skip_special_tokens": True,
     "echo": False,
+    "background": False,
+    "top_logprobs": 0,
+    "typical_p": 1,
+    "mirostat": 0,
+    "dry_multiplier": 0,
+    "xtc_probability": 0,
+    "n_probs": 0,
 }
 _NOUNS = {str: "a string", int: "an integer", bool: "true or false", list: "a list"}
 
@@ -82,6 +90,19 @@ class Fields:
     def inner(self, name: str) -> "Fields":
         return Fields(self.take(name, dict, {}), f"{self._prefix}{name}.")
 
+    def objects(self, name: str, from_text: Callable[[str], Json] | None = None) -> list["Fields"]:
+        """A list of objects. With `from_text`, a string stands for a list of one."""
+        given: Any = self.take(name, object, [])
+        if from_text and isinstance(given, str):
+            given = [from_text(given)]
+        if type(given) is not list or not all(type(item) is dict for item in given):
+            self.refuse(name, f"must list objects, not {reprlib.repr(given)}")
+        return [Fields(item, f"{self._prefix}{name}.{at}.") for at, item in enumerate(given)]
+
+    def peek(self, *names: str) -> Json:
+        """Those of these fields that are there, which stay to be taken."""
+        return {name: self._values[name] for name in names if name in self._values}
+
     def prompts(self, name: str, most: int) -> list[Any]:
         """A text or a list of token ids, or several of either."""
         given: Any = self.need(name, object)
@@ -95,10 +116,10 @@ class Fields:
                 self.refuse(name, "must be text or token ids, or a list of those, and none empty")
         return prompts
 
-    def finish(self) -> None:
+    def finish(self, *ignored: str) -> None:
         """Refuse whatever was not taken."""
         for name, value in self._values.items():
-            if name not in _LABELS and value != _NEUTRAL.get(name):
+            if name not in _LABELS and name not in ignored and value != _NEUTRAL.get(name):
                 self.refuse(name[:80], "is not supported")
 
     def refuse(self, name: str, problem: str) -> NoReturn:

@@ -23,13 +23,18 @@ class Guard:
         if scope["type"] == "http":
             headers = Headers(scope=scope)
             self._check_source(headers)
-            if self._key and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
-                scheme, _, given = headers.get("authorization", "").partition(" ")
-                is_right = hmac.compare_digest(_digest(given.strip().encode("latin-1")), self._key)
-                if not is_right or scheme.lower() != "bearer":
-                    message = "send the server's key, as Authorization: Bearer KEY"
-                    raise Refusal(401, message, code="invalid_api_key")
+            if self._key and route_path(scope) != "/health":
+                self._check_key(headers, self._key)
         await self._app(scope, receive, send)
+
+    def _check_key(self, headers: Headers, key: bytes) -> None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+        if not any(
+            hmac.compare_digest(_digest(one.strip().encode("latin-1")), key) for one in given
+        ):
+            message = "send the server's key, as Authorization: Bearer KEY or as x-api-key: KEY"
+            raise Refusal(401, message, code="invalid_api_key")
 
     def _check_source(self, headers: Headers) -> None:
         # A page can point its own domain at this machine, but must then send that as the Host.
@@ -40,6 +45,11 @@ class Guard:
         if origin is not None and not {origin.lower(), "*"} & set(self._origins):
             message = f"the Origin {origin[:80]!r} is not allowed; add it with --allow-origin"
             raise Refusal(403, message)
+
+
+def route_path(scope: Scope) -> str:
+    """A request's path, without that of an application in which this one is mounted."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
 def _is_local_name(host: str) -> bool:

@@ -43,7 +43,7 @@ TEMPLATES = {
         {% endfor %}{{ ns.text }}""",
     "calls tools": """{% macro turn(m) %}{{ m | tojson(indent=1) }}{{ caller() }}{% endmacro %}
         {% if tools is none %}{{ messages | map(attribute='role') | join(', ') }}{% endif %}
-        {% for m in messages | rejectattr('role', 'eq', 'system') %}
+        {% for m in messages | rejectattr('role', 'eq', 'other') %}
             {% generation %}{% call turn(m) %}<|im_end|>{% endcall %}{% endgeneration %}
             {% for key, value in m.items() %}{{ key }}={{ (value, [1] * 2) }}{% endfor %}
         {% endfor %}""",
@@ -186,7 +186,8 @@ def test_a_control_token_in_a_message_stays_text(vocabulary, text):
 )
 def test_no_other_part_of_a_message_can_spell_a_control_token(messages):
     tokenizer = with_template(
-        "{% for m in messages %}{{ m.role }}{{ m.content | trim }}"
+        "{% for m in messages %}{{ m.role }}"
+        "{{ m.content | trim if m.content is string else m.content | join('', 'text') }}"
         "{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}"
     )
     assert "<|im_end|>" in tokenizer.decode(tokenizer.encode_prompt(messages), special=False)

@@ -2,23 +2,24 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from functools import cached_property, partial
+from typing import Any, NoReturn
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.core.optional import require
-from trueno.llm.text.results import ToolCall
+from trueno.llm.text.messages import Chat, Message, checked, text_of
+from trueno.llm.text.quirks import PROBE_TOOLS, QUIRKS, Quirk, said, with_descriptions
 
-Message: TypeAlias = Mapping[str, Any]
-"""`role` and `content`, and whatever else the template reads, such as `tool_calls`."""
+__all__ = ["ChatTemplate", "Message"]
 
-# The names under which clients and templates keep an assistant's reasoning.
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Marks the end of a message that is to be continued. No valid text holds a lone surrogate.
 _CUT = "\udffe"
+
+
+def _unchanged(text: str, role: str = "") -> str:
+    return text
 
 
 class ChatTemplate:
@@ -28,6 +29,9 @@ class ChatTemplate:
         require("jinja2", "a chat template")
         from trueno.llm.text.template_sandbox import SandboxedTemplate
 
+        self.source = source
+        #: Whether it has a quirk, by the quirk's place in `QUIRKS`, once a chat has needed to know.
+        self._quirks: dict[int, bool] = {}
         self._variables = {
             "bos_token": bos_token,
             "eos_token": eos_token,
@@ -43,7 +47,7 @@ class ChatTemplate:
     def render(
         self,
         messages: Sequence[Message],
-        escape: Callable[..., str] = lambda text, role="": text,
+        escape: Callable[..., str] = _unchanged,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template: Mapping[str, Any] | None = None,
@@ -54,7 +58,10 @@ class ChatTemplate:
         `template` holds further variables, such as `enable_thinking`.
         """
         try:
-            chat = [_escaped(m, partial(escape, role=m["role"])) for m in checked(messages)]
+            chat = [_escaped(m, _unchanged) for m in checked(messages)]
+            chat = [_escaped(m, partial(escape, role=m["role"])) for m in self._repaired(chat)]
+            if isinstance(tools, list | tuple) and self._needs_descriptions:
+                tools = [*map(with_descriptions, tools)]
             given = _escaped({"tools": tools, **_checked_variables(template)}, escape)
         except RecursionError:
             raise InvalidValueError("a message is nested too deeply, or contains itself") from None
@@ -65,13 +72,41 @@ class ChatTemplate:
             raise InvalidValueError(
                 "continue_final_message needs an assistant's text to go on from"
             )
-        chat[-1]["content"] += _CUT + " "
+        chat[-1]["content"] = text_of(chat[-1]) + _CUT + " "
         prompt, cut, rest = self._render(chat, variables).rpartition(_CUT)
         if not cut:
             raise InvalidValueError("the chat template leaves out the message to continue")
         return prompt if rest.startswith(" ") else prompt.rstrip()  # As the template trims.
 
-    def _render(self, chat: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def has(self, quirk: Quirk) -> bool:
+        place = QUIRKS.index(quirk)
+        if place not in self._quirks:
+            probe = self._repaired(quirk.probe, QUIRKS[:place])
+            has_calls = any("tool_calls" in message for message in probe)
+            prompt = self._tried(probe, PROBE_TOOLS if has_calls else None)
+            self._quirks[place] = prompt is None or not quirk.is_shown_in(prompt)
+        return self._quirks[place]
+
+    def _repaired(self, chat: Chat, quirks: Sequence[Quirk] = QUIRKS) -> Chat:
+        for quirk in quirks:
+            repaired = quirk.repair(chat)
+            if repaired != chat and self.has(quirk):
+                chat = repaired
+        return chat
+
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        bare = {"type": "function", "function": {"name": "look"}}
+        return self._tried([said("user", "Hello.")], [bare]) is None
+
+    def _tried(self, chat: Chat, tools: object) -> str | None:
+        variables = self._variables | {"add_generation_prompt": True, "tools": tools}
+        try:
+            return self._render(chat, variables)
+        except InvalidValueError:
+            return None
+
+    def _render(self, chat: Chat, variables: dict[str, Any]) -> str:
         """A call may have no content. Templates expect that to be absent, or None, or empty."""
         has_gaps = any("content" not in message for message in chat)
         fillings: list[dict[str, Any]] = [{}, {"content": None}, {"content": ""}]
@@ -84,48 +119,6 @@ class ChatTemplate:
         raise InvalidValueError(f"the chat template failed: {_cause(failure)}") from failure
 
 
-def checked(messages: Iterable[object]) -> list[dict[str, Any]]:
-    """Messages in OpenAI's form, as templates expect them."""
-    return [_checked(message, index) for index, message in enumerate(messages)]
-
-
-def _checked(message: object, index: int) -> dict[str, Any]:
-    """`message` with its text parts joined, and without the `None`s that API clients fill in."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidTypeError(
-            f"message {index} must be a dict with a role and content, not {reprlib.repr(message)}"
-        )
-    fields = {key: value for key, value in message.items() if value is not None}
-    content = fields.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        fields["content"] = "".join(part["text"] for part in content)
-    elif not isinstance(content, str) and not (content is None and fields.get("tool_calls")):
-        raise InvalidTypeError(
-            f"the content of message {index} must be text, not {reprlib.repr(content)}"
-        )
-    if not isinstance(calls := fields.get("tool_calls", []), list | tuple):
-        raise InvalidTypeError(f"the tool_calls of message {index} must be a list")
-    if calls:
-        fields["tool_calls"] = [_template_call(call) for call in calls]
-    else:  # To some templates, the key alone means a call.
-        fields.pop("tool_calls", None)
-    if reasoning := next((fields[key] for key in _REASONING_KEYS if fields.get(key)), None):
-        fields = {"thinking": reasoning, **fields, "reasoning_content": reasoning}
-    return fields
-
-
-def _template_call(call: Any) -> object:
-    """OpenAI sends a call's arguments as JSON text, and templates write them from a dict."""
-    if isinstance(call, ToolCall):
-        function = {"name": call.name, "arguments": call.arguments}
-        return {"id": call.id, "type": "function", "function": function}
-    match call:
-        case {"function": {"arguments": str(text)} as given}:
-            with suppress(ValueError):
-                return {**call, "function": {**given, "arguments": json.loads(text or "{}")}}
-    return call
-
-
 def _checked_variables(variables: object) -> Mapping[str, Any]:
     if variables is None:
         return {}
@@ -134,10 +127,6 @@ def _checked_variables(variables: object) -> Mapping[str, Any]:
     if taken := sorted(variables.keys() & {"messages", "tools"}):
         raise InvalidValueError(f"{taken[0]!r} is not a template variable: pass it by itself")
     return variables
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 def _escaped(value: object, escape: Callable[[str], str]) -> Any:

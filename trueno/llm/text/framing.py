@@ -1,12 +1,14 @@
 """An encoder's inputs: one text or two, between the tokens that the model expects around them."""
 
 import reprlib
-import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
+from trueno.llm.text.lengths import TooLongError, enough_of
 from trueno.llm.text.tokenizer import Tokenizer
+
+_ADVICE = "split it up, or pass truncate=True"
 
 
 class Framed(NamedTuple):
@@ -19,7 +21,7 @@ class Framing:
     """BERT's `[CLS] a [SEP] b [SEP]`, or XLM-RoBERTa's `<s> a </s></s> b </s>`."""
 
     def __init__(self, tokenizer: Tokenizer, limit: int, lowercase: bool) -> None:
-        """Only with `truncate` does what it makes keep to `limit` tokens."""
+        """What has more than `limit` tokens is refused, or with `truncate` loses its end."""
         self._tokenizer, self.limit, self._lowercase = tokenizer, limit, lowercase
         self._is_bert = tokenizer.separator_id is not None
         start, end = tokenizer.bos_id, tokenizer.separator_id if self._is_bert else tokenizer.eos_id
@@ -33,39 +35,76 @@ class Framing:
     def texts(self, texts: object, truncate: bool) -> list[Framed]:
         """Token ids count as framed already."""
         framed = []
-        items = _listed([texts] if isinstance(texts, str) else texts, "texts")
-        for place, text in enumerate(items):
+        for place, text in _texts(texts):
             if isinstance(text, str):
-                ids = self._start + self._encode(text) + self._end
-            elif not isinstance(text, Iterable) or isinstance(text, bytes):
-                raise InvalidTypeError(f"text {place} must be a string, not {reprlib.repr(text)}")
+                ids = self._start + self._encode(text, f"text {place}", truncate) + self._end
             elif not (ids := self._tokenizer.check_ids(text)):
                 raise InvalidValueError(f"text {place} is an empty list of token ids")
             ids = ids[:-1][: self.limit - 1] + ids[-1:] if truncate else ids
-            framed.append(Framed(ids, len(ids)))
+            framed.append(Framed(self._fitting(ids, f"text {place}"), len(ids)))
         return framed
 
     def pairs(self, query: object, documents: object, truncate: bool) -> list[Framed]:
         """As in transformers, the longer of the two is cut first."""
-        if not isinstance(query, str):
-            raise InvalidTypeError(f"the query must be a string, not {reprlib.repr(query)}")
-        first, framed = self._encode(query), []
-        room = self.limit - len(self._between) - 2 if truncate else sys.maxsize
-        for place, document in enumerate(_listed(documents, "documents")):
-            if not isinstance(document, str):
-                raise InvalidTypeError(
-                    f"document {place} must be a string, not {reprlib.repr(document)}"
-                )
-            second = self._encode(document)
-            half = (room + (len(first) > len(second))) // 2
-            head = first[: max(half, room - len(second))]
+        first, framed = self._encode(_checked_query(query), "the query", truncate), []
+        room = self.limit - len(self._between) - 2
+        for place, document in _documents(documents):
+            what = f"the query with document {place}"
+            head, tail = first, self._encode(document, what, truncate)
+            if truncate:
+                half = (room + (len(head) > len(tail))) // 2
+                head = head[: max(half, room - len(tail))]
+                tail = tail[: room - len(head)]
             opening = self._start + head + self._between
-            ids = opening + second[: room - len(head)] + self._end
+            ids = self._fitting(opening + tail + self._end, what)
             framed.append(Framed(ids, len(opening) if self._is_bert else len(ids)))
         return framed
 
-    def _encode(self, text: str) -> list[int]:
+    def count(self, texts: object, query: object) -> int:
+        """The tokens of each text, or of each with `query`, however many they are."""
+        around = len(self._start + self._end)
+        if query is not None:
+            around += len(self._between + self._encode_whole(_checked_query(query)))
+        return sum(
+            around + len(self._encode_whole(text))
+            if isinstance(text, str)
+            else len(self._tokenizer.check_ids(text))
+            for _, text in (_texts(texts) if query is None else _documents(texts))
+        )
+
+    def _encode(self, text: str, what: str, truncate: bool) -> list[int]:
+        beginning = enough_of(text, self.limit, self._encode_whole)
+        if len(beginning) < len(text) and not truncate:
+            raise TooLongError(what, f"over {self.limit:,} tokens", self.limit, _ADVICE)
+        return self._encode_whole(beginning)
+
+    def _encode_whole(self, text: str) -> list[int]:
         return self._tokenizer.encode(text.lower() if self._lowercase else text)
+
+    def _fitting(self, ids: list[int], what: str) -> list[int]:
+        if len(ids) > self.limit:
+            raise TooLongError(what, f"{len(ids):,} tokens", self.limit, _ADVICE)
+        return ids
+
+
+def _texts(texts: object) -> Iterator[tuple[int, Any]]:
+    for place, text in enumerate(_listed([texts] if isinstance(texts, str) else texts, "texts")):
+        if not isinstance(text, Iterable) or isinstance(text, bytes):
+            raise InvalidTypeError(f"text {place} must be a string, not {reprlib.repr(text)}")
+        yield place, text
+
+
+def _documents(documents: object) -> Iterator[tuple[int, str]]:
+    for place, text in enumerate(_listed(documents, "documents")):
+        if not isinstance(text, str):
+            raise InvalidTypeError(f"document {place} must be a string, not {reprlib.repr(text)}")
+        yield place, text
+
+
+def _checked_query(query: object) -> str:
+    if not isinstance(query, str):
+        raise InvalidTypeError(f"the query must be a string, not {reprlib.repr(query)}")
+    return query
 
 
 def _listed(items: object, name: str) -> Iterable[Any]:

@@ -24,10 +24,10 @@ class LiteralTokens:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._ids, self._strips = vocabulary.literal, vocabulary.strips()
-        self._any = _TokenSet(self._ids)
-        self._not_control = _TokenSet(self._ids.keys() - vocabulary.control.keys())
-        self._control = _TokenSet(vocabulary.control)
-        self._markers = _TokenSet(vocabulary.markers)
+        self._any = TokenSet(self._ids)
+        self._not_control = TokenSet(self._ids.keys() - vocabulary.control.keys())
+        self._control = TokenSet(vocabulary.control)
+        self._markers = TokenSet(vocabulary.markers)
 
     def split(self, text: str, control: bool) -> Iterator[int | str]:
         """The ids of the literal tokens in `text`, and the stretches between them, unescaped."""
@@ -47,12 +47,10 @@ class LiteralTokens:
 
         The program and the model may write other markers, such as <think>. Nobody else may.
         """
-        tokens = self._control if role in _TRUSTED_ROLES else self._markers
-        cuts = [0, *sorted({start + 1 for start in tokens.starts(check_text(text))}), len(text)]
-        return _BREAK.join(text[start:stop] for start, stop in itertools.pairwise(cuts))
+        return (self._control if role in _TRUSTED_ROLES else self._markers).escape(text)
 
 
-class _TokenSet:
+class TokenSet:
     def __init__(self, tokens: Iterable[str]) -> None:
         self._sorted = sorted(tokens)
         self._longest = max(map(len, self._sorted), default=0)
@@ -67,7 +65,12 @@ class _TokenSet:
         )
         return re.compile(f"({choices or '(?!)'})(?!{_BREAK})")
 
-    def starts(self, text: str) -> Iterator[int]:
+    def escape(self, text: str) -> str:
+        """`text` in a form where `LiteralTokens.split` finds none of these."""
+        cuts = [0, *sorted({start + 1 for start in self._starts(check_text(text))}), len(text)]
+        return _BREAK.join(text[start:stop] for start, stop in itertools.pairwise(cuts))
+
+    def _starts(self, text: str) -> Iterator[int]:
         """Where a token starts in `text`, or would if the right text followed."""
         match = self.pattern.search(text)
         while match:

@@ -1,132 +1,133 @@
 """Sorts a reply, as it arrives, into reasoning, the answer and tool calls."""
 
-import json
-import secrets
-import string
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trueno.llm.text.dialects import Thinking
-from trueno.llm.text.results import ToolCall
+from trueno.llm.text.calls import CallParser
+from trueno.llm.text.reasoning import HARMONY, Thinking
+from trueno.llm.text.results import ToolCall, ToolCallDelta
 from trueno.llm.text.stopping import cut
 from trueno.llm.text.tools import Tools
 
-# Mistral's templates refuse an id that is not nine letters and digits.
-_ID_LENGTH, _ID_CHARACTERS = 9, string.ascii_letters + string.digits
+# A message of gpt-oss is a header that names its channel, then its text, and an end.
+_HEADER_STARTS, _HEADER_END, _MESSAGE_END = ("<|start|>", "<|channel|>"), "<|message|>", "<|end|>"
+_REASONING_CHANNEL = "analysis"
 
 
 @dataclass
 class Parts:
     text: str = ""
     reasoning: str = ""
+    deltas: list[ToolCallDelta] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyParser:
-    """What looks like a call and is none comes back as text. Space around markers is dropped."""
+    """Space around markers is dropped. From the opener of a call on, a reply is only calls.
 
-    def __init__(self, thinking: Thinking | None, is_thinking: bool, tools: Tools | None) -> None:
-        self._thinking, self._is_thinking, self._tools = thinking, is_thinking, tools
-        self._openers = tools.openers if tools else set()
+    `open_calls` gets the text from an opener on, and says whether that can become a call.
+    """
+
+    def __init__(
+        self,
+        thinking: Thinking | None,
+        is_thinking: bool,
+        tools: Tools | None,
+        open_calls: Callable[[str], bool],
+        is_answer_held: bool = False,
+    ) -> None:
+        self._thinking, self.is_thinking = thinking, is_thinking
+        self._tools, self._open_calls, self._is_answer_held = tools, open_calls, is_answer_held
+        self._openers = tools.openers(in_reasoning=False) if tools else set()
+        self._reasoning_openers = tools.openers(in_reasoning=True) if tools else set()
         self._unread = self._space = ""
-        #: The opener that `_unread` starts with, while a call arrives.
-        self._calling = ""
+        #: The part of a header that has arrived, while one is being read.
+        self._header: str | None = None
         self._follows_marker = is_thinking
-        self._has_answered = False
-        self.calls: list[ToolCall] = []
-        #: Whether the reply has made all the calls that it may.
-        self.is_complete = False
+        #: The kinds of text that the reply has had, by whether they were reasoning.
+        self._has_written: set[bool] = set()
+        #: Set once a call has been opened.
+        self.call_parser: CallParser | None = None
+
+    @property
+    def all_openers(self) -> set[str]:
+        return self._openers | self._reasoning_openers
 
     @property
     def all_markers(self) -> list[str]:
-        """Whatever it looks for. It must be shown the control tokens that these spell."""
-        markers = list(self._openers)
-        if thinking := self._thinking:
-            markers += [thinking.opener, thinking.closer, *thinking.answers]
+        """Until a call is opened, it must be shown the control tokens that these spell."""
+        markers = [self._thinking.opener, self._thinking.closer] if self._thinking else []
         if self._tools and self._openers:
-            markers += [self._tools.form.call, *self._tools.form.framing]
+            # An opener may end inside a control token, which a whole start spells.
+            starts = (form.opener or form.start for form in self._tools.dialect.forms)
+            markers += [*starts, *self._reasoning_openers]
         return markers
 
     def push(self, text: str, is_last: bool = False) -> Parts:
         parts = Parts()
         self._unread += text
-        while not self.is_complete and (
-            self._read_call(parts, is_last) if self._calling else self._read_text(parts)
-        ):
+        while not self.call_parser and self._read_text(parts):
             pass
-        if is_last and not self.is_complete:
-            if not (self._follows_marker and self.calls):  # That is a marker, cut short.
-                self._add(parts, self._unread)
-            if not (self._is_thinking or self._follows_marker):
+        if self.call_parser:
+            parts.deltas, parts.calls = self.call_parser.push(self._unread)
+            self._unread = ""
+        elif is_last:
+            self._add(parts, self._unread)
+            if not (self.is_thinking or self._follows_marker):
                 parts.text += self._space
         return parts
 
     def _markers(self) -> list[str]:
-        thinking, tools = self._thinking, self._tools
-        if thinking and self._is_thinking:
-            return [thinking.closer]
-        markers = [*self._openers, *(tools.form.framing if tools and self.calls else ())]
-        if thinking:
-            markers += [*thinking.answers, *([] if self._has_answered else [thinking.opener])]
+        thinking, has_answered = self._thinking, False in self._has_written
+        if self._header is not None:
+            return [_HEADER_END, *self._openers]
+        if thinking is HARMONY:
+            is_at_start = not (self._has_written or self.is_thinking)
+            return [*_HEADER_STARTS, _MESSAGE_END, *(self._openers if is_at_start else ())]
+        if thinking and self.is_thinking:
+            return [thinking.closer, *self._reasoning_openers]
+        markers = [] if has_answered and self._is_answer_held else list(self._openers)
+        if thinking and thinking.names_channels:
+            markers += [thinking.opener, thinking.closer]
+        elif thinking and not has_answered:
+            markers.append(thinking.opener)
         return markers
 
     def _read_text(self, parts: Parts) -> bool:
         """Read up to the next marker, and return whether there was one."""
         before, marker, self._unread = cut(self._unread, self._markers())
         self._add(parts, before)
-        is_opener = self._thinking is not None and marker == self._thinking.opener
-        if marker in self._openers:
-            self._calling, self._unread = marker, marker + self._unread
-        elif is_opener and self._has_answered:  # Only a reply's start can open its reasoning.
+        if not marker:
+            return False
+        if marker not in self._markers():  # The text before it has begun an answer.
             self._add(parts, marker)
-        elif marker:
-            self._is_thinking, self._follows_marker, self._space = is_opener, True, ""
-        return bool(marker)
-
-    def _read_call(self, parts: Parts, is_last: bool) -> bool:
-        """Read a call that is complete, and return whether to read on."""
-        assert self._tools is not None
-        try:
-            found, rest = self._tools.form.parse(self._unread, self._tools.schemas)
-        except (ValueError, RecursionError):
-            if not is_last:
-                return False
-            found, rest = [], ""
-        calls = [call for pair in found if (call := self._call(*pair))]
-        if calls and len(calls) == len(found):
-            for call in calls:
-                self._accept(parts, call)
-            self._unread, self._follows_marker, self._space = rest, True, ""
+        elif marker in self.all_openers:
+            self._open(parts, marker)
+        elif self._thinking is HARMONY:
+            self._pass_harmony_marker(marker)
         else:
-            self._add(parts, self._calling)
-            self._unread = self._unread.removeprefix(self._calling)
-        self._calling = ""
+            self._turn_to(self._thinking is not None and marker == self._thinking.opener)
         return True
 
-    def _accept(self, parts: Parts, call: ToolCall) -> None:
-        assert self._tools is not None
-        # A small model that must call something repeats its call for ever.
-        is_repeat = any((c.name, c.arguments) == (call.name, call.arguments) for c in self.calls)
-        if self.is_complete or (is_repeat and self._tools.required):
-            self.is_complete = True
-            return
-        self.calls.append(call)
-        parts.calls.append(call)
-        self.is_complete = not self._tools.parallel
+    def _open(self, parts: Parts, opener: str) -> None:
+        if self._tools and self._open_calls(opener + self._unread):
+            self._unread, self.is_thinking = opener + self._unread, False
+            self.call_parser = CallParser(self._tools)
+        else:
+            self._add(parts, opener)
 
-    def _call(self, name: object, arguments: object) -> ToolCall | None:
-        assert self._tools is not None
-        if isinstance(arguments, str):  # Some models quote the JSON, as OpenAI's API does.
-            try:
-                arguments = json.loads(arguments)
-            except (ValueError, RecursionError):
-                return None
-        if not (isinstance(name, str) and name in self._tools.schemas and type(arguments) is dict):
-            return None
-        call_id = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
-        return ToolCall(call_id, name, arguments)
+    def _pass_harmony_marker(self, marker: str) -> None:
+        self._turn_to(marker == _HEADER_END and _REASONING_CHANNEL in (self._header or ""))
+        self._header = "" if marker in _HEADER_STARTS else None
+
+    def _turn_to(self, is_thinking: bool) -> None:
+        self.is_thinking, self._follows_marker, self._space = is_thinking, True, ""
 
     def _add(self, parts: Parts, text: str) -> None:
         """Space waits for what follows it, which may be a marker."""
+        if self._header is not None:
+            self._header += text
+            return
         text = self._space + text
         if self._follows_marker:
             text = text.lstrip("\n")
@@ -134,9 +135,11 @@ class ReplyParser:
         self._space = text[len(shown) :]
         if not shown:
             return
+        if self._follows_marker and self.is_thinking in self._has_written:
+            shown = f"\n\n{shown}"  # A second message of the same kind.
         self._follows_marker = False
-        if self._is_thinking:
+        self._has_written.add(self.is_thinking)
+        if self.is_thinking:
             parts.reasoning += shown
         else:
             parts.text += shown
-            self._has_answered = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 #: "stop" for an end token, a stop string or a finished grammar; "tool_calls" for the same after
-#: a call; "length" for `max_tokens` or the context's end.
+#: a call; "length" for `max_tokens`, the context's end, or a call that was cut short.
 FinishReason = Literal["stop", "tool_calls", "length"]
 
 
@@ -14,6 +14,16 @@ class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A part of a call that is being written. A call's first delta comes once its name is known."""
+
+    id: str
+    name: str
+    #: The deltas of one call add up to its arguments, as JSON.
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,10 @@ class Piece:
     #: The calls that this token completes.
     tool_calls: tuple[ToolCall, ...] = ()
     logprob: TokenLogprob | None = None
+    #: What this token adds to calls, before they are complete.
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()
+    #: On the last piece, the stop string that ended the reply.
+    stop_string: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -37,18 +37,24 @@ class StopStrings:
 
     def __init__(self, stop: str | Sequence[str] | None = None) -> None:
         self._strings = checked_stops(stop)
-        self._held = ""
-        self.stopped = False
+        #: The ending that may begin a stop string.
+        self.held = ""
+        #: The stop string that was found.
+        self.found = ""
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.found)
 
     def push(self, text: str) -> str:
         """The text that is now safe to show. An ending that may begin a stop string waits."""
         if self.stopped:
             return ""
-        safe, found, rest = cut(self._held + text, self._strings)
-        self.stopped, self._held = bool(found), "" if found else rest
+        safe, self.found, rest = cut(self.held + text, self._strings)
+        self.held = "" if self.found else rest
         return safe
 
     def flush(self) -> str:
         """The text that was waiting, for when no more will come."""
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held

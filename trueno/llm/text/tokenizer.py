@@ -18,7 +18,9 @@ from trueno.core.errors import (
 )
 from trueno.llm.text.byte_pairs import BytePairs
 from trueno.llm.text.chat import ChatTemplate, Message
-from trueno.llm.text.literal_tokens import LiteralTokens, check_text
+from trueno.llm.text.editing import infill_of, turn_tokens
+from trueno.llm.text.lengths import TooLongError, enough_of
+from trueno.llm.text.literal_tokens import LiteralTokens, TokenSet, check_text
 from trueno.llm.text.sentence_pieces import SentencePieces
 from trueno.llm.text.unigrams import Unigrams
 from trueno.llm.text.vocabulary import Codec, Vocabulary, damaged
@@ -60,6 +62,8 @@ class Tokenizer:
         """What ends a text in BERT's vocabularies, which have no EOS. The key is spelled so."""
         self.end_ids = vocabulary.end_ids(codec.default_ids)
         """The tokens that end a text or a turn."""
+        self._infill = infill_of(vocabulary)
+        self._turns = TokenSet(turn_tokens(vocabulary.control, self.end_ids, str(chat_template)))
         self._prompt_start: list[int] = []
         if vocabulary.value("add_bos_token", bool, codec.adds_bos):
             if self.bos_id is None:
@@ -96,24 +100,49 @@ class Tokenizer:
             starts_stretch = is_literal
         return b"".join(pieces).decode(errors="replace")
 
-    def encode_prompt(self, prompt: Prompt, **chat: Any) -> list[int]:
+    def encode_prompt(
+        self,
+        prompt: Prompt,
+        *,
+        special: bool = False,
+        suffix: str | None = None,
+        limit: int | None = None,
+        **chat: Any,
+    ) -> list[int]:
         """The ids that a model should see, for text, token ids or chat messages.
 
         Messages go through the template, with the options in `chat`, up to the start of the
         assistant's turn. They and text start with one BOS token if the file asks for it, and
-        control tokens in them stay text.
+        control tokens in them stay text, unless it is a text with `special`. With a `suffix`, the
+        model is asked for what lies between the text and that. A prompt of far more than `limit`
+        tokens is refused before all of it is tokenized.
         """
         kinds = "a prompt must be text, a list of token ids or a list of messages"
         items = prompt if isinstance(prompt, str) else _as_list(prompt, kinds)
+        if not isinstance(items, str) and (special or suffix is not None):
+            raise InvalidValueError(f"{'special' if special else 'suffix'} needs a text as prompt")
         if isinstance(items, list) and items and isinstance(items[0], Mapping):
             text = self.template.render(items, self._literals.escape, **chat)
-            ids = self._encode(text, special=True)
-            return ids if ids[:1] == self._prompt_start else self._prompt_start + ids
+            return self._started(self._encode_within(text, True, limit))
         if chat:
             raise InvalidValueError(f"{', '.join(chat)} needs a prompt that is a list of messages")
-        if isinstance(items, str):
-            return self._prompt_start + self.encode(items)
-        return self.check_ids(items)
+        if not isinstance(items, str):
+            return self.check_ids(items)
+        if suffix is None:
+            return self._started(self.encode_within(items, special, limit))
+        if not self._infill:
+            raise UnsupportedError("suffix needs a model that has tokens to fill in the middle")
+        before, after = (self.encode_within(text, special, limit) for text in (items, suffix))
+        tokens = self._infill
+        return self._started([tokens.prefix, *before, tokens.suffix, *after, tokens.middle])
+
+    def encode_within(self, text: str, special: bool, limit: int | None) -> list[int]:
+        """`encode`, which refuses a text of far more than `limit` tokens at once."""
+        return self._encode_within(check_text(text), special, limit)
+
+    def encode_editor_prompt(self, text: str, limit: int) -> list[int]:
+        """A prompt whose control tokens count, except those that open or end a turn."""
+        return self._started(self._encode_within(self._turns.escape(text), True, limit))
 
     def token_id(self, token: str) -> int | None:
         """The id of a token that is matched whole, such as <tool_call>, if there is one."""
@@ -150,6 +179,22 @@ class Tokenizer:
         tokens = {role: "" if i is None else self._tokens[i] for role, i in roles.items()}
         return ChatTemplate(self.template_source, **tokens)
 
+    @cached_property
+    def byte_ids(self) -> dict[int, int]:
+        """The token that spells each single byte."""
+        spellings = enumerate(map(self.token_bytes, range(self.vocab_size)))
+        return {spelling[0]: token for token, spelling in spellings if len(spelling) == 1}
+
+    def _started(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self._prompt_start else self._prompt_start + ids
+
+    def _encode_within(self, text: str, special: bool, limit: int | None) -> list[int]:
+        if limit is not None:
+            beginning = enough_of(text, limit, lambda part: self._encode(part, special))
+            if len(beginning) < len(text):
+                raise TooLongError("the prompt", f"over {limit} tokens", limit, "shorten it")
+        return self._encode(text, special)
+
     def _encode(self, text: str, special: bool) -> list[int]:
         ids: list[int] = []
         for part in self._literals.split(text, control=special):
@@ -173,6 +218,10 @@ class TextStream:
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
         self._token_bytes = token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
 
     def push(self, token_id: int) -> str:
         """The characters that this token completes."""

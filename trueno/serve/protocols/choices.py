@@ -1,13 +1,11 @@
 """One choice of a response in OpenAI's form, whole or chunk by chunk."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
 
-from trueno.llm.text.results import Completion, Piece, TokenLogprob, ToolCall
+from trueno.llm.text.results import Piece, TokenLogprob, ToolCallDelta
 from trueno.llm.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
+from trueno.serve.fields import Json
+from trueno.serve.protocols.options import function_call
 
 #: OpenAI's stand-in for minus infinity, which JSON lacks.
 _IMPOSSIBLE = -9999.0
@@ -18,28 +16,37 @@ class ChatChoice:
 
     def __init__(self, tokenizer: Tokenizer, echo: str) -> None:
         self._tokenizer = tokenizer
-        self._calls = 0
+        self._call_ids: list[str] = []
 
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def chunk(self, piece: Piece) -> Json:
-        calls = [{"index": i, **_call(c)} for i, c in enumerate(piece.tool_calls, self._calls)]
-        self._calls += len(calls)
+        calls = [*map(self._call_chunk, piece.tool_call_deltas)]
         delta = {"content": piece.text, "reasoning_content": piece.reasoning, "tool_calls": calls}
         return {
             "delta": {key: value for key, value in delta.items() if value},
             "logprobs": self._logprobs([piece.logprob]) if piece.logprob else None,
         }
 
-    def whole(self, done: Completion) -> Json:
-        message: Json = {"role": "assistant", "content": done.text, "refusal": None}
-        if done.reasoning:
-            message["reasoning_content"] = done.reasoning
-        if done.tool_calls:
-            message |= {"content": done.text or None, "tool_calls": [*map(_call, done.tool_calls)]}
-        logprobs = None if done.logprobs is None else self._logprobs(done.logprobs)
+    def whole(self, pieces: Sequence[Piece], has_logprobs: bool) -> Json:
+        text = "".join(piece.text for piece in pieces)
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if reasoning := "".join(piece.reasoning for piece in pieces):
+            message["reasoning_content"] = reasoning
+        if calls := _calls(pieces):
+            message |= {"content": text or None, "tool_calls": calls}
+        logprobs = self._logprobs(_logprobs_of(pieces)) if has_logprobs else None
         return {"message": message, "logprobs": logprobs}
+
+    def _call_chunk(self, delta: ToolCallDelta) -> Json:
+        """Clients add up all that the chunks of a call hold, so only the first names it."""
+        if delta.id in self._call_ids:
+            chunk: Json = {"function": {"arguments": delta.arguments}}
+        else:
+            self._call_ids.append(delta.id)
+            chunk = function_call(delta.id, delta.name, delta.arguments)
+        return {"index": len(self._call_ids) - 1, **chunk}
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
         content = [
@@ -68,9 +75,9 @@ class TextChoice:
         logprobs = self._logprobs([piece.logprob]) if piece.logprob else None
         return {"text": piece.text, "logprobs": logprobs}
 
-    def whole(self, done: Completion) -> Json:
-        logprobs = None if done.logprobs is None else self._logprobs(done.logprobs)
-        return {"text": self._echo + done.text, "logprobs": logprobs}
+    def whole(self, pieces: Sequence[Piece], has_logprobs: bool) -> Json:
+        logprobs = self._logprobs(_logprobs_of(pieces)) if has_logprobs else None
+        return {"text": self._echo + "".join(piece.text for piece in pieces), "logprobs": logprobs}
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
         offsets = []
@@ -97,10 +104,14 @@ def _spelled(raw: bytes) -> str:
     return raw.decode(errors="backslashreplace")
 
 
-def _call(call: ToolCall) -> Json:
-    arguments = json.dumps(call.arguments, ensure_ascii=False)
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }
+def _logprobs_of(pieces: Sequence[Piece]) -> list[TokenLogprob]:
+    return [piece.logprob for piece in pieces if piece.logprob]
+
+
+def _calls(pieces: Sequence[Piece]) -> list[Json]:
+    """As in a stream, a call that was cut short has the beginning of its arguments."""
+    arguments: dict[tuple[str, str], list[str]] = {}
+    for piece in pieces:
+        for delta in piece.tool_call_deltas:
+            arguments.setdefault((delta.id, delta.name), []).append(delta.arguments)
+    return [function_call(*call, "".join(parts)) for call, parts in arguments.items()]
