@@ -6,8 +6,6 @@
 // share a column, each with a slice of its rows. It takes CHUNK tokens at a time: it projects S on
 // all their k and q at once, and multiplies those with each other. The tokens' effects on each
 // other then take a few scalars, with no barrier, and S is updated once.
-#set QUADS = KEY_DIM // 4
-#set EACH_TOKEN, EACH_QUAD = range(CHUNK), range(QUADS // LANES)
 
 var<storage, read> mixed: array<vec4<f32>>;
 var<storage, read> a: array<f32>;
@@ -24,9 +22,14 @@ fn report(check: u32, value: i32) {}
 #include "include/runs.wgsl"
 
 const HEADS = ${HEADS}u;
-const QUADS = ${QUADS}u;
+const QUADS = ${KEY_DIM // 4}u;
 const CHUNK = ${CHUNK}u;
-const COLUMNS = THREADS / ${LANES}u;
+const LANES = ${LANES}u;
+const COLUMNS = THREADS / LANES;
+// The quads of a column of S that one thread holds.
+const SLICE = QUADS / LANES;
+const OUTPUT_SCALE = ${KEY_DIM ** -0.5};
+alias Slice = array<vec4<f32>, SLICE>;
 
 // The chunk's k, then its q. The extra quad puts neighbouring rows in different banks.
 var<workgroup> vectors: array<array<vec4<f32>, QUADS + 1u>, 2u * CHUNK>;
@@ -45,20 +48,36 @@ fn gates_of(row: u32, head: u32) -> vec2<f32> {
     return vec2(exp(a_scale[head / 4u][head % 4u] * softplus), 1.0 / (1.0 + exp(min(-b[row * HEADS + head], 80.0))));
 }
 
+// A thread's slice of S times the same slice of one of the chunk's vectors.
+fn projected(state: Slice, vector: u32, slice: u32) -> f32 {
+    var sum = state[0] * vectors[vector][slice];
+    #pragma unroll
+    for (var i = 1u; i < SLICE; i++) { sum += state[i] * vectors[vector][slice + i]; }
+    return total(sum);
+}
+
+// A token's k . S and q . S for a team's column, from the parts of all its lanes.
+fn projections(token: u32, team: u32) -> vec2<f32> {
+    var sum = partial_projections[token][team];
+    #pragma unroll
+    for (var lane = 1u; lane < LANES; lane++) { sum += partial_projections[token][lane * COLUMNS + team]; }
+    return sum;
+}
+
 fn run(group: u32, thread: u32) {
     let across = ceil_div(params.value_dim, COLUMNS);
     let head = group / across % HEADS;
     let sequence = group / across / HEADS;
     let team = thread % COLUMNS;
-    let lane = ${"thread / COLUMNS" if LANES > 1 else "0u"};
+    let lane = select(0u, thread / COLUMNS, LANES > 1u);
     let is_inside = group % across * COLUMNS + team < params.value_dim;
     let column = min(group % across * COLUMNS + team, params.value_dim - 1u);
-    let slice = lane * ${len(EACH_QUAD)}u;
+    let slice = lane * SLICE;
 
     let first_row = start_of(sequence);
     let rows = max(start_of(sequence + 1u), first_row) - first_row;
     let found = run_of(sequence, first_row, rows);
-    for (var token = found.tokens + lane; token < rows && is_inside; token += ${LANES}u) {
+    for (var token = found.tokens + lane; token < rows && is_inside; token += LANES) {
         out[((first_row + token) * HEADS + head) * params.value_dim + column] = 0.0;
     }
     if found.tokens == 0u {
@@ -69,13 +88,10 @@ fn run(group: u32, thread: u32) {
     let value = 8u * params.key_heads * QUADS + head * params.value_dim + column;
     let slot_quads = HEADS * QUADS * params.value_dim;
     let mine = (head * QUADS + slice) * params.value_dim + column;
-#for i in EACH_QUAD
-    var state${i} = vec4(0.0);
-#endfor
+    var state: Slice;
     if !found.is_fresh {
-#for i in EACH_QUAD
-        state${i} = memory[found.source * slot_quads + mine + ${i}u * params.value_dim];
-#endfor
+        #pragma unroll
+        for (var i = 0u; i < SLICE; i++) { state[i] = memory[found.source * slot_quads + mine + i * params.value_dim]; }
     }
 
     for (var first = 0u; first < found.tokens; first += CHUNK) {
@@ -92,9 +108,9 @@ fn run(group: u32, thread: u32) {
         if thread < CHUNK {
             gates[thread] = select(vec2(1.0, 0.0), gates_of(row + min(thread, count - 1u), head), thread < count);
         }
-#for t in EACH_TOKEN
-        let value${t} = mixed[(row + min(${t}u, count - 1u)) * row_quads + value / 4u][value % 4u];
-#endfor
+        var values: array<f32, CHUNK>;
+        #pragma unroll
+        for (var t = 0u; t < CHUNK; t++) { values[t] = mixed[(row + min(t, count - 1u)) * row_quads + value / 4u][value % 4u]; }
         workgroupBarrier();
 
         for (var item = thread; item < 2u * CHUNK * (CHUNK + 1u); item += THREADS) {
@@ -107,42 +123,44 @@ fn run(group: u32, thread: u32) {
                 overlaps[vector][other] = total(products);
             }
         }
-        for (var token = 0u; token < ${"count" if CHUNK > 1 else "1u"}; token++) {
-            partial_projections[token][thread] = vec2(
-#for vector in ("token", "CHUNK + token")
-                total(${" + ".join("state%d * vectors[%s][slice + %du]" % (i, vector, i) for i in EACH_QUAD)}),
-#endfor
-            );
+        for (var token = 0u; token < select(count, 1u, CHUNK == 1u); token++) {
+            partial_projections[token][thread] = vec2(projected(state, token, slice), projected(state, CHUNK + token, slice));
         }
         workgroupBarrier();
 
         // After each token, S is `kept` times the old one, plus each k so far times its change.
+        // Pairs are for k and for q.
         var kept = 1.0;
-#for t in EACH_TOKEN
-        var projection${t} = select(vec2(0.0), ${" + ".join("partial_projections[%d][%du * COLUMNS + team]" % (t, lane) for lane in range(LANES))}, ${t}u < count);
-        let gate${t} = gates[${t}];
-        kept *= gate${t}.x;
-        projection${t} *= kept;
-#for earlier in range(t)
-        change${earlier} *= gate${t}.x;
-        projection${t} += vec2(overlaps[${t}][${earlier}], overlaps[${CHUNK + t}][${earlier}]) * change${earlier};
-#endfor
-        let unit${t} = inverseSqrt(vec2(overlaps[${t}][CHUNK], overlaps[${CHUNK + t}][CHUNK]) + 1e-6);
-        var change${t} = (value${t} - projection${t}.x * unit${t}.x) * gate${t}.y * unit${t}.x;
-        if ${t}u < count && lane == ${t % LANES}u && is_inside {
-            let projected = projection${t}.y + overlaps[${CHUNK + t}][${t}] * change${t};
-            out[((row + ${t}u) * HEADS + head) * params.value_dim + column] = projected * unit${t}.y * ${KEY_DIM ** -0.5};
+        var changes: array<f32, CHUNK>;
+        #pragma unroll
+        for (var t = 0u; t < CHUNK; t++) {
+            let decay = gates[t].x;
+            let gate = gates[t].y;
+            kept *= decay;
+            var projection = select(vec2(0.0), projections(t, team), t < count) * kept;
+            #pragma unroll
+            for (var earlier = 0u; earlier < t; earlier++) {
+                changes[earlier] *= decay;
+                projection += vec2(overlaps[t][earlier], overlaps[CHUNK + t][earlier]) * changes[earlier];
+            }
+            let to_unit = inverseSqrt(vec2(overlaps[t][CHUNK], overlaps[CHUNK + t][CHUNK]) + 1e-6);
+            changes[t] = (values[t] - projection.x * to_unit.x) * gate * to_unit.x;
+            if t < count && lane == t % LANES && is_inside {
+                let result = projection.y + overlaps[CHUNK + t][t] * changes[t];
+                out[((row + t) * HEADS + head) * params.value_dim + column] = result * to_unit.y * OUTPUT_SCALE;
+            }
         }
-#endfor
-#for i in EACH_QUAD
-        state${i} = state${i} * kept + ${" + ".join("vectors[%d][slice + %du] * change%d" % (t, i, t) for t in EACH_TOKEN)};
-#endfor
+        #pragma unroll
+        for (var i = 0u; i < SLICE; i++) {
+            state[i] *= kept;
+            #pragma unroll
+            for (var t = 0u; t < CHUNK; t++) { state[i] += vectors[t][slice + i] * changes[t]; }
+        }
         workgroupBarrier();
     }
 
     if is_inside {
-#for i in EACH_QUAD
-        memory[found.slot * slot_quads + mine + ${i}u * params.value_dim] = state${i};
-#endfor
+        #pragma unroll
+        for (var i = 0u; i < SLICE; i++) { memory[found.slot * slot_quads + mine + i * params.value_dim] = state[i]; }
     }
 }

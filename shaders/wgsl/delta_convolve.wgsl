@@ -3,7 +3,6 @@
 //
 // `history` is [slot][TAPS - 1][channel], the inputs before a run. The thread that starts a run
 // is the only one to read them, and so also replaces them.
-#set PAST = range(TAPS - 1)
 
 var<storage, read> x: array<f32>;
 var<storage, read> weight: array<f32>;
@@ -15,7 +14,8 @@ var<storage, read_write> out: array<f32>;
 #include "include/runs.wgsl"
 
 const TOKENS = ${TOKENS}u;
-const PAST = ${TAPS - 1}u;
+const TAPS = ${TAPS}u;
+const PAST = TAPS - 1u;
 
 // `index` counts from the oldest of the history.
 fn input_at(tile: Tile, found: Run, index: u32, channel: u32) -> f32 {
@@ -51,24 +51,28 @@ fn run(group: u32, thread: u32) {
         return;
     }
 
-#for i in range(TAPS)
-    let tap${i} = weight[channel * ${TAPS}u + ${i}u];
-#endfor
-#for i in PAST
-    var input${i} = input_at(tile, found, tile.first + ${i}u, channel);
-#endfor
+    var taps: array<f32, TAPS>;
+    #pragma unroll
+    for (var i = 0u; i < TAPS; i++) { taps[i] = weight[channel * TAPS + i]; }
+    // The window, whose last place is the token's own.
+    var inputs: array<f32, TAPS>;
+    #pragma unroll
+    for (var i = 0u; i < PAST; i++) { inputs[i] = input_at(tile, found, tile.first + i, channel); }
+
     for (var token = tile.first; token < min(tile.first + TOKENS, found.tokens); token++) {
         let at = (tile.first_row + token) * params.channels + channel;
-        let input${TAPS - 1} = x[at];
-        let sum = ${" + ".join("tap%d * input%d" % (i, i) for i in range(TAPS))};
+        inputs[PAST] = x[at];
+        var sum = 0.0;
+        #pragma unroll
+        for (var i = 0u; i < TAPS; i++) { sum += taps[i] * inputs[i]; }
         out[at] = sum / (1.0 + exp(min(-sum, 80.0)));
-#for i in PAST
-        input${i} = input${i + 1};
-#endfor
+        #pragma unroll
+        for (var i = 0u; i < PAST; i++) { inputs[i] = inputs[i + 1u]; }
     }
     if tile.first == 0u {
-#for i in PAST
-        history[(found.slot * PAST + ${i}u) * params.channels + channel] = input_at(tile, found, found.tokens + ${i}u, channel);
-#endfor
+        #pragma unroll
+        for (var i = 0u; i < PAST; i++) {
+            history[(found.slot * PAST + i) * params.channels + channel] = input_at(tile, found, found.tokens + i, channel);
+        }
     }
 }

@@ -8,7 +8,9 @@ var<storage, read_write> shares: array<f32>;
 #include "include/entry.wgsl"
 #include "include/workgroup.wgsl"
 
-var<workgroup> keys: array<vec4<i32>, ${OWNED}u * THREADS / 4u>;
+const OWNED = ${OWNED}u;
+
+var<workgroup> keys: array<vec4<i32>, OWNED * THREADS / 4u>;
 
 // Integers that sort as the floats do. A NaN is the largest, and so reaches the weights.
 fn key_of(logit: f32) -> i32 {
@@ -26,36 +28,41 @@ fn run(token: u32, thread: u32) {
     }
     workgroupBarrier();
 
-#for i in range(OWNED)
-    let expert${i} = thread + ${i}u * THREADS;
-    let logit${i} = logits[first + min(expert${i}, params.experts - 1u)];
-    let key${i} = vec4(key_of(logit${i}));
-    var beaten${i} = vec4(0u);
-#endfor
+    var mine: array<f32, OWNED>;
+    #pragma unroll
+    for (var i = 0u; i < OWNED; i++) { mine[i] = logits[first + min(i * THREADS + thread, params.experts - 1u)]; }
+    var beaten: array<vec4<u32>, OWNED>;
     var peaks = keys[0];
     for (var quad = 0u; quad < quads; quad++) {
         let others = keys[quad];
         let numbers = 4u * quad + vec4(0u, 1u, 2u, 3u);
         peaks = max(peaks, others);
-#for i in range(OWNED)
-        beaten${i} += vec4<u32>((others > key${i}) | ((others == key${i}) & (numbers < vec4(expert${i}))));
-#endfor
+        #pragma unroll
+        for (var i = 0u; i < OWNED; i++) {
+            // Of equal logits, the first expert wins.
+            let key = vec4(key_of(mine[i]));
+            beaten[i] += vec4<u32>((others > key) | ((others == key) & (numbers < vec4(i * THREADS + thread))));
+        }
     }
     let peak_key = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
     let peak = select(bitcast<f32>(peak_key), -bitcast<f32>(-peak_key), peak_key < 0);
 
+    var ranks: array<u32, OWNED>;
     var sum = 0.0;
-#for i in range(OWNED)
-    let rank${i} = dot(beaten${i}, vec4(1u));
-    let share${i} = exp(logit${i} - peak);
-    let is_chosen${i} = expert${i} < params.experts && rank${i} < params.choices;
-    if is_chosen${i} || (expert${i} < params.experts && params.normalize == 0u) { sum += share${i}; }
-#endfor
-    sum = workgroup_sum(sum, thread);
-#for i in range(OWNED)
-    if is_chosen${i} {
-        ids[token * params.choices + rank${i}] = expert${i};
-        shares[token * params.choices + rank${i}] = share${i} / sum;
+    #pragma unroll
+    for (var i = 0u; i < OWNED; i++) {
+        ranks[i] = dot(beaten[i], vec4(1u));
+        mine[i] = exp(mine[i] - peak);
+        let counts = ranks[i] < params.choices || params.normalize == 0u;
+        if i * THREADS + thread < params.experts && counts { sum += mine[i]; }
     }
-#endfor
+    sum = workgroup_sum(sum, thread);
+    #pragma unroll
+    for (var i = 0u; i < OWNED; i++) {
+        let expert = i * THREADS + thread;
+        if expert < params.experts && ranks[i] < params.choices {
+            ids[token * params.choices + ranks[i]] = expert;
+            shares[token * params.choices + ranks[i]] = mine[i] / sum;
+        }
+    }
 }
