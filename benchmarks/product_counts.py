@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 import trueno
+from benchmarks import gemm_counts
 from benchmarks.simulation import bench_engine
 from trueno.bench.report import Figure
 from trueno.check.compare import tiled
@@ -16,7 +17,7 @@ from trueno.kernels.tiles import Tiles
 from trueno.runtime.driver import Launch
 
 MODEL = "llama-3-8b"
-_KERNELS = {"gemv", "gemm", "matmul", "finish", "quantize", "narrow"}
+_KERNELS = {"gemv", "gemm", "gemm_join", "matmul", "finish", "quantize", "narrow"}
 
 
 def measure(devices: Sequence[trueno.Device]) -> Iterator[Figure]:
@@ -45,6 +46,7 @@ def _on_cuda(device: trueno.Device) -> Iterator[tuple[str, str, float, str]]:
         opcode = "HMMA" if dtype == "f16" else "IMMA"
         ratio = nvidia_instructions(device, dtype, opcode, 80)
         yield f"{dtype.upper()} GEMM on sm_80", f"instructions / {opcode}", ratio, "x"
+    yield from gemm_counts.counts(device)
 
 
 def products(device: trueno.Device, tokens: int, **options: object) -> list[Launch]:
@@ -107,6 +109,6 @@ def nvidia_instructions(device: trueno.Device, dtype: str, opcode: str, architec
     from tests.backends.cuda.plans import planned
     from tests.support.plans import product
 
-    _, gemm = planned(device, product(dtype, 512, 4096, 4096), architecture)
+    gemm = planned(device, product(dtype, 512, 4096, 4096), architecture)[1]
     loop = compiled(gemm.kernel, architecture).loop(opcode)
     return len(loop) / sum(each.startswith(opcode) for each in loop)

@@ -10,6 +10,7 @@
 //
 // The new token joins that merge from shared memory, since no block may wait for another's store.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/workgroup.cu"
 #include "include/new_token.cu"
 #include "include/soft_cap.cu"
@@ -103,6 +104,7 @@ __device__ float4 across_teams(float4 v) {
 #buffer float4* out
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(${parameters()}) {
+    follow_earlier_kernels();
     // The heads' queries, and after them the new key.
     __shared__ Octet rotated[HEADS + 1][OCTETS];
     // Each warp's result, and after them the new token's. Stats are (peak, weight).

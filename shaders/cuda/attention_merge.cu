@@ -3,6 +3,7 @@
 // peak score and its weight relative to that. A stretch with no keys has a weight of 0, and
 // nothing else. A thread makes one quad of a head.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/quads.cu" ALIGNED
 
 // The kernel is all latency, so the loads of this many stretches are in flight together.
@@ -15,6 +16,7 @@ constexpr u32 BATCH = 16;
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(${parameters()}) {
+    follow_earlier_kernels();
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count) return;
     const u32 quads = ceil_div(head_dim, 4), head = index / quads, column = index % quads * 4, stride = head_dim + 4;

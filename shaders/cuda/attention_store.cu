@@ -1,6 +1,7 @@
 // The first half of attention for runs of tokens: the rotated q goes to `out`, and if STORES, the
 // rotated k and v into the cache. A thread takes an octet of a head of q, or of k and v.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/workgroup.cu"
 #include "include/new_token.cu"
 #include "include/sequences.cu"
@@ -9,6 +10,7 @@
 #buffer Octet* out
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_store(${parameters()}) {
+    follow_earlier_kernels();
     const auto pool = THE_CACHE;
     const u32 index = blockIdx.x * THREADS + threadIdx.x, members = sharing + ${int(STORES)};
     const u32 octet = index % OCTETS, member = index / OCTETS % members, family = index / OCTETS / members;

@@ -7,6 +7,7 @@
 // their k and q at once, and multiplies those with each other. The tokens' effects on each other
 // then take a few scalars, with no barrier, and S is updated once.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/runs.cu"
 
 constexpr u32 HEADS = ${HEADS}, QUADS = ${KEY_DIM // 4}, CHUNK = ${CHUNK}, LANES = ${LANES};
@@ -23,6 +24,7 @@ __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(__expf(-fabsf(x
 #buffer float* out
 
 extern "C" __global__ void __launch_bounds__(THREADS) delta(${parameters()}) {
+    follow_earlier_kernels();
     // The chunk's k, then its q. The extra quad puts neighbouring rows in different banks.
     __shared__ float4 vectors[2 * CHUNK][QUADS + 1];
     // Each of them times each k that is no later, and last times itself.

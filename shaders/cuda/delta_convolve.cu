@@ -4,6 +4,7 @@
 // `history` is [slot][TAPS - 1][channel], the inputs before a run. The thread that starts a run
 // is the only one to read them, and so also replaces them.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/runs.cu"
 
 constexpr u32 TOKENS = ${TOKENS}, TAPS = ${TAPS}, PAST = TAPS - 1;
@@ -14,6 +15,7 @@ constexpr u32 TOKENS = ${TOKENS}, TAPS = ${TAPS}, PAST = TAPS - 1;
 #buffer float* out
 
 extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(${parameters()}) {
+    follow_earlier_kernels();
     const auto runs = THE_RUNS;
     const u32 across = ceil_div(channels, THREADS), channel = blockIdx.x % across * THREADS + threadIdx.x;
     const Tile tile = runs.sequences.tile_at(blockIdx.x / across, 1, TOKENS);

@@ -1,6 +1,7 @@
 // Adds up the `parts` of each token's product, and applies the epilogue. A thread makes one result.
 // The parts are stretches of the columns or, if WEIGHTED, the results of the token's experts.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/fault.cu"
 #include "include/term.cu"
 #include "include/epilogue.cu" "w", EPILOGUE
@@ -13,6 +14,7 @@
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) finish(${parameters()}) {
+    follow_earlier_kernels();
     const u32 index = blockIdx.x * THREADS + threadIdx.x, token = index / w_rows, row = index % w_rows;
     if (token >= tokens) return;
     float sum = 0;

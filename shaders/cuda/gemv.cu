@@ -14,6 +14,7 @@
 // A gate has no tiles of its own.
 #set TILED = [W for W, _, EPILOGUE in MATRICES if EPILOGUE.stores]
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/weights.cu" [form for _, form, _ in MATRICES]
 #include "include/tokens.cu" TILE_TOKENS=TOKENS
 #include "include/term.cu"
@@ -199,6 +200,10 @@ struct Products {
 #endfor
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(${parameters()}) {
+    let_next_kernel_start();
+#if EXPERTS
+    wait_for_earlier_kernels();  // They choose the weights.
+#endif
     // Blocks for different tokens of the same rows are neighbours, and share them in L2.
     const u32 passes = ${"token_tiles" if EXPERTS or TOKENS == 8 else "1"};
     const u32 first_tile = blockIdx.x / passes;
@@ -208,6 +213,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(${pa
     const auto ${W}_weights = WEIGHTS_OF(${W}, ${FORMAT.upper()});
     const auto ${W}_output = EPILOGUE_OF_${W};
 #endfor
+
+    // The first weights travel to L2 while the block waits for earlier kernels, and prepares x.
+    if (STARTS_EARLY || PREPARES) {
+#if GATED
+        walk(w0_weights, first_tile).prefetch(0);
+#endif
+#for W in TILED
+        if (first_tile >= ${W}_tiles_begin && first_tile < ${W}_tiles_end) walk(${W}_weights, first_tile - ${W}_tiles_begin).prefetch(0);
+#endfor
+    }
+#if ACTIVATIONS != "int8"
+    const FloatRows floats{x, gamma, COLUMNS / 4, eps};
+    if (STARTS_EARLY && blockIdx.x == 0) floats.prefetch_gains();
+#endif
+    wait_for_earlier_kernels();
+
     Tokens mine;
     mine.tile = tile;
     #pragma unroll
@@ -216,18 +237,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(${pa
 #if ACTIVATIONS == "int8"
     mine.x = {x_values, x_scales, GROUPS, GROUPS};
     for (float& factor : mine.norm_factors) factor = 1;
-#else
-#if PREPARES
-#if GATED
-    walk(w0_weights, first_tile).prefetch(0);
-#endif
-#for W in TILED
-    if (first_tile >= ${W}_tiles_begin && first_tile < ${W}_tiles_end) walk(${W}_weights, first_tile - ${W}_tiles_begin).prefetch(0);
-#endfor
-#endif
-    const FloatRows floats{x, gamma, COLUMNS / 4, eps};
-#endif
-#if ACTIVATIONS == "f32"
+#elif ACTIVATIONS == "f32"
     mine.x = floats;
 #for t in range(TOKENS)
     mine.norm_factors[${t}] = floats.norm_factor<${t}>(floats.squares(mine.sources[${t}]));

@@ -4,11 +4,13 @@
 // `plan` begins with three words for each of `tiles`: its expert, where in `plan` its slots are,
 // and how many it has. Spare tiles have none. An id that is out of range gets no tile.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 
 #buffer const u32* ids
 #buffer u32* plan
 
 extern "C" __global__ void __launch_bounds__(THREADS) group_experts(${parameters()}) {
+    follow_earlier_kernels();
     // Each expert's count, and later the place of its next slot.
     __shared__ u32 places[${MOST_EXPERTS}];
     // The tiles and slots of each thread's run of experts.

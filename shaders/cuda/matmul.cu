@@ -11,6 +11,7 @@
 // products with few tokens. `splits` and `span` are as in gemm.cu.
 #set IS_WEIGHTS = FORMAT not in ("plain", "image")
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/quads.cu" ALIGNED
 #include "include/tokens.cu" TILE_TOKENS=TOKENS * (16 if STAGED else 1)
 #include "include/term.cu"
@@ -136,6 +137,7 @@ struct Right {
 #buffer const void* w
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(${parameters()}) {
+    follow_earlier_kernels();
 #include "include/strided.cu" "x"
 #include "include/strided.cu" "w"
     // Blocks for different tokens of the same rows are neighbours, and share them in L2.

@@ -2,6 +2,7 @@
 // which is whole, like x, or one value. A block owns a row, and its threads take adjacent quads.
 // The passes after the first find the row in L1.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/quads.cu" ALIGNED
 #include "include/workgroup.cu"
 #if FUNCTION
@@ -19,6 +20,7 @@ ${FUNCTION.source("cuda", "mapped")}
 #endfor
 
 extern "C" __global__ void __launch_bounds__(THREADS) row_norm(${parameters()}) {
+    follow_earlier_kernels();
     x += blockIdx.x * columns;
     out += blockIdx.x * columns;
 

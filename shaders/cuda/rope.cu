@@ -1,5 +1,6 @@
 // Rotary embedding. A thread turns one pair: (2i, 2i + 1) of a head, or (i, i + pairs) if NEOX.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/fault.cu"
 #include "include/rotation.cu"
 
@@ -10,6 +11,7 @@
 #buffer int2* fault
 
 extern "C" __global__ void __launch_bounds__(THREADS) rope(${parameters()}) {
+    follow_earlier_kernels();
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count) return;
     const u32 head = index / pairs, pair = index % pairs;

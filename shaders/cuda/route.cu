@@ -1,6 +1,7 @@
 // Chooses the `choices` largest of each token's logits, and gives them softmax weights.
 // A block owns a token. Each thread ranks OWNED experts, by counting those that beat them.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/workgroup.cu"
 
 constexpr u32 OWNED = ${OWNED};
@@ -16,6 +17,7 @@ __device__ int key_of(float logit) {
 #buffer float* shares
 
 extern "C" __global__ void __launch_bounds__(THREADS) route(${parameters()}) {
+    follow_earlier_kernels();
     __shared__ int keys[OWNED * THREADS];
     float mine[OWNED], peak = LOWEST;
     #pragma unroll

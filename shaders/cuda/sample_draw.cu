@@ -4,6 +4,7 @@
 // those. It opens only the cells whose peaks reach the bound, which near the top are few. Sums run
 // in a fixed order, so a draw repeats exactly.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/sample.cu"
 
 constexpr u32 NONE = 0xffffffff;
@@ -187,6 +188,7 @@ __device__ void rank_logprobs(const float* logits, u32 columns, u32 token, u32 c
 #buffer float* logprobs
 
 extern "C" __global__ void __launch_bounds__(THREADS) sample_draw(${parameters()}) {
+    follow_earlier_kernels();
     const u32 row = blockIdx.x, cells = tiles * CELLS;
     const Settings wish = settings[row];
     ranked += row * RANKED;

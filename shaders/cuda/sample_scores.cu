@@ -1,6 +1,7 @@
 // The first half of `sample`: logits become scores, by penalties, bias and mask. A block edits one
 // tile in shared memory, and then each thread writes a cell of it, and that cell's peak.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/sample.cu"
 
 struct Edit { u32 token; int count; float bias; };
@@ -14,6 +15,7 @@ struct Edit { u32 token; int count; float bias; };
 #buffer float* peaks
 
 extern "C" __global__ void __launch_bounds__(THREADS) sample_scores(${parameters()}) {
+    follow_earlier_kernels();
     __shared__ __align__(16) float tile[TILE];
     const u32 row = blockIdx.x / tiles, start = blockIdx.x % tiles * TILE;
     const Settings wish = settings[row];

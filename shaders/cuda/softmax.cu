@@ -1,5 +1,6 @@
 // Softmax, or its LOG, along rows. A block owns a row, and its threads take adjacent quads.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/quads.cu" ALIGNED
 #include "include/workgroup.cu"
 
@@ -9,6 +10,7 @@ __device__ float4 exponentials(float4 x) { return {expf(x.x), expf(x.y), expf(x.
 #buffer float* out
 
 extern "C" __global__ void __launch_bounds__(THREADS) softmax(${parameters()}) {
+    follow_earlier_kernels();
     x += blockIdx.x * columns;
     out += blockIdx.x * columns;
     const auto quad_at = [=](u32 i) { return load_quad(x + i, columns - i, negative_infinity()); };

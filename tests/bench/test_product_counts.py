@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import gemm_counts
 from benchmarks import product_counts as counts
 from tests.support import targets
 
@@ -26,7 +27,29 @@ def test_decoding_requests_a_quarter_as_many_bytes_of_activations_as_of_weights(
 
 def test_a_models_products_take_20_shaders_for_any_number_of_tokens(apple):
     assert counts.shaders(apple) <= 20
-    assert counts.shaders(targets.shared_device("cuda")) <= 21
+
+
+def test_on_cuda_they_take_30_since_the_gemms_tile_follows_the_tokens():
+    assert counts.shaders(targets.shared_device("cuda")) <= 30
+
+
+@pytest.mark.parametrize("model", gemm_counts.MODELS)
+@pytest.mark.parametrize("card", gemm_counts.CARDS.values(), ids=gemm_counts.CARDS)
+def test_the_gemms_waves_are_85_percent_full_from_9_to_512_tokens(card, model):
+    for tokens in gemm_counts.TOKENS:
+        launches = gemm_counts.gemms(targets.shared_device("cuda"), card, model, tokens)
+        assert len(launches) == 7
+        assert 0.85 <= gemm_counts.wave_fill(launches, card) <= 1, tokens
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 90, 120])
+def test_the_gemm_has_three_stages_and_for_few_tokens_32_kb_in_flight(architecture):
+    device, card = targets.shared_device("cuda"), gemm_counts.Card(architecture, 82)
+    for model in gemm_counts.MODELS:
+        for tokens in (9, 32, 64, 512):
+            for block in map(gemm_counts.block_of, gemm_counts.gemms(device, card, model, tokens)):
+                assert block.stages >= 3
+                assert tokens > 32 or block.bytes_in_flight >= 32 << 10
 
 
 @pytest.mark.platforms

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import trueno
+from tests.backends.cuda.plans import as_card
+from tests.support import targets
 from tests.support.tools import TINY_SIZES, break_kernel
 from trueno.batch import forget_plan, plan_of_batch
 from trueno.check.cases import all_cases
@@ -127,18 +129,31 @@ def test_every_default_is_a_choice_or_stored_files_would_be_refused(gpu):
         assert all(value in tiles.CHOICES[name] for name, value in asdict(defaults).items())
 
 
+#: The architecture on which each has an effect. Two stages matter only where three leave no room.
+OF_CUDA = {"gemm_stages": 86, "tensor_cores": 75, "dependent_launch": 90}
+
+
+@pytest.fixture
+def affected(request, parameter):
+    if parameter not in OF_CUDA:
+        yield request.getfixturevalue("fresh")
+        return
+    with targets.open_target("cuda") as device, as_card(device, OF_CUDA[parameter]):
+        yield device
+
+
 @pytest.mark.parametrize("parameter", tiles.CHOICES)
-def test_each_parameter_is_timed_on_work_that_it_changes(fresh, monkeypatch, parameter):
+def test_each_parameter_is_timed_on_work_that_it_changes(affected, monkeypatch, parameter):
     recorded = []
-    batch = RandomBatch(fresh)
-    monkeypatch.setattr(executor_of(fresh).driver, "compile", lambda kernel: None)
+    batch = RandomBatch(affected)
+    monkeypatch.setattr(executor_of(affected).driver, "compile", lambda kernel: None)
     monkeypatch.setattr(
-        executor_of(fresh).driver, "record", lambda launches, _: recorded.append(launches)
+        executor_of(affected).driver, "record", lambda launches, _: recorded.append(launches)
     )
     outputs = workload_for(parameter).build(batch, Sizes(vocabulary=1024, layers=1))
     for value in (min(tiles.CHOICES[parameter]), max(tiles.CHOICES[parameter])):
         forget_plan(batch)
-        with tiled(fresh, tiles.Tiles(**{parameter: value})):
+        with tiled(affected, tiles.Tiles(**{parameter: value})):
             batch.execute_sync(outputs)
     least, most = ([(x.kernel, x.grid) for x in launches] for launches in recorded[-2:])
     assert least != most

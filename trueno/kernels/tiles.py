@@ -45,6 +45,12 @@ class Tiles:
     gemm_tokens: int = 4
     #: The workgroups that a product of many tokens aims for, by splitting its columns.
     gemm_groups: int = 256
+    #: On CUDA, the fewest stages of the GEMM's pipeline. Two leave room for larger tiles.
+    gemm_stages: int = 3
+    #: On CUDA, 0 where `mma` is emulated, as on the GTX 16 series.
+    tensor_cores: int = 1
+    #: On CUDA from sm_90, whether a kernel may start before the one before it has ended.
+    dependent_launch: int = 1
     #: 0 where int8 dot products are emulated, so that floats serve several tokens faster.
     int8_dot: int = 1
     #: From this many tokens, a float32 product brings its operands through shared memory.
@@ -87,6 +93,9 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "gemm_from": (9, 33, 2**20),
     "gemm_tokens": (2, 4),
     "gemm_groups": (1, 64, 256, 1024),
+    "gemm_stages": (2, 3),
+    "tensor_cores": (0, 1),
+    "dependent_launch": (0, 1),
     "int8_dot": (0, 1),
     "matmul_staged_from": (5, 2**20),
     "matmul_threads": (8, 32, 64),

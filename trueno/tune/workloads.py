@@ -94,6 +94,7 @@ _BY_PREFIX = {
     "gemv_groups": Workload(_whole_step),
     "inline_tokens": _feed_forward(1, 2),
     "gemm_from": _feed_forward(16, 48),
+    "tensor_cores": _feed_forward(128),
     "gemm_": _feed_forward(128),
     "attention_slice": Workload(_encoder_attention),
     "int8_dot": _feed_forward(8, 128),

@@ -5,7 +5,7 @@ struct Q4_K : Quantized<Q4_K> {
 
     template <class Planes>
     __device__ static Packed load(Planes w, int unit) {
-        return {w.quad(0, unit), w.quad(16, unit >> 3)};
+        return {w.quad(0, unit), w.header(16, unit)};
     }
 
     __device__ static Unit decode(const Packed& p, u32 unit) {

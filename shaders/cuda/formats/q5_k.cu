@@ -5,7 +5,7 @@ struct Q5_K : Quantized<Q5_K> {
 
     template <class Planes>
     __device__ static Packed load(Planes w, int unit) {
-        return {w.quad(0, unit), w.quad(20, unit >> 3), w.word(16, unit)};
+        return {w.quad(0, unit), w.header(20, unit), w.word(16, unit)};
     }
 
     __device__ static Unit decode(const Packed& p, u32 unit) {

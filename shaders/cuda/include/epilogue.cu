@@ -38,7 +38,7 @@ struct ${W}_Epilogue {
     __device__ static float added(float product, Terms terms) { return ${"product + terms.addend" if EPILOGUE.adds else "product"}; }
 
     // `gate` is the value of the matrix before, if that stayed in a register.
-    __device__ void store(u32 token, u32 row, float product, Terms terms, float gate = 0) const {
+    __device__ static float result(float product, Terms terms, float gate = 0) {
         float value = added(product, terms);
 #if EPILOGUE.function
 #for name in EPILOGUE.function_terms
@@ -46,7 +46,11 @@ struct ${W}_Epilogue {
 #endfor
         value = ${W}_function(${", ".join(EPILOGUE.arguments)});
 #endif
-        out[token * stride + first + row] = value;
+        return value;
+    }
+
+    __device__ void store(u32 token, u32 row, float product, Terms terms, float gate = 0) const {
+        out[token * stride + first + row] = result(product, terms, gate);
     }
 
     __device__ void finish(u32 token, u32 row, float product) const { store(token, row, product, terms(token, row)); }

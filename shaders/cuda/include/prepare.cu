@@ -21,6 +21,13 @@ struct FloatRows {
     __device__ float4 gain(u32 quad) const { return NORM ? gamma[quad] : splat(1); }
     __device__ float4 operator()(u32 token, u32 quad) const { return plain(token, quad) * gain(quad); }
 
+    __device__ void prefetch_gains() const {
+        constexpr u32 QUADS_IN_A_SECTOR = 2;
+        if (!NORM) return;
+        #pragma unroll 1
+        for (u32 quad = QUADS_IN_A_SECTOR * threadIdx.x; quad < quads; quad += QUADS_IN_A_SECTOR * THREADS) prefetch_to_l2(gamma + quad);
+    }
+
     // This thread's share of a token's sum of squares.
     __device__ float squares(u32 token) const {
         float sum = 0;

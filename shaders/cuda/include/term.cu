@@ -4,5 +4,6 @@ struct Term {
     const float* values;
     u32 period, width;
 
-    __device__ float operator()(u32 token, u32 column) const { return values[token % period * width + min(column, width - 1)]; }
+    __device__ const float* of_token(u32 token) const { return values + token % period * width; }
+    __device__ float operator()(u32 token, u32 column) const { return of_token(token)[min(column, width - 1)]; }
 };

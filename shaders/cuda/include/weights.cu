@@ -12,24 +12,36 @@ enum Access {
     PREFETCHED  // only brought to L2, and read as zeros
 };
 
-// Item `index` of a plane that follows planes of `before` bytes per 32 weights. A signed index
-// cannot wrap, so the compiler folds constant steps into the instruction.
 template <Access ACCESS>
-struct Planes {
-    const char* data;
-    u32 groups;
-
+struct GlobalReader {
     template <class Item>
-    __device__ Item item(u32 before, int index) const {
-        const Item* at = reinterpret_cast<const Item*>(data + size_t(groups) * before) + index;
+    __device__ Item item(const Item* at) const {
         if (ACCESS == PREFETCHED) prefetch_to_l2(at);
         return ACCESS == PREFETCHED ? Item{} : ACCESS == STREAMED ? __ldcs(at) : __ldg(at);
     }
-    __device__ uint4 quad(u32 before, int index) const { return item<uint4>(before, index); }
-    __device__ uint2 pair(u32 before, int index) const { return item<uint2>(before, index); }
-    __device__ u32 word(u32 before, int index) const { return item<u32>(before, index); }
-    __device__ unsigned short half(u32 before, int index) const { return item<unsigned short>(before, index); }
-    __device__ unsigned char byte(u32 before, int index) const { return item<unsigned char>(before, index); }
+    __device__ uint4 header(const uint4* at) const { return item(at); }
+};
+
+// What a format's `load` is given. Each method takes item `index` of a plane that follows planes of
+// `before` bytes per 32 weights. A signed index cannot wrap, so the compiler folds constant steps
+// into the instruction.
+template <class Reader>
+struct Planes {
+    const char* data;
+    u32 groups;
+    Reader reader;
+
+    template <class Item>
+    __device__ const Item* at(u32 before, int index) const { return reinterpret_cast<const Item*>(data + size_t(groups) * before) + index; }
+
+    __device__ uint4 quad(u32 before, int index) { return reader.item(at<uint4>(before, index)); }
+    __device__ uint2 pair(u32 before, int index) { return reader.item(at<uint2>(before, index)); }
+    __device__ u32 word(u32 before, int index) { return reader.item(at<u32>(before, index)); }
+    __device__ unsigned short half(u32 before, int index) { return reader.item(at<unsigned short>(before, index)); }
+    __device__ unsigned char byte(u32 before, int index) { return reader.item(at<unsigned char>(before, index)); }
+
+    // The 16 bytes that the eight units of a block share.
+    __device__ uint4 header(u32 before, int unit) { return reader.header(at<uint4>(before, unit >> 3)); }
 };
 
 template <class Format>
@@ -45,10 +57,11 @@ struct Weights {
     // Rows past the end repeat the last one.
     __device__ u32 stored_row(u32 row) const { return first_row + min(row, rows - 1); }
 
+    template <class Reader>
+    __device__ Planes<Reader> planes(Reader reader) const { return {static_cast<const char*>(data), plane_groups, reader}; }
+
     template <Access ACCESS = CACHED>
-    __device__ Packed load(int unit) const {
-        return Format::load(Planes<ACCESS>{static_cast<const char*>(data), plane_groups}, unit);
-    }
+    __device__ Packed load(int unit) const { return Format::load(planes(GlobalReader<ACCESS>{}), unit); }
 
     // The unit that holds the quad at `column`, for `floats`. Unless rows are WHOLE_UNITS, which
     // only float formats can fail to be, it is gathered from there on, with zeros past the row.

@@ -33,9 +33,10 @@ class Binary:
         return _OPCODE.findall(self._listing)
 
     def loop(self, opcode):
-        """The opcodes of the outermost loop that has `opcode`."""
+        """The opcodes of the innermost loop that has both `opcode` and a barrier."""
         bodies = re.findall(r"(?=^(\.L_x_\d+):(.*)BRA[^\n]*\(\1\))", self._listing, re.M | re.S)
-        return max((_OPCODE.findall(body) for _, body in bodies if opcode in body), key=len)
+        loops = [_OPCODE.findall(body) for _, body in bodies if opcode in body and "BAR." in body]
+        return min(loops, key=len)
 
     @cached_property
     def _listing(self):
@@ -53,7 +54,7 @@ def compiled(shader, architecture):
     if architecture not in nvrtc.nvrtcGetSupportedArchs()[1] and targets.HARDWARE_ONLY:
         pytest.skip(f"this NVRTC has no sm_{architecture}")
     source = shader.source("cuda")
-    options = [*OPTIONS, "-ftz=true", f"-arch=sm_{architecture}"]
+    options = [*OPTIONS, f"-arch=sm_{architecture}"]
     digest = hashlib.sha256(repr((source, options, nvrtc.nvrtcVersion())).encode()).hexdigest()
     path = CACHE / "cubins" / f"{shader.name}-{digest[:20]}.cubin"
     if not path.exists():

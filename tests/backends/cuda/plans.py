@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import targets
 from tests.support.plans import launches_of
+from trueno.kernels.paths import forced
 from trueno.runtime.executor import executor_of
 
 MULTIPROCESSORS = 132
@@ -19,7 +20,7 @@ def as_card(device, architecture=None, multiprocessors=MULTIPROCESSORS):
     """Choose kernels as for another card. The simulator then holds them to its shared memory."""
     driver = executor_of(device).driver
     card = replace(driver.gpu, multiprocessors=multiprocessors)
-    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+    with pytest.MonkeyPatch.context() as patch, forced(device), ExitStack() as stack:
         if architecture:
             shared_bytes = SHARED_KIB[architecture] << 10
             card = replace(card, architecture=architecture, shared_bytes=shared_bytes)

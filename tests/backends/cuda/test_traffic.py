@@ -38,20 +38,33 @@ def test_a_gemv_requests_its_weights_once(
 
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
-    [*((80, dtype) for dtype in ("q4_k", "q2_k", "q6_k", "q8_0", "f16")), (75, "q4_k")],
+    [
+        (90, "q4_k"),
+        (90, "q2_k"),
+        (86, "q6_k"),
+        (80, "q8_0"),
+        (80, "f16"),
+        (75, "q4_k"),
+        (61, "q5_0"),
+    ],
 )
-def test_the_gemms_loop_has_no_bank_conflicts(simulator, cuda, rng, normal, architecture, dtype):
-    def run(columns):
-        x, w = normal(70, columns), random_weights(rng, dtype, (130, columns))
-        with as_card(cuda, architecture):
-            return counted_run(simulator, cuda, lambda b: b.mul_mat(b.upload(x), b.upload(w)))
+def test_the_gemm_has_no_bank_conflicts(simulator, cuda, rng, normal, architecture, dtype):
+    x, w = normal(70, 768), random_weights(rng, dtype, (130, 768))
+    with as_card(cuda, architecture, multiprocessors=1):
+        gemm = counted_run(simulator, cuda, lambda b: b.mul_mat(b.upload(x), b.upload(w)))
+    assert any("ldmatrix" in access.instruction for access in gemm.shared) == (architecture >= 75)
+    assert len(gemm.shared) > 8
+    assert [access for access in gemm.shared if access.conflicts] == []
 
-    # The loop's instructions are those that run more often when the rows are longer.
-    short, long = run(256).shared, run(768).shared
-    in_loop = [b for a, b in zip(short, long, strict=True) if b.executions > a.executions]
-    assert any("ldmatrix" in access.instruction for access in in_loop) == (architecture >= 80)
-    assert len(in_loop) > 8
-    assert [access for access in in_loop if access.conflicts] == []
+
+def test_the_gemm_loads_and_stores_whole_sectors(simulator, cuda, rng, normal):
+    packed = random_weights(rng, "q4_k", (256, 768))
+    w, x = cuda.upload(packed), normal(32, 768)
+    with as_card(cuda, multiprocessors=1):
+        gemm = counted_run(simulator, cuda, lambda b: b.mul_mat(b.upload(x), b.import_buffer(w)))
+    # A step needs 16 bytes of a sector of headers, and the next step needs the same.
+    assert gemm.bytes_read(memory_of(w).handle.address) == packed.nbytes * (128 + 64) / 144
+    assert gemm.bytes_written() == 4 * 32 * 256
 
 
 @pytest.mark.parametrize("op", ["attention", "matmul", "mul_mat"])
@@ -63,11 +76,12 @@ def test_the_float_tiles_have_no_bank_conflicts(simulator, cuda, normal, op):
     assert launch.shared
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 48])
+# The GEMM, which 48 tokens take, asks for each sector of Q4_K's headers twice.
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, "q4_k"), (4, "q4_k"), (48, "q8_0")])
 def test_a_mixture_requests_only_its_chosen_experts_and_each_once(
-    simulator, cuda, rng, normal, tokens
+    simulator, cuda, rng, normal, tokens, dtype
 ):
-    stacks = [random_weights(rng, "q4_k", (16, 256, 256)) for _ in range(3)]
+    stacks = [random_weights(rng, dtype, (16, 256, 256)) for _ in range(3)]
     kept, batch = [cuda.upload(stack) for stack in stacks], trueno.GpuCommandBatch(cuda)
     ids = np.argsort(rng.random((tokens, 6)))[:, :2] * 3
     chosen = batch.upload(ids, "i32"), batch.upload(normal(tokens, 2))

@@ -63,12 +63,13 @@ def test_the_f16_shape_of_sm_75(cupy):
     np.testing.assert_allclose(found, a.astype(float) @ b.T + 1, atol=1e-5)
 
 
-def test_tf32_tensor_cores_keep_ten_bits_of_each_factor(cupy):
+@pytest.mark.parametrize("k", [4, 8])
+def test_tf32_tensor_cores_keep_ten_bits_of_each_factor(cupy, k):
     def truncated(x):
         return (x.view(np.uint32) & 0xFFFFE000).view(np.float32).astype(float)
 
-    a, b = (RANDOM.standard_normal((rows, 8)).astype(np.float32) for rows in (16, 8))
-    found = multiplied(cupy, "mma_tf32_m16n8k8", a, b, np.ones((16, 8), np.float32))
+    a, b = (RANDOM.standard_normal((rows, k)).astype(np.float32) for rows in (16, 8))
+    found = multiplied(cupy, f"mma_tf32_m16n8k{k}", a, b, np.ones((16, 8), np.float32))
     np.testing.assert_allclose(found, truncated(a) @ truncated(b).T + 1, atol=1e-5)
 
 

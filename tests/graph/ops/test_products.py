@@ -17,9 +17,10 @@ SIZES = (1, 3, 63, 65, 257)
 
 
 def on_tensor_cores(device, x, dtype):
-    if device.info.backend != "cuda" or executor_of(device).driver.gpu.architecture < 80:
+    if device.info.backend != "cuda" or dtype not in ("f16", "bf16"):
         return False
-    return dtype in ("f16", "bf16") and x.shape[-1] % 16 == 0 and x.size >= 9 * x.shape[-1]
+    has_them = executor_of(device).driver.gpu.architecture >= {"f16": 75, "bf16": 80}[dtype]
+    return has_them and x.shape[-1] % 16 == 0 and x.size >= 9 * x.shape[-1]
 
 
 def assert_product(device, result, x, packed):

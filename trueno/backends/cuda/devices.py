@@ -27,6 +27,13 @@ class Gpu:
     memory_bytes: int = 0
     #: The most shared memory that a block can ask for. An SM has at most 1 KiB more.
     shared_bytes: int = DEFAULT_SHARED_BYTES
+    #: The newest CUDA that its driver supports, as 12030 for 12.3.
+    cuda_version: int = 0
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        # An older driver cannot capture it in a graph.
+        return self.architecture >= 90 and self.cuda_version >= 12030
 
     @classmethod
     def numbered(cls, index: int) -> Self:
@@ -37,6 +44,7 @@ class Gpu:
             multiprocessors=found["multiProcessorCount"],
             memory_bytes=found["totalGlobalMem"],
             shared_bytes=found["sharedMemPerBlockOptin"],
+            cuda_version=_cupy().cuda.runtime.driverGetVersion(),
         )
 
 

@@ -59,8 +59,8 @@ extern "C" __global__ void mma_f16(const uint4 *a_rows, const uint4 *b_rows, flo
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// These three take plain matrices, and find their fragments by the formulas of NVIDIA's PTX manual
-// ("Matrix Fragments for mma.m8n8k16", and "for mma.m16n8k8"). B is given by columns.
+// These take plain matrices, and find their fragments by the formulas of NVIDIA's PTX manual
+// ("Matrix Fragments for mma.m8n8k16", and likewise the others). B is given by columns.
 extern "C" __global__ void mma_s8_m8n8k16(const int (*a)[4], const int (*b)[4], int (*c)[8]) {
     const int group = threadIdx.x >> 2, in_group = threadIdx.x % 4;
     asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
@@ -85,6 +85,15 @@ extern "C" __global__ void mma_tf32_m16n8k8(const int (*a)[8], const int (*b)[8]
         : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
         : "r"(a[group][in_group]), "r"(a[group + 8][in_group]), "r"(a[group][in_group + 4]),
           "r"(a[group + 8][in_group + 4]), "r"(b[group][in_group]), "r"(b[group][in_group + 4]));
+}
+
+extern "C" __global__ void mma_tf32_m16n8k4(const int (*a)[4], const int (*b)[4], float (*c)[8]) {
+    const int group = threadIdx.x >> 2, in_group = threadIdx.x % 4;
+    float *upper = &c[group][2 * in_group], *lower = &c[group + 8][2 * in_group];
+    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32"
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+        : "r"(a[group][in_group]), "r"(a[group + 8][in_group]), "r"(b[group][in_group]));
 }
 
 struct Polynomial { char degree; double scale; float coefficients[4]; };
