@@ -163,6 +163,21 @@ class Driver(ABC):
     def close(self) -> None:  # noqa: B027
         """Wait for the work in flight, and let go of the device."""
 
+    def can_stand_in(self, data: Bytes) -> bool:
+        """Whether kernels can work on this memory of the host, and that is worth a copy saved."""
+        return False
+
+    def new_stand_in(self, nbytes: int) -> Bytes | None:
+        """New memory of the host for a result, on the same conditions."""
+        return None
+
+    def use_stand_ins(self, stand_ins: Sequence[tuple[Handle, Bytes]]) -> None:
+        """The next `submit`, and no later one, takes each array for its handle's memory.
+
+        A read of such a handle gives the array itself.
+        """
+        assert not stand_ins
+
     def packed_bytes(self, dtype: str, shape: Shape) -> int:
         return layout.packed_bytes(dtype, shape)
 

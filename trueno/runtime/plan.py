@@ -28,6 +28,7 @@ from trueno.runtime.executor import executor_of
 from trueno.runtime.memory import Memory, ScratchPool, room_to_grow
 from trueno.runtime.pipelines import PipelineCache
 from trueno.runtime.profile import Profile
+from trueno.runtime.stand_ins import StandIns
 
 _NO_FAULT = np.zeros(8, np.uint8)
 
@@ -97,6 +98,10 @@ class Plan:
         kernels = executor.pipelines if pipelines is None else pipelines
         self._compiled = [executor.pipeline(launch.kernel, kernels) for launch in self.launches]
         self._submits = submits
+        ends = (
+            [] if holds_values or submits > 1 else [*self.inputs.values(), *self.outputs.values()]
+        )
+        self._stand_ins = StandIns(executor.driver, ends)
         if not deferred:
             self._allocate(pool, holds_values)
             self.record()
@@ -152,9 +157,13 @@ class Plan:
         if not self.faults:  # Otherwise they wait, so that a run that fails changes nothing.
             after, handed_over = after + handed_over, []
         exported.update(into)
-        fills = [c for name, data in feeds.items() for c in executor.fill(self.inputs[name], data)]
-        for name, rows in (carried or {}).items():
-            fills += rows.copies_to(self.inputs[name])
+        fills, stand_ins = [], []
+        for name, data in feeds.items():
+            buffer = self.inputs[name]
+            if (array := self._stand_ins.for_input(buffer, data)) is None:
+                fills += executor.fill(buffer, data)
+            else:
+                stand_ins.append((memory_of(buffer).handle, array))
         before = [*fills, *before]
         read = {
             name: b for name, b in wanted.items() if not (name in exported or is_packed(b.dtype))
@@ -162,6 +171,10 @@ class Plan:
         for fault in self.faults:
             executor.driver.write(memory_of(fault).handle, _NO_FAULT)
         *earlier, last = [held.value for held in self.recordings] or [None]
+        for buffer in read.values():
+            if (array := self._stand_ins.for_output(buffer)) is not None:
+                stand_ins.append((memory_of(buffer).handle, array))
+        executor.driver.use_stand_ins(stand_ins)
         waits = [executor.submit(x, () if n else before, (), ()) for n, x in enumerate(earlier)]
         reads = [*self.faults, *read.values()]
         waits.append(executor.submit(last, () if earlier else before, after, reads))

@@ -340,3 +340,16 @@ def test_the_gpu_packages_are_loaded_only_where_a_gpu_may_be(tmp_path, present):
     )
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
     assert printed.split() == [str(present != "null" or sys.platform != "linux")]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+def test_long_sorts_are_stable_and_put_nan_last(rng, dtype):
+    x = (rng.standard_normal((3, 700)) * [[3], [1e9 / 8], [0]]).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0, :6] = np.nan, np.inf, -np.inf, 0.0, -0.0, -np.nan
+    elif dtype is np.int64:
+        x[1] *= 2**30
+    device = targets.shared_device("native")
+    order, values = trueno.jit(lambda x: (np.argsort(x, stable=True), np.sort(x)), device=device)(x)
+    np.testing.assert_array_equal(order, np.argsort(x, stable=True))
+    np.testing.assert_array_equal(values, np.sort(x), strict=True)

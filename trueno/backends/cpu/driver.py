@@ -5,17 +5,17 @@ import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trueno.backends.cpu.cores import usable_threads
-from trueno.backends.cpu.kernels.weights import LAYOUTS, pack
+from trueno.backends.cpu.kernels.weights import pack
 from trueno.backends.cpu.llvm.code import Routine
 from trueno.backends.cpu.llvm.compiler import Loaded, load
 from trueno.backends.cpu.llvm.processor import Processor
-from trueno.backends.cpu.memory import aligned
+from trueno.backends.cpu.memory import aligned, has_slack
 from trueno.backends.cpu.pool import LaunchRow, Pool
 from trueno.backends.cpu.reference import NumpyDriver
 from trueno.core.numbers import ceil_div
@@ -26,6 +26,8 @@ from trueno.quant.host import Shape
 from trueno.runtime.buffer import memory_of
 from trueno.runtime.driver import Builtin, Bytes, DeviceInfo, Launch
 
+#: A smaller array is copied sooner than a run's slots are pointed at it.
+_LEAST_STAND_IN_BYTES = 2**16
 #: A kernel's code, and that of the routines that it calls.
 LoadedRoutines = Mapping[Routine, Loaded]
 
@@ -49,6 +51,10 @@ class _BoundKernel(NamedTuple):
             for slot in self.kernel.slots
         ]
 
+    def slots_with_arrays(self) -> list[bool]:
+        names = {name for name, x in self.arguments.items() if isinstance(x, np.ndarray)}
+        return [slot in names for slot in self.kernel.slots]
+
 
 def _as_word(argument: Bytes | float) -> int:
     if isinstance(argument, np.ndarray):
@@ -61,25 +67,37 @@ def _as_word(argument: Bytes | float) -> int:
 class _NativeRun:
     """Launches that follow one another with no NumPy between them."""
 
-    def __init__(self, pool: Pool, kernels: Sequence[_BoundKernel]) -> None:
-        self._pool = pool
+    def __init__(
+        self, pool: Pool, kernels: Sequence[_BoundKernel], stand_ins: Mapping[int, Bytes]
+    ) -> None:
+        """`stand_ins` is the driver's, which changes from run to run."""
+        self._pool, self._stand_ins = pool, stand_ins
         # The table holds only addresses, so the arrays and the code are kept here.
         self._kernels = kernels
-        self._slots = [np.array(bound.slots(), np.int64) for bound in kernels]
+        slots = [bound.slots() for bound in kernels]
+        self._slots = np.array([word for words in slots for word in words], np.int64)
+        self._is_address = np.array([x for bound in kernels for x in bound.slots_with_arrays()])
+        starts = accumulate(map(len, slots), initial=0)
         rows = [
             LaunchRow(
                 bound.routines[bound.kernel].address,
-                slots.ctypes.data,
+                self._slots[start:].ctypes.data,
                 bound.tasks,
                 bound.arguments.get("grain", 1),
             )
-            for bound, slots in zip(kernels, self._slots, strict=True)
+            for bound, start in zip(kernels, starts, strict=False)
         ]
         self._table = np.array(rows, np.int64)
         self._useful_threads = max(ceil_div(row.tasks, row.grain) for row in rows)
 
     def __call__(self) -> None:
-        self._pool.run(self._table, self._useful_threads)
+        own_slots = self._slots.copy()
+        for address, array in self._stand_ins.items():
+            self._slots[self._is_address & (own_slots == address)] = array.ctypes.data
+        try:
+            self._pool.run(self._table, self._useful_threads)
+        finally:
+            self._slots[:] = own_slots
 
     def time(self) -> list[float]:
         seconds = []
@@ -104,6 +122,12 @@ class NativeDriver(NumpyDriver):
     def allocate(self, nbytes: int, zeroed: bool) -> Bytes:
         return aligned(nbytes)
 
+    def can_stand_in(self, data: Bytes) -> bool:
+        return data.size >= _LEAST_STAND_IN_BYTES and has_slack(data)
+
+    def new_stand_in(self, nbytes: int) -> Bytes | None:
+        return aligned(nbytes, zeroed=False) if nbytes >= _LEAST_STAND_IN_BYTES else None
+
     def packed_bytes(self, dtype: str, shape: Shape) -> int:
         *rows, columns = shape or (1,)
         panel = self.processor.panel
@@ -114,9 +138,9 @@ class NativeDriver(NumpyDriver):
         source = np.ascontiguousarray(weights.data)
         rows, row_bytes = source.size // source.shape[-1], source.shape[-1]
         arguments = {"source": source, "out": handle, "rows": rows, "row_bytes": row_bytes}
-        kernel = pack(self.processor, LAYOUTS[weights.dtype])
+        kernel = pack(self.processor, weights.dtype)
         panels = ceil_div(rows, self.processor.panel)
-        _NativeRun(self.pool, [_BoundKernel(kernel, self._load(kernel), panels, arguments)])()
+        _NativeRun(self.pool, [_BoundKernel(kernel, self._load(kernel), panels, arguments)], {})()
         return self.packed_bytes(weights.dtype, weights.shape)
 
     def compile(self, kernel: Kernel | Builtin) -> Any:
@@ -131,7 +155,8 @@ class NativeDriver(NumpyDriver):
             if is_numpy:
                 steps += [self.bind(launch) for launch, _ in run]
             else:
-                steps.append(_NativeRun(self.pool, [_BoundKernel.of(*pair) for pair in run]))
+                kernels = [_BoundKernel.of(*pair) for pair in run]
+                steps.append(_NativeRun(self.pool, kernels, self.stand_ins))
         return steps
 
     def time(self, recording: list[Callable[[], None]]) -> list[float]:

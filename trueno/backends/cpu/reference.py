@@ -76,6 +76,8 @@ class NumpyDriver(Driver):
             shares_host_memory=True,
             cheap_rows=CHEAP_ROWS_ON_CPU,
         )
+        #: For the next submit, by the address of the memory that each stands in for.
+        self.stand_ins: dict[int, Bytes] = {}
 
     def allocate(self, nbytes: int, zeroed: bool) -> Bytes:
         try:
@@ -113,13 +115,26 @@ class NumpyDriver(Driver):
         after: Sequence[Copy] = (),
         reads: Sequence[tuple[Bytes, int]] = (),
     ) -> Callable[[], list[Bytes]]:
-        self._copy(before)
-        with _quietly():
-            for step in recording or []:
-                step()
-        self._copy(after)
-        arrays = [handle[:nbytes].copy() for handle, nbytes in reads]
+        try:
+            self._copy(before)
+            with _quietly():
+                for step in recording or []:
+                    step()
+            self._copy(after)
+            arrays = [self._read(handle, nbytes) for handle, nbytes in reads]
+        finally:
+            self.stand_ins.clear()
         return lambda: arrays
+
+    def use_stand_ins(self, stand_ins: Sequence[tuple[Bytes, Bytes]]) -> None:
+        self.stand_ins.update((handle.ctypes.data, array) for handle, array in stand_ins)
+
+    def _current(self, handle: Bytes) -> Bytes:
+        return self.stand_ins.get(handle.ctypes.data, handle) if self.stand_ins else handle
+
+    def _read(self, handle: Bytes, nbytes: int) -> Bytes:
+        array = self._current(handle)
+        return handle[:nbytes].copy() if array is handle else array
 
     def time(self, recording: list[Callable[[], None]]) -> list[float]:
         seconds = []
@@ -139,15 +154,19 @@ class NumpyDriver(Driver):
         """A launch of NumPy, ready to run."""
         kernel, name = launch.kernel, launch.kernel.name
         scalars = {key: v for key, v in launch.params.items() if key not in ("size", "groups")}
-        arrays = {
-            key: self.share(memory_of(buffer).handle, buffer.shape, buffer.dtype, None)
-            for key, buffer in launch.buffers.items()
-        }
-        kinds = {key: element_type(x.dtype).numpy for key, x in launch.buffers.items()}
-        outs = {key: arrays.pop(key) for key in list(arrays) if key.partition(" ")[0] == "out"}
+        handles = {key: memory_of(buffer).handle for key, buffer in launch.buffers.items()}
+        specs = {key: (buffer.shape, buffer.dtype) for key, buffer in launch.buffers.items()}
+        out_keys = [key for key in handles if key.partition(" ")[0] == "out"]
+
+        def array(key: str) -> NDArray[Any]:
+            return self.share(self._current(handles[key]), *specs[key], None)
 
         def compute() -> Any:
-            inputs = {key: x.astype(kinds[key], copy=False) for key, x in arrays.items()}
+            inputs = {
+                key: array(key).astype(element_type(dtype).numpy, copy=False)
+                for key, (_, dtype) in specs.items()
+                if key not in out_keys
+            }
             if isinstance(kernel, _Meaning):
                 return kernel.operation.numpy(*inputs.values())
             assert isinstance(kernel, Kernel) and kernel.numpy
@@ -158,9 +177,8 @@ class NumpyDriver(Driver):
                 result = compute()
             except MemoryError as error:
                 raise OutOfMemoryError(f"{name}: {error}") from None
-            for out, value in zip(
-                outs.values(), result if len(outs) > 1 else [result], strict=True
-            ):
+            results = result if len(out_keys) > 1 else [result]
+            for out, value in zip(map(array, out_keys), results, strict=True):
                 if np.shape(value) != out.shape:
                     raise InvalidValueError(f"{name} gave shape {np.shape(value)}, not {out.shape}")
                 out[...] = value

@@ -216,14 +216,15 @@ class _Queries:
         return age.is_below(code.integer("window").to("i32")).where(scores, -math.inf)
 
     def _mask_bias(self, i: Value, first_key: Value, kind: str) -> Value:
-        """`mask_head`, `mask_row` and `mask_key` are strides, which are 0 where it broadcasts."""
+        """`MaskLayout` says where the mask's entries lie."""
         code = self._code
-        tokens, key_stride = code.integer("tokens"), code.integer("mask_key")
+        tokens, key_step = code.integer("tokens"), code.integer("mask_key_step")
         token = (self._row(i) - self._sequence * tokens).min(tokens - 1)
         mask = code.buffer("mask", kind) + code.buffer("mask_starts", "i64")[self._sequence]
-        mask += self._head(i) * code.integer("mask_head") + token * code.integer("mask_row")
-        for_each_key = (mask + first_key * key_stride).load(PAGE_TOKENS)
-        values = key_stride.equals(0).where(mask[0], for_each_key)
+        mask += self._head(i) * code.integer("mask_head_step")
+        mask += token * code.integer("mask_query_step")
+        for_each_key = (mask + first_key * key_step).load(PAGE_TOKENS)
+        values = key_step.equals(0).where(mask[0], for_each_key)
         if kind == "f32":
             return values
         return values.equals(0).where(-math.inf, code.zeros(PAGE_TOKENS))

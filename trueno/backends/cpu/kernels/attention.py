@@ -20,8 +20,8 @@ from trueno.graph.op import Op
 from trueno.graph.ops.attention import MAX_HEAD_DIM, Attention, Rope
 from trueno.graph.ops.sequences import default_starts, start_fault
 from trueno.graph.passes.attention import FusedHeadNorms
+from trueno.kernels.lowering.masks import MaskLayout
 from trueno.kernels.lowering.part import Lower
-from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer, share_memory_with
 
 _MOST_QUERIES = 12
@@ -189,14 +189,6 @@ class AttentionKernels(NativePart):
             "positions": table(np.tile(last_seen.astype(np.int32), sequences)),
         }
         if "mask" in named:
-            arguments |= self._mask_arguments(named["mask"].shape, batch)
+            layout = MaskLayout.of(named["mask"].shape, (*batch, op.heads, tokens, keys))
+            arguments |= {"mask_starts": table(layout.starts), **layout.params}
         return arguments
-
-    def _mask_arguments(self, mask: Shape, batch: Shape) -> Arguments:
-        shape = (1,) * (len(batch) + 3 - len(mask)) + mask
-        *outer, head, row, key = (
-            math.prod(shape[n + 1 :]) * (size > 1) for n, size in enumerate(shape)
-        )
-        places = np.indices(batch, np.int64).reshape(len(batch), math.prod(batch))
-        starts = self.recorder.table(places.T @ np.array(outer, np.int64))
-        return {"mask_starts": starts, "mask_head": head, "mask_row": row, "mask_key": key}

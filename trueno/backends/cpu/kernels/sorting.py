@@ -1,17 +1,18 @@
 """Sorts along rows: by insertion where only the first few values are kept, and else by radix."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 from trueno.backends.cpu.kernels.part import Arguments, NativePart, stored_kind
 from trueno.backends.cpu.kernels.ranks import HIGHEST_RANK, LOWEST_RANK, id_of, ranks
 from trueno.backends.cpu.kernels.rows import row_store
 from trueno.backends.cpu.llvm.code import Code, Routine
+from trueno.backends.cpu.llvm.printer import computed
 from trueno.backends.cpu.llvm.processor import Processor
-from trueno.backends.cpu.llvm.values import Pointer, Value
-from trueno.core.dtypes import WIDE_TYPES
+from trueno.backends.cpu.llvm.values import BITS, Pointer, Value, lowest
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
+from trueno.graph.ops.reductions import order_key
 from trueno.graph.ops.sorting import TopK
 from trueno.kernels.lowering.part import Lower
 from trueno.runtime.buffer import Buffer
@@ -23,17 +24,11 @@ _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 
 
-def _ranks_at(code: Code, x: Pointer, at: Value, largest: bool) -> Value:
-    """Of a vector of a row. The value that comes first in the result has the largest."""
-    found = ranks(code, (x + at).load(code.lanes), at)
-    return found if largest else found ^ _SCORE_BITS
-
-
-def _store_row(code: Code, row: Value, x: Pointer, in_order: Pointer) -> None:
-    """From the ranks of the results."""
+def _store_row(code: Code, row: Value, x: Pointer, column_at: Callable[[Value], Value]) -> None:
+    """`column_at` gives the column of the value that belongs at a place of the result."""
     k = code.integer("k")
     for n in code.range(0, k):
-        column = id_of(in_order[n])
+        column = column_at(n)
         code.buffer("order", "i32")[row * k + n] = column
         code.buffer("out", x.kind)[row * k + n] = x[column]
 
@@ -59,56 +54,70 @@ def _insertion_sort(processor: Processor, kind: str, largest: bool) -> Routine:
         for n in code.range(1, k + 1):
             best[n] = LOWEST_RANK
         for at in code.range(0, columns, code.lanes):
-            candidates = _ranks_at(code, x, at, largest)
+            candidates = ranks(code, (x + at).load(code.lanes), at)
+            if not largest:
+                candidates ^= _SCORE_BITS
             with code.when((candidates > best[k]).any()):
                 for lane in code.range(0, (columns - at).min(code.lanes)):
                     rank = candidates.lane(lane)
                     with code.when(rank > best[k]):
                         insert(rank)
-        _store_row(code, row, x, best + 1)
+        _store_row(code, row, x, lambda n: id_of(best[n + 1]))
     return code.finish()
 
 
 @cache
 def _radix_sort(processor: Processor, kind: str, largest: bool) -> Routine:
-    """A task is a row, whose ranks go back and forth between two rows of `ranks`.
+    """A task is a row. Each pass orders it by one byte of its keys, from the lowest byte up.
 
-    Each pass orders them by one byte of the score, from the lowest byte up, and is stable.
+    `keys` and `ids` have room for each row twice, and a pass goes from one copy to the other.
     """
-    code = Code("sort", processor)
+    code, key_kind = Code("sort", processor), f"i{BITS[kind]}"
     columns, places = code.integer("columns"), code.local("i32", _DIGITS)
 
-    def distribute(source: Pointer, target: Pointer, shift: int) -> None:
-        def digit_of(rank: Value) -> Value:
-            # With all but its sign inverted, a larger rank is a smaller unsigned number.
-            return ((rank ^ HIGHEST_RANK) >> shift) & (_DIGITS - 1)
+    def key_of(values: Value) -> Value:
+        """As an unsigned number, it rises through the result."""
+        key = computed(code, order_key, values) ^ lowest(key_kind)
+        return ~key if largest else key
 
+    def count_digits(keys: Pointer, digit_of: Callable[[Value], Value]) -> None:
         for at in code.range(0, _DIGITS, code.lanes):
             places[at] = code.zeros(code.lanes, "i32")
         for n in code.range(0, columns):
-            places[digit_of(source[n])] += 1
-        # From the count of each digit to the place of its first rank.
+            places[digit_of(keys[n])] += 1
+
+    def counts_to_first_places() -> None:
         start = code.variable(0, "i32")
         for digit in code.range(0, _DIGITS):
             count = places[digit]
             places[digit] = start.value
             start.value += count
-        for n in code.range(0, columns):
-            rank = source[n]
-            counter = places + digit_of(rank)
-            place = counter[0]
-            target[place] = rank
-            counter[0] = place + 1
 
     for row in code.tasks():
         x = code.buffer("x", kind) + row * columns
-        source = code.buffer("ranks", "i64") + 2 * row * columns
-        target = source + columns
-        row_store(code, source, columns, lambda at: _ranks_at(code, x, at, largest))
-        for shift in range(32, 64, _DIGIT_BITS):
-            distribute(source, target, shift)
-            source, target = target, source
-        _store_row(code, row, x, source)
+        keys = code.buffer("keys", key_kind) + 2 * row * columns
+        ids = code.buffer("ids", "i32") + 2 * row * columns
+        row_store(code, keys, columns, lambda at: key_of((x + at).load(code.lanes)))
+        row_store(code, ids, columns, lambda at: at.to("i32") + code.ramp(code.lanes))
+        # Where the current copy starts: at 0, or at `columns`.
+        current = code.variable(0, "i64")
+        for shift in code.range(0, BITS[kind], _DIGIT_BITS):
+            source, target = current.value, columns - current.value
+
+            def digit_of(key: Value) -> Value:
+                return (key >> shift.to(key_kind)) & (_DIGITS - 1)
+
+            count_digits(keys + source, digit_of)
+            with code.when(places[digit_of(keys[source])] < columns):  # Else all have that digit.
+                counts_to_first_places()
+                for n in code.range(source, source + columns):
+                    key = keys[n]
+                    counter = places + digit_of(key)
+                    place = counter[0]
+                    keys[target + place], ids[target + place] = key, ids[n]
+                    counter[0] = place + 1
+                current.value = target
+        _store_row(code, row, x, lambda n: ids[current.value + n])
     return code.finish()
 
 
@@ -116,18 +125,17 @@ class SortingKernels(NativePart):
     def lowerings(self) -> Mapping[type[Op], Lower]:
         return {TopK: self._lower}
 
-    def supports(self, node: TensorNode) -> bool:
-        """A rank has 32 bits for a value. NumPy sorts wider ones."""
-        return node.dtype not in WIDE_TYPES
-
     def _lower(self, node: TensorNode, out: tuple[Buffer, Buffer], x: Buffer) -> None:
         op, columns = node.operation, x.shape[-1]
         values, order = out
         arguments: Arguments = {"x": x, "out": values, "order": order, "columns": columns}
         arguments["k"] = op.k
-        if op.k <= _MOST_INSERTED:
-            kernel = _insertion_sort(self.processor, stored_kind(x), op.largest)
+        kind = stored_kind(x)
+        # A rank has 32 bits for a value.
+        if op.k <= _MOST_INSERTED and BITS[kind] == 32:
+            kernel = _insertion_sort(self.processor, kind, op.largest)
         else:
-            kernel = _radix_sort(self.processor, stored_kind(x), op.largest)
-            arguments["ranks"] = self.scratch_of("i64", 2 * x.size)
+            kernel = _radix_sort(self.processor, kind, op.largest)
+            arguments["keys"] = self.scratch_of(kind, 2 * x.size)
+            arguments["ids"] = self.scratch_of("i32", 2 * x.size)
         self.launch(kernel, arguments, tasks=x.size // columns, task_values=columns)

@@ -1,12 +1,14 @@
 """The operations for which processors have instructions of their own, or have none."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from trueno.backends.cpu.llvm.code import Code, total
-from trueno.backends.cpu.llvm.values import BITS, Value, joined
+from trueno.backends.cpu.llvm.values import BITS, Pointer, Value, joined
 
 #: Adding this to a float32 below 2^22 rounds it, and leaves that integer in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -29,72 +31,125 @@ def _by_register(code: Code, apply: Callable[..., Value], *words: Value) -> Valu
 
 
 def takes_signed(code: Code) -> bool:
-    """Whether `dot` takes levels that are negative. If not, it takes those above 127."""
+    """Whether `dots` takes levels that are negative. If not, it takes those above 127."""
     return "avx512vnni" not in code.processor.features
 
 
-def dot(code: Code, levels: Sequence[Value], values: Sequence[Value], top: int | None) -> Value:
-    """For each lane, the sum of the products of the bytes in `levels` and in `values`.
+def dots(
+    code: Code,
+    levels: Callable[[int], Value],
+    count: int,
+    operands: Sequence[Pointer],
+    top: int | None,
+) -> list[Value]:
+    """For each operand and lane, the sum of the products of its bytes with those of `levels`.
 
-    Each is a word of four bytes. `values` are signed scalars, and never -128. `levels` lie in 0 to
-    `top`, or are signed if that is None.
+    `levels` gives `count` words of four bytes, in 0 to `top`, or signed if that is None. An operand
+    has as many words, of signed bytes that are never -128. The operands take turns word by word,
+    so that a word of `levels` needs a register only briefly.
     """
     features = code.processor.features
-    pairs = [(level, x.splat(level.lanes)) for level, x in zip(levels, values, strict=True)]
+    method: _DotMethod
     if "avx512vnni" in features:
-        return _dot_by_instruction(code, pairs, "x86.avx512.vpdpbusd.512")
-    if "dotprod" in features:
-        return _dot_by_instruction(code, pairs, "aarch64.neon.sdot.v4i32.v16i8")
-    if "avx2" in features:
-        return _dot_by_pairs(code, pairs, top)
-    return _dot_in_16_bits(pairs)
+        method = _ByInstruction(code, "x86.avx512.vpdpbusd.512")
+    elif "dotprod" in features:
+        method = _ByInstruction(code, "aarch64.neon.sdot.v4i32.v16i8")
+    elif "avx2" in features:
+        method = _ByPairs(code, top)
+    else:
+        method = _In16Bits()
+    results: list[list[Value]] = [[] for _ in operands]
+    for first in range(0, count, method.chain_words):
+        chains: list[Value | None] = [None] * len(operands)
+        for j in range(first, min(first + method.chain_words, count)):
+            level = levels(j)
+            for n, operand in enumerate(operands):
+                chains[n] = method.add(chains[n], level, operand[j].splat(level.lanes))
+        for parts, chain in zip(results, chains, strict=True):
+            assert chain is not None
+            parts.append(method.widened(chain))
+    return [total(parts) for parts in results]
 
 
-def _dot_by_instruction(code: Code, pairs: Sequence[tuple[Value, Value]], name: str) -> Value:
-    def add_products(sums: Value, level: Value, x: Value) -> Value:
-        return code.intrinsic(name, "i32", code.lanes, sums, level.view("i8"), x.view("i8"))
+class _DotMethod(ABC):
+    """A way to add up the products of some words, a *chain* of them, in one register."""
 
-    # Each instruction waits for the one before it in its chain, so a chain gets only four.
-    chains = [code.zeros(pairs[0][0].lanes, "i32")] * (len(pairs) // 4)
-    for n, (level, x) in enumerate(pairs):
-        chain = n % len(chains)
-        chains[chain] = _by_register(code, add_products, chains[chain], level, x)
-    return total(chains)
+    chain_words: int
+
+    @abstractmethod
+    def add(self, chain: Value | None, level: Value, x: Value) -> Value: ...
+
+    def widened(self, chain: Value) -> Value:
+        """As one i32 for each lane."""
+        return chain
 
 
-def _dot_by_pairs(code: Code, pairs: Sequence[tuple[Value, Value]], top: int | None) -> Value:
-    """AVX2 multiplies bytes and adds them two by two into 16 bits, where they saturate."""
+@dataclass
+class _ByInstruction(_DotMethod):
+    code: Code
+    name: str
+    #: Each instruction waits for the one before it in its chain.
+    chain_words = 4
 
-    def multiply(level: Value, x: Value) -> Value:
-        level, x = level.view("i8"), x.view("i8")
-        if top is None:
+    def add(self, chain: Value | None, level: Value, x: Value) -> Value:
+        code = self.code
+
+        def add_products(sums: Value, level: Value, x: Value) -> Value:
+            return code.intrinsic(
+                self.name, "i32", code.lanes, sums, level.view("i8"), x.view("i8")
+            )
+
+        sums = code.zeros(level.lanes, "i32") if chain is None else chain
+        return _by_register(code, add_products, sums, level, x)
+
+
+class _ByPairs(_DotMethod):
+    """AVX2 multiplies bytes and adds them two by two into 16 bits, which a chain must not pass."""
+
+    def __init__(self, code: Code, top: int | None) -> None:
+        self._code, self._is_signed = code, top is None
+        self.chain_words = (1 << 15) // (2 * 127 * (top or 128))
+
+    def add(self, chain: Value | None, level: Value, x: Value) -> Value:
+        products = _by_register(self._code, self._multiply, level, x)
+        sums = products if chain is None else chain + products
+        return _by_register(self._code, self._pinned, sums.view("i32")).view("i16")
+
+    def widened(self, chain: Value) -> Value:
+        code, ones = self._code, self._code.number(1, "i16", 2 * self._code.lanes)
+
+        def add_pairs(halves: Value) -> Value:
+            return code.intrinsic("x86.avx2.pmadd.wd", "i32", code.lanes, halves.view("i16"), ones)
+
+        return _by_register(code, add_pairs, chain.view("i32"))
+
+    def _pinned(self, x: Value) -> Value:
+        """Assembly with no instruction, which LLVM may not move. Otherwise it would finish one
+        chain after another, and keep all their words in memory meanwhile."""
+        return self._code.emit(f'call {x.type} asm sideeffect "", "=x,0"({x})', x.kind, x.lanes)
+
+    def _multiply(self, level: Value, x: Value) -> Value:
+        code, level, x = self._code, level.view("i8"), x.view("i8")
+        if self._is_signed:
             # The instruction takes unsigned levels, so their signs move to the other factor.
             level, x = abs(level), code.intrinsic("x86.avx2.psign.b", "i8", x.lanes, x, level)
         return code.intrinsic("x86.avx2.pmadd.ub.sw", "i16", 2 * code.lanes, level, x)
 
-    def widen(halves: Value) -> Value:
-        ones = code.number(1, "i16", 2 * code.lanes)
-        return code.intrinsic("x86.avx2.pmadd.wd", "i32", code.lanes, halves.view("i16"), ones)
 
-    products = [_by_register(code, multiply, level, x) for level, x in pairs]
-    largest_product = 2 * 127 * (top or 128)
-    safe_count = 2**15 // largest_product
-    sums = [total(products[n : n + safe_count]) for n in range(0, len(products), safe_count)]
-    return total([_by_register(code, widen, halves.view("i32")) for halves in sums])
+class _In16Bits(_DotMethod):
+    chain_words = 8
+
+    def add(self, chain: Value | None, level: Value, x: Value) -> Value:
+        level_low, level_high = _signed_halves(level.view("i16"))
+        x_low, x_high = _signed_halves(x.view("i16"))
+        low, high = _signed_halves((level_low * x_low + level_high * x_high).view("i32"))
+        return low + high if chain is None else chain + low + high
 
 
-def _dot_in_16_bits(pairs: Sequence[tuple[Value, Value]]) -> Value:
-    def low_and_high(x: Value) -> tuple[Value, Value]:
-        """The two signed halves of each lane."""
-        half = BITS[x.kind] // 2
-        return (x << half).signed_shift(half), x.signed_shift(half)
-
-    terms: list[Value] = []
-    for level, x in pairs:
-        level_low, level_high = low_and_high(level.view("i16"))
-        x_low, x_high = low_and_high(x.view("i16"))
-        terms += low_and_high((level_low * x_low + level_high * x_high).view("i32"))
-    return total(terms)
+def _signed_halves(x: Value) -> tuple[Value, Value]:
+    """The low and the high half of each lane."""
+    half = BITS[x.kind] // 2
+    return (x << half).signed_shift(half), x.signed_shift(half)
 
 
 def lookup(code: Code, table: Sequence[int], words: Value) -> Value:
