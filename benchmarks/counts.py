@@ -14,7 +14,7 @@ from trueno.bench.overheads import feed_forward
 from trueno.bench.report import Figure
 from trueno.check.random_batch import RandomBatch
 from trueno.cli.options import configuration
-from trueno.llm.engine.steps import Shape
+from trueno.llm.engine.plans import StepShape
 from trueno.llm.model import engine_of
 from trueno.llm.synthetic import write_random_model
 
@@ -53,7 +53,8 @@ def _on(device: trueno.Device, path: Path) -> Iterator[Figure]:
         )
         subject = "tiny model, decode step"
         yield from _count(device, subject, lambda: decode_step(model, _CONTEXT)())
-        operands = sum(launch.nbytes for launch in engine_of(model).steps.plan(Shape(1)).launches)
+        launches = engine_of(model).runner.plan_of(StepShape(1)).launches
+        operands = sum(launch.nbytes for launch in launches)
         yield bench_engine(device).figure(
             "counts", subject, "operands of its kernels", operands, "bytes"
         )

@@ -196,7 +196,7 @@ def start(device: trueno.Device, file: ModelFile) -> Iterator[Figure]:
     """`trueno run` in a new process: first with nothing compiled, and then again."""
     figure = partial(Engine.of(device).figure, "start", file.name)
     with trueno.llm.load(file.path, device) as model:
-        allowed = 1.2 * file.path.stat().st_size + engine_of(model).steps.room.nbytes + 250e6
+        allowed = 1.2 * file.path.stat().st_size + engine_of(model).runner.state.nbytes + 250e6
     command = [sys.executable, "-m", "trueno", "run", str(file.path), "--max-tokens", "16", "-p"]
     with tempfile.TemporaryDirectory() as folder:
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import trueno
 from trueno.bench.models import SAMPLED
 from trueno.bench.report import Engine, Figure
-from trueno.llm.engine.sizes import bounds_for, submits_for
+from trueno.llm.engine.sizes import DEFAULT_SEQUENCES, limits_for, submits_for
 from trueno.llm.models.network import Blueprint
 from trueno.llm.synthetic import ModelShape
 from trueno.runtime.executor import executor_of
@@ -21,8 +21,9 @@ def on_device(device: trueno.Device, path: Path, engine: Engine) -> Iterator[Fig
         return engine.figure("counts", subject, name, value, unit)
 
     large = Blueprint(SHAPE_8B.metadata, SHAPE_8B.vocab_size, lambda name: False)
-    rows = bounds_for(large, device, None, 0).rows
-    submits = submits_for(rows, large, executor_of(device).limits.products_per_submit)
+    rows = limits_for(large, device, DEFAULT_SEQUENCES, queue=0).rows
+    most_work = executor_of(device).limits.products_per_submit
+    submits = submits_for(rows, large, large.context, most_work)
     yield figure("8B model, prompt", "tokens a pass", rows)
     yield figure("8B model, prompt", "submits a pass", submits)
 

@@ -16,7 +16,7 @@ from tests.llm.encoders import POSITIONS, RERANKER, WORDS, add_modules, save
 from tests.support import CACHE, llama_cpp, targets
 from trueno.core.errors import InvalidValueError, StateError, TruenoError, UnsupportedError
 from trueno.llm.convert.weights import convert
-from trueno.llm.engine.encoding import Passes
+from trueno.llm.engine.encoding import EncoderRunner
 
 TEXTS = ["Why is a storm made of noise?", "", "the llama, " * 12, "Bread 🦙 and zebras.", "a"]
 QUERY = "How is bread made?"
@@ -106,8 +106,10 @@ def test_a_long_text_is_an_error_unless_truncated_to_the_models_own_limit(tmp_pa
 def test_texts_are_batched_by_length_and_come_back_in_order(tmp_path, rng, monkeypatch):
     original = save(tmp_path)
     encoder, shapes = loaded(tmp_path), []
-    run = Passes.run
-    monkeypatch.setattr(Passes, "run", lambda self, x: shapes.append(x.shape) or run(self, x))
+    run = EncoderRunner.run
+    monkeypatch.setattr(
+        EncoderRunner, "run", lambda self, x: shapes.append(x.shape) or run(self, x)
+    )
     lengths = rng.permutation([60] * 3 + [5] * 300)
     texts = [" ".join(rng.choice(WORDS, length)) for length in lengths]
     found = encoder.embed_sync(texts)

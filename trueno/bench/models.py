@@ -13,14 +13,15 @@ from trueno.backends.selection import open_device
 from trueno.bench.plan import ModelFile, Plan, Scale
 from trueno.bench.report import Engine, Figure, Skipped, or_skipped
 from trueno.bench.timing import seconds_of, steady_seconds, timed_waits, warm_median
-from trueno.llm.engine.pages import PagePool, PageTable
-from trueno.llm.engine.requests import Request, Run
+from trueno.llm.engine.pages import pages_for
+from trueno.llm.engine.plans import StepShape
+from trueno.llm.engine.requests import Chunk, Request
 from trueno.llm.engine.sampling import Sampler, Sampling
-from trueno.llm.engine.scheduler import Step
-from trueno.llm.engine.steps import Shape
+from trueno.llm.engine.scheduler import ScheduledStep
 from trueno.llm.loading import load
 from trueno.llm.model import Model, Options, engine_of
 from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
 from trueno.runtime.profile import Profile
 from trueno.runtime.program import Program
 
@@ -60,7 +61,7 @@ def measure(device: Device, plan: Plan) -> Iterator[Figure | Skipped]:
 def profile_step(device: Device, file: ModelFile, context: int = 128) -> Profile:
     with load(file.path, device) as model:
         decode_step(model, min(context, model.context))()
-        return Program(engine_of(model).steps.plan(Shape(1))).profile()
+        return Program(engine_of(model).runner.plan_of(StepShape(1))).profile()
 
 
 def decode_step(model: Model, context: int) -> Callable[[], object]:
@@ -69,14 +70,16 @@ def decode_step(model: Model, context: int) -> Callable[[], object]:
 
 
 def lone_step(model: Model, position: int, tokens: int) -> Callable[[], object]:
-    """Start a step of one run, behind the back of the scheduler, which must be idle."""
-    steps, end = engine_of(model).steps, position + tokens
+    """Start a step of one chunk, behind the back of the scheduler, which must be idle."""
+    runner, end = engine_of(model).runner, position + tokens
     request = Request([0] * end, end, end - 1)
     request.sampler = Sampler(Sampling(seed=0))
-    for window in steps.room.windows:
-        request.tables.append(table := PageTable(PagePool(0), end))
-        table.pages[:] = np.arange(len(table.pages)) % steps.room.pages(window)
-    return steps.start(Step([Run(request, position, 0, [0] * tokens, 1, 0)], tokens, 1))
+    sizes = [min(pages_for(end), runner.budget.pages(window)) for window in runner.budget.windows]
+    pages = [np.arange(pages_for(end), dtype=np.int32) % size for size in sizes]
+    step = ScheduledStep(allocated=sizes)
+    step.append(Chunk(request, [0] * tokens, position, row=0, draws=1, draw_row=0, pages=pages))
+    worker = executor_of(model.device).worker
+    return partial(worker.call, worker.call(runner.submit, runner.prepare(step)))
 
 
 class _Runner:

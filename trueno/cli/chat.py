@@ -33,7 +33,7 @@ To send a message that looks like a command, double its slash."""
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_options(parser)
-    generation.add_arguments(parser)
+    generation.add_arguments(parser, speculate="auto")
     options.add_device_options(parser)
 
 

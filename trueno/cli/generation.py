@@ -17,13 +17,20 @@ from trueno.llm.text.grammars import answer_source
 from trueno.llm.text.stopping import checked_stops
 
 Settings = dict[str, Any]
+_WAYS_TO_GUESS = ("auto", "mtp", "lookup")
 
 
-def add_model_settings(parser: ArgumentParser) -> None:
+def add_model_settings(parser: ArgumentParser, speculate: str = "auto") -> None:
     """What a server takes too, for the requests that don't say otherwise."""
     add = parser.add_argument
     add("--model-defaults", action="store_true", help="sample as the model's own files suggest")
-    add("--speculate", metavar="DRAFT", help="guess ahead: `lookup`, or a smaller MODEL")
+    add(
+        "--speculate",
+        default=speculate,
+        metavar="HOW",
+        help=f"guess ahead: {', '.join(_WAYS_TO_GUESS)}, off, or a smaller MODEL "
+        f"(default: {speculate})",
+    )
     add(
         "--template",
         action="append",
@@ -33,9 +40,9 @@ def add_model_settings(parser: ArgumentParser) -> None:
     )
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser, speculate: str = "off") -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message to start with")
-    add_model_settings(parser)
+    add_model_settings(parser, speculate)
     group = parser.add_argument_group("generation (greedy without --temperature)")
     add = group.add_argument
     add(
@@ -103,11 +110,13 @@ def for_model(
             warn(f"the files of {model.name} suggest no sampling settings")
         settings = model.recommended | settings
     with ExitStack() as stack:
-        if (source := settings.get("speculate", "lookup")) != "lookup":
-            draft = load(source, model.device, context=model.context, progress=True, warm=warm)
-            settings = settings | {"speculate": stack.enter_context(draft)}
-            prepare(model, [0], {"speculate": draft})  # An unfit draft fails now, and only once.
-        yield settings
+        speculate = settings.get("speculate", "off")
+        if speculate == "off":
+            speculate = None
+        elif speculate not in _WAYS_TO_GUESS:
+            speculate = stack.enter_context(load(speculate, model.device, progress=True, warm=warm))
+        prepare(model, [0], {"speculate": speculate})  # An unfit choice fails now, and only once.
+        yield settings | {"speculate": speculate}
 
 
 def with_option(settings: Settings, name: str, text: str | None) -> Settings:

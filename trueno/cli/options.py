@@ -14,7 +14,6 @@ from trueno.core.errors import InvalidValueError
 from trueno.llm.convert.mixes import FILE_TYPES
 from trueno.llm.loading import load
 from trueno.llm.model import Model
-from trueno.llm.models.network import DEFAULT_CONTEXT
 
 T = TypeVar("T")
 
@@ -23,7 +22,16 @@ MODEL_HELP = (
 )
 _KV_DTYPES = ("f16", "f32", "q8_0")
 #: The arguments of `load` that a command may have flags for.
-_LOAD_SETTINGS = ("context", "kv_dtype", "quantize", "max_sequences", "max_queue", "cache_tokens")
+_LOAD_SETTINGS = (
+    "context",
+    "kv_dtype",
+    "quantize",
+    "max_sequences",
+    "max_queue",
+    "cache_tokens",
+    "host_cache",
+    "draft",
+)
 _IS_ENCODER = "is an encoder; use trueno embed"
 
 
@@ -73,7 +81,7 @@ def add_load_options(parser: ArgumentParser) -> None:
         "--context",
         type=count,
         metavar="N",
-        help=f"the most tokens in a sequence (default: {DEFAULT_CONTEXT}, or the model's limit)",
+        help="the most tokens in a sequence (default: the model's own, if memory holds it)",
     )
     add("--kv-dtype", type=word, choices=_KV_DTYPES, default="f16", help="the KV cache's type")
 
@@ -81,6 +89,7 @@ def add_load_options(parser: ArgumentParser) -> None:
 def add_model_options(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_load_options(parser)
+    parser.add_argument("--draft", metavar="HEAD", help="a draft head that is not beside MODEL")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from trueno.backends.selection import given_or_default
 from trueno.core.errors import InvalidValueError, StateError, UnsupportedError
-from trueno.llm.engine.encoding import Batch, Passes
+from trueno.llm.engine.encoding import EncoderRunner, TextBatch
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.reading import Settings, blaming
 from trueno.llm.models.families.bert import SCORER
@@ -46,7 +46,7 @@ class Encoder:
         #: The values in a vector.
         self.dimensions = 1 if self.reranks else network.shapes["token_embd.weight"][1]
         self.device = given_or_default(device)
-        self._open_passes: Passes | None = Passes(self.device, network)
+        self._open_runner: EncoderRunner | None = EncoderRunner(self.device, network)
 
     async def embed(self, texts: Texts, *, truncate: bool = False) -> Floats:
         """A vector for a string, or a row for each text, pooled and normalized as the model says.
@@ -81,7 +81,7 @@ class Encoder:
 
     def close(self) -> None:
         """Free the model's memory on the device. Calls that are under way fail."""
-        self._open_passes = None
+        self._open_runner = None
 
     def __enter__(self) -> Self:
         return self
@@ -94,30 +94,30 @@ class Encoder:
         return f"Encoder({self.name!r}, {work}, context {self.context}, on {self.device.info})"
 
     @property
-    def _passes(self) -> Passes:
-        if self._open_passes is None:
+    def _runner(self) -> EncoderRunner:
+        if self._open_runner is None:
             raise StateError("the model is closed")
-        return self._open_passes
+        return self._open_runner
 
-    def _texts(self, texts: Texts, truncate: bool) -> list[Batch]:
+    def _texts(self, texts: Texts, truncate: bool) -> list[TextBatch]:
         if self.reranks:
             raise UnsupportedError(f"{self.name} is a reranker and gives no vectors; use rerank")
-        return self._passes.batches(self._framing.texts(texts, truncate))
+        return self._runner.batches(self._framing.texts(texts, truncate))
 
-    def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Batch]:
+    def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[TextBatch]:
         if not self.reranks:
             raise UnsupportedError(f"{self.name} gives vectors and has no head to score; use embed")
-        return self._passes.batches(self._framing.pairs(query, documents, truncate))
+        return self._runner.batches(self._framing.pairs(query, documents, truncate))
 
-    async def _run(self, prepare: Callable[[], list[Batch]]) -> Floats:
+    async def _run(self, prepare: Callable[[], list[TextBatch]]) -> Floats:
         """Tokenizing takes a while, so it stays off the event loop."""
         batches = await asyncio.to_thread(prepare)
-        return self._in_order(batches, [await finished(self._passes.run(x)) for x in batches])
+        return self._in_order(batches, [await finished(self._runner.run(x)) for x in batches])
 
-    def _run_sync(self, batches: list[Batch]) -> Floats:
-        return self._in_order(batches, [self._passes.run(batch).result() for batch in batches])
+    def _run_sync(self, batches: list[TextBatch]) -> Floats:
+        return self._in_order(batches, [self._runner.run(batch).result() for batch in batches])
 
-    def _in_order(self, batches: list[Batch], results: list[Floats]) -> Floats:
+    def _in_order(self, batches: list[TextBatch], results: list[Floats]) -> Floats:
         count = sum(len(batch.items) for batch in batches)
         ordered = np.empty((count, self.dimensions), np.float32)
         for batch, result in zip(batches, results, strict=True):

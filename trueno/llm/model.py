@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing
 from dataclasses import fields, replace
-from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypedDict, Unpack
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypedDict, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from trueno.core.errors import InvalidTypeError, InvalidValueError, StateError
 from trueno.core.numbers import whole_number
 from trueno.llm.engine.engine import Engine
-from trueno.llm.engine.requests import Generation, Logits, Request, Scoring
+from trueno.llm.engine.requests import Generation, GuessSource, Logits, Request, Scoring
 from trueno.llm.engine.sampling import Sampling
 from trueno.llm.engine.scheduler import ModelStats
 from trueno.llm.text.abandonment import check_wanted, in_thread
+from trueno.llm.text.branches import branch_points
 from trueno.llm.text.grammars import KINDS, Grammars
 from trueno.llm.text.lengths import TooLongError
 from trueno.llm.text.prompts import frame, reply_rules
@@ -70,8 +71,8 @@ class Options(ChatOptions, total=False):
     logit_bias: Mapping[int, float] | None
     #: Report each token's logprob, and those of this many of the likeliest.
     logprobs: int | None
-    #: "lookup", or a smaller model with the same vocabulary.
-    speculate: "Literal['lookup'] | Model | None"
+    #: "auto" for the best that this model has, "mtp", "lookup", or a smaller model.
+    speculate: "Literal['auto', 'mtp', 'lookup'] | Model | None"
     #: At most one of these three. A schema may also be a Pydantic model.
     json_schema: Mapping[str, Any] | str | type | None
     regex: str | None
@@ -229,15 +230,15 @@ class Model:
         for start in range(0, len(endings), _SCORED_TOGETHER):
             yield [Scoring(ids, ending) for ending in endings[start : start + _SCORED_TOGETHER]]
 
-    def _guesser(self, speculate: Any) -> Any:
+    def _guess_sources(self, speculate: object) -> list[GuessSource]:
         if not isinstance(speculate, Model):
-            return speculate
+            return self._engine.guess_sources(speculate)
         ours, theirs = self.tokenizer, speculate.tokenizer
         # A sample is enough: guesses are checked, so a wrong vocabulary only wastes time.
         tokens = set(range(0, min(ours.vocab_size, theirs.vocab_size), 97)) - ours.control_ids
         if sum(ours.token_bytes(t) != theirs.token_bytes(t) for t in tokens) > len(tokens) // 50:
             raise InvalidValueError(f"speculate: {speculate.name} has another vocabulary")
-        return speculate._engine
+        return self._engine.guess_sources(speculate._engine)
 
 
 class Job(NamedTuple):
@@ -253,7 +254,7 @@ class Job(NamedTuple):
         return self.engine.stream(self.request) if self.request else _nothing()
 
     def stream_sync(self) -> Generator[Any, None, None]:
-        return self.engine.stream_sync(self.request) if self.request else (_ for _ in range(0))
+        return self.engine.stream_sync(self.request) if self.request else _nothing_sync()
 
     def completion(self, pieces: Sequence[Piece]) -> Completion:
         return Completion.of(pieces, len(self.prompt), self.has_logprobs)
@@ -281,13 +282,16 @@ def prepare_choices(
     room = model._room_after(len(framed.ids))
     count = room if max_tokens is None else min(room, max_tokens)
     rules = reply_rules(model.tokenizer, model._grammars, framed, options)
-    guesser = model._guesser(options.get("speculate"))
+    branches: list[int] = []
+    if framed.is_chat and model._engine.keeps_snapshots:
+        branches = branch_points(model.tokenizer, cast(Sequence[Any], prompt), options, framed.ids)
     jobs = []
     for choice in range(choices):
         check_wanted()
         own = replace(sampling, seed=None if sampling.seed is None else sampling.seed + choice)
         reader = Reader(model.tokenizer, rules)
-        request = Generation(framed.ids, count, own, reader, guesser) if count else None
+        sources = model._guess_sources(options.get("speculate"))
+        request = Generation(framed.ids, count, own, reader, sources, branches) if count else None
         jobs.append(Job(model._engine, request, framed.ids, sampling.logprobs is not None))
     return jobs
 
@@ -310,5 +314,10 @@ def _check_names(options: Mapping[str, Any], kind: type) -> None:
 
 
 async def _nothing() -> AsyncGenerator[Any, None]:
-    for nothing in range(0):
-        yield nothing
+    """A stream without pieces. It takes a `yield` to make a generator."""
+    return
+    yield
+
+
+def _nothing_sync() -> Generator[Any, None, None]:
+    yield from ()

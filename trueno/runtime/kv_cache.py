@@ -37,11 +37,7 @@ class KvCache:
         for name, value in (("tokens", tokens), ("kv_heads", kv_heads), ("head_dim", head_dim)):
             if whole_number(name, value) < 1:
                 raise InvalidValueError(f"{name} must be at least 1, not {value}")
-        if tokens > (most := self.most_tokens(device, head_dim, dtype)):
-            raise OutOfMemoryError(
-                f"a KV cache of {tokens:,} tokens does not fit {device.info.name}: each head must "
-                f"lie in one buffer, which holds at most {most:,}"
-            )
+        check_addressable(device, tokens, head_dim, dtype)
         if frequencies is None:
             frequencies = Rotary.from_theta(
                 head_dim, real_number("theta", theta), style
@@ -87,3 +83,16 @@ class KvCache:
             f"KvCache({held.pages * PAGE_TOKENS} tokens, {held.kv_heads} heads of "
             f"{held.head_dim}, {held.dtype})"
         )
+
+
+def check_addressable(device: Device, tokens: int, head_dim: int, dtype: str) -> None:
+    if tokens > (most := KvCache.most_tokens(device, head_dim, dtype)):
+        raise OutOfMemoryError(
+            f"a KV cache of {tokens:,} tokens does not fit {device.info.name}: each head must "
+            f"lie in one buffer, which holds at most {most:,}"
+        )
+
+
+def words_of(cache: KvCache) -> Buffer:
+    """Its memory, as (kv heads, pages, words)."""
+    return cache._words

@@ -179,11 +179,11 @@ def test_a_decode_step_is_one_graph_launch_however_long_the_context(simulator, c
 @pytest.mark.simulator
 def test_a_decode_step_requests_its_weights_once(simulator, cuda, model_file, record_property):
     with trueno.llm.load(model_file, cuda, context=2048) as model:
-        engine = model._engine.steps
+        runner = model._engine.runner
         with simulator.count(memory=True) as counted:
             lone_step(model, 0, 1)()
         # Every block reads a norm's gains with its activations, and they stay in L2 like those.
-        used = [w for name, w in engine.weights.items() if len(w.shape) == 2 and "embd" not in name]
+        used = [w for name, w in runner.weights.items() if len(w.shape) == 2 and "embd" not in name]
         requested = sum(counted.bytes_read(memory_of(w).handle.address) for w in used)
         ratio = requested / sum(w.nbytes for w in used)
         record_property("ratio", ratio)

@@ -3,6 +3,7 @@
 What a token stores is a hash of the whole text up to it, and the next token follows from that.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from trueno.graph.cache import PAGE_TOKENS
 from trueno.llm.engine.requests import Pick
 
 END = 0
+#: The guess that is always wrong, and the one that a constraint forbids.
+WRONG, FORBIDDEN = 9, 8
 
 
 def states_of(tokens):
@@ -37,12 +40,17 @@ class Piece(NamedTuple):
     finish_reason: str | None
 
 
-class Reader:
+class Consumer:
+    """A mask is the number of tokens of the answer that come before it."""
+
     def __init__(self, constrained=False):
         self.constrained, self.count = constrained, 0
 
-    def mask(self):
-        return np.array([self.count], np.uint32)
+    def masks(self, guesses):
+        if not self.constrained:
+            return [None] * (1 + len(guesses))
+        allowed = [*guesses, FORBIDDEN].index(FORBIDDEN)
+        return [np.array([self.count + ahead], np.uint32) for ahead in range(1 + allowed)]
 
     def push(self, pick, is_last):
         self.count += 1
@@ -52,77 +60,113 @@ class Reader:
 class Outcome(NamedTuple):
     states: dict
 
-    def pick(self, run, index):
-        state = self.states[run][len(run.tokens) - run.picks + index]
+    def pick(self, chunk, index):
+        state = self.states[chunk][len(chunk.tokens) - chunk.draws + index]
         return Pick(next_token(state), state, {})
 
-    def logits(self, run):
-        return np.array(self.states[run])[:, None] % 1000
+    def logits(self, chunk):
+        return np.array(self.states[chunk])[:, None] % 1000
 
 
 class Device:
     def __init__(self, scheduler):
-        self.bounds, self.pools = scheduler.bounds, scheduler.pools
-        self.memories = [np.zeros((pool.size, PAGE_TOKENS), np.int64) for pool in self.pools]
-        self.slots, self.picks = {}, {}
+        self.limits, self.pools = scheduler.limits, scheduler.pools
+        #: For each pool, a row for each page. A slot has its state in the first column.
+        self.memories = [np.zeros((p.allocated, PAGE_TOKENS), np.int64) for p in self.pools.all]
+        self.picks, self.counts = {}, Counter()
 
-    def run(self, step, fails=False):
+    @property
+    def allocated(self):
+        return [len(memory) for memory in self.memories]
+
+    def run(self, step, trouble=None):
         self._check_shape(step)
-        texts = {run: states_of(self._text(run)) for run in step.runs}
-        # Only a step with a longer run stores all its rows before any attends.
-        if step.rows == len(step.runs):
+        self._move_pages(step, can_grow=trouble != "is full")
+        texts = {chunk: states_of(self._text(chunk)) for chunk in step.chunks}
+        # Only a step with a longer chunk stores all its rows before any attends.
+        if step.rows == len(step.chunks):
             self._attend(texts, own=False)
-        for run, states in texts.items():
-            for memory, places in self._places(run, lambda pool, run=run: run.position, run.end):
-                memory[places] = -1 if fails else states[run.position :]
-        if fails:
+        for chunk, states in texts.items():
+            for number, _ in enumerate(self.pools.kv):
+                places = self._places(chunk, number, chunk.position, chunk.end)
+                self.memories[number][places] = (
+                    -1 if trouble == "fails" else states[chunk.position :]
+                )
+        if trouble == "fails":
             raise ArithmeticError("the device failed")
         self._attend(texts, own=True)
-        for run, states in texts.items():
-            if self.bounds.is_recurrent and run.position:
-                assert self.slots[run.request.slot] == states[run.position - 1]
-            self.slots[run.request.slot] = states[-1]
-        outcome = Outcome({run: states[run.position :] for run, states in texts.items()})
+        if self.pools.slots:
+            self._recur({chunk: texts[chunk][: chunk.end] for chunk in step.chunks})
+        outcome = Outcome({chunk: states[chunk.position :] for chunk, states in texts.items()})
         self.picks = {
-            run.pick_row + index: outcome.pick(run, index).token
-            for run in step.runs
-            for index in range(run.picks)
+            chunk.draw_row + index: outcome.pick(chunk, index).token
+            for chunk in step.chunks
+            for index in range(chunk.draws)
         }
         return outcome
 
-    def _text(self, run):
-        fed = run.tokens if run.follows is None else [self.picks[run.follows]]
-        assert len(run.request.tokens) >= run.position
-        return run.request.tokens[: run.position] + fed
+    def cut_back(self, step):
+        wrong = [c for c in step.chunks if c.guesses and c.right_tokens < len(c.tokens)]
+        wrong = [chunk for chunk in wrong if not chunk.request.is_over]
+        if self.pools.slots:
+            self.counts["cut back"] += len(wrong)
+            self._recur({chunk: states_of(chunk.request.tokens[:-1]) for chunk in wrong})
 
-    def _places(self, run, first_in, end):
-        for memory, table in zip(self.memories, run.request.tables, strict=True):
-            pages, slots = np.divmod(np.arange(first_in(table.pool), end), PAGE_TOKENS)
-            yield memory, (table.pages[pages], slots)
+    def _move_pages(self, step, can_grow):
+        for number, pages in enumerate(step.allocated):
+            if more := pages - len(self.memories[number]):
+                if not can_grow:
+                    raise MemoryError
+                self.memories[number] = np.pad(self.memories[number], [(0, more), (0, 0)])
+                self.counts["grown"] += 1
+        for memory, transfers in zip(self.memories, step.transfers, strict=True):
+            for page, copy, to_host in transfers:
+                if to_host:
+                    copy.parts.append(memory[page].copy())
+                else:
+                    (memory[page],) = copy.parts
+                    self.counts["pages from the host"] += 1
+
+    def _text(self, chunk):
+        fed = chunk.tokens if chunk.follows is None else [self.picks[chunk.follows]]
+        assert len(chunk.request.tokens) >= chunk.position
+        return chunk.request.tokens[: chunk.position] + fed
+
+    def _places(self, chunk, pool, first, end):
+        pages, offsets = np.divmod(np.arange(first, end), PAGE_TOKENS)
+        return chunk.pages[pool][pages], offsets
 
     def _attend(self, texts, own):
-        for run, states in texts.items():
+        for chunk, states in texts.items():
+            end = chunk.end if own else chunk.position
+            for number, pool in enumerate(self.pools.kv):
+                first = max(chunk.position - pool.window + 1, 0) if pool.window else 0
+                found = self.memories[number][self._places(chunk, number, first, end)]
+                assert found.tolist() == states[first:end]
 
-            def first_in(pool, run=run):
-                return max(run.position - pool.window + 1, 0) if pool.window else 0
-
-            end = run.end if own else run.position
-            for memory, places in self._places(run, first_in, end):
-                assert memory[places].tolist() == states[end - len(places[0]) : end]
+    def _recur(self, texts):
+        """All sequences run at once, so none may read a slot that another writes."""
+        slots, written = self.memories[-1][:, 0], [chunk.slots[1] for chunk in texts]
+        assert len(set(written)) == len(written)
+        for chunk, states in texts.items():
+            source, target = chunk.slots
+            assert source == target or source not in written
+            if chunk.position:
+                assert slots[source] == states[chunk.position - 1]
+            slots[target] = states[-1]
 
     def _check_shape(self, step):
-        requests = [run.request for run in step.runs]
-        assert len({request.slot for request in requests}) == len(requests)
-        assert len(requests) <= self.bounds.sequences
-        reads_logits = any(request.sampler is None for request in requests)
-        assert step.rows <= (self.bounds.logit_rows if reads_logits else self.bounds.rows)
-        assert step.pick_rows <= self.bounds.picks
-        row = pick_row = 0
-        for run in step.runs:
-            assert (run.row, run.pick_row) == (row, pick_row)
-            assert 1 <= len(run.tokens) <= (run.request.chunk or self.bounds.rows)
-            assert run.end <= run.request.capacity
-            if run.picks and run.request.mask is not None:
-                assert (run.picks, run.request.mask[0]) == (1, run.end - run.request.prompt_length)
-            row, pick_row = row + len(run.tokens), pick_row + max(run.picks, 1)
-        assert (step.rows, step.pick_rows) == (row, pick_row)
+        assert len(step.chunks) <= self.limits.sequences
+        assert step.rows <= (self.limits.logit_rows if step.reads_logits else self.limits.rows)
+        assert step.draw_rows <= self.limits.draws
+        assert not step.has_guesses or step.rows <= self.limits.draws
+        row = draw_row = 0
+        for chunk in step.chunks:
+            request = chunk.request
+            assert (chunk.row, chunk.draw_row) == (row, draw_row)
+            assert 1 <= len(chunk.tokens) <= (request.chunk or self.limits.rows)
+            assert chunk.end <= request.capacity
+            for position in range(chunk.first_drawn, chunk.end) if request.is_constrained else ():
+                assert request.mask_after(position)[0] == position + 1 - request.prompt_length
+            row, draw_row = row + len(chunk.tokens), draw_row + max(chunk.draws, 1)
+        assert (step.rows, step.draw_rows) == (row, draw_row)

@@ -1,18 +1,55 @@
 import asyncio
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
 import trueno
 from tests.support import targets
+from trueno.llm.synthetic import ModelShape
 from trueno.runtime.executor import executor_of
+
+SMALL = ModelShape("llama", 2, 64, 64, 2, 1, 32, 300, 32_768)
+WINDOWS = {"sliding_window": 20, "sliding_window_pattern": [True, False] * 2, "shared_kv_layers": 2}
+DELTA = {
+    "conv_kernel": 4,
+    "group_count": 1,
+    "state_size": 32,
+    "time_step_rank": 2,
+    "inner_size": 64,
+}
+#: A small model for each kind of state that layers keep.
+KINDS = {
+    "full": SMALL,
+    "windows and shared KV": replace(
+        SMALL,
+        architecture="gemma4",
+        layers=4,
+        settings={f"attention.{key}": value for key, value in WINDOWS.items()},
+    ),
+    "recurrent": replace(
+        SMALL,
+        architecture="qwen35",
+        settings={"full_attention_interval": 2} | {f"ssm.{k}": v for k, v in DELTA.items()},
+    ),
+}
 
 
 def slow_on_cuda(*names):
     """Targets for a test that takes the simulator through many kernels."""
     slow = {"cuda": pytest.param("cuda", marks=pytest.mark.slow)}
     return pytest.mark.parametrize("target", [slow.get(n, n) for n in targets.select(*names)])
+
+
+#: For a test of the engine's logic, whose kernels other tests cover.
+slow_on_gpus = pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(name, marks=[] if name == "native" else [pytest.mark.slow])
+        for name in targets.select("native", "vulkan", "cuda")
+    ],
+)
 
 
 def load(path, target="cpu", **options):
@@ -37,3 +74,8 @@ def device_held(model):
         yield
     finally:
         released.set()
+
+
+def with_limits(monkeypatch, device, **limits):
+    driver = executor_of(device).driver
+    monkeypatch.setattr(driver, "limits", replace(driver.limits, **limits))

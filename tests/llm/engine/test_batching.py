@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -14,7 +15,8 @@ from tests.llm.engine.support import device_held, idle, load
 from tests.support import targets
 from trueno.core.errors import QueueFullError
 from trueno.llm.engine.draws import Draws
-from trueno.llm.engine.steps import Shape
+from trueno.llm.engine.plans import StepShape
+from trueno.runtime.executor import executor_of
 
 PREFIX = list(range(100, 150))
 
@@ -47,10 +49,10 @@ async def test_neighbours_that_fail_or_are_cancelled_change_nothing(gpu_target, 
     alone = [await load(path).generate(prompt, **options) for prompt, options in requests]
     model, picks = load(path, gpu_target), iter(range(99))
 
-    def failing(self, run, index):
-        if run.request.sampler.sampling.seed == 99 and next(picks) == 4:
+    def failing(self, chunk, index):
+        if chunk.request.sampler.sampling.seed == 99 and next(picks) == 4:
             raise ArithmeticError("planted")
-        return pick(self, run, index)
+        return pick(self, chunk, index)
 
     async def cancelled():
         async for _ in model.stream([7], max_tokens=100, ignore_eos=True):
@@ -108,7 +110,7 @@ async def test_what_cannot_fit_or_queue_is_refused_at_once(path):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_that_are_not_finite_are_an_error(target, path, temperature):
     with load(path, target) as model:
-        weights = model._engine.steps.weights
+        weights = model._engine.runner.weights
         gains = weights["output_norm.weight"].read_sync()
         gains[3] = np.nan
         weights["output_norm.weight"] = model.device.upload(gains)
@@ -125,7 +127,7 @@ async def test_a_failure_of_the_device_reaches_the_caller_and_returns_the_pages(
     expected = await load(path).generate(PREFIX, max_tokens=3)
     with monkeypatch.context() as patch:
         failing = {"starting": lambda *_: 1 / 0, "waiting": lambda *_: lambda: 1 / 0}
-        patch.setattr(model._engine.steps, "start", failing[when])
+        patch.setattr(model._engine.runner, "submit", failing[when])
         with pytest.raises(ZeroDivisionError):
             await model.generate(PREFIX)
     await idle(model)
@@ -137,14 +139,14 @@ def test_the_first_token_does_not_wait_for_the_decode_step_to_compile(
 ):
     expected = load(path).generate_sync(PREFIX[:8], max_tokens=3, ignore_eos=True).tokens
     with load(path, gpu_target) as model:
-        arrived, in_time, plan = threading.Event(), [], model._engine.steps.plan
+        arrived, in_time, plan = threading.Event(), [], model._engine.runner.plan_of
 
         def slow_plan(shape):
-            if shape == Shape(1):
+            if shape == StepShape(1):
                 in_time.append(arrived.wait(30))
             return plan(shape)
 
-        monkeypatch.setattr(model._engine.steps, "plan", slow_plan)
+        monkeypatch.setattr(model._engine.runner, "plan_of", slow_plan)
         pieces = model.stream_sync(PREFIX[:8], max_tokens=3, ignore_eos=True)
         first = next(pieces)
         arrived.set()
@@ -228,3 +230,17 @@ async def test_300_unruly_requests_end_with_every_page_free(path, name):
         tracemalloc.stop()
     assert after_on_device == on_device
     assert after_on_host - on_host < 500_000
+
+
+def test_a_chat_takes_turns_with_long_jobs_on_its_device(path):
+    """Such as the batches of an embedding request, each of which takes many steps' time."""
+    with load(path, "native") as model:
+        options = {"max_tokens": 60, "ignore_eos": True}
+        model.generate_sync([1], **options)
+        worker, jobs = executor_of(model.device).worker, 0
+        with device_held(model):
+            pieces = model.stream_sync([2], **options)
+        while model.stats.running:
+            worker.call(time.sleep, 0.2)
+            jobs += 1
+        assert len(list(pieces)) == 60 and jobs < 30

@@ -7,24 +7,16 @@ import pytest
 
 import trueno
 from benchmarks.engine_counts import SHAPE_8B
-from tests.llm.engine.support import device_held, load, slow_on_cuda
+from tests.llm.engine.support import device_held, load, slow_on_cuda, with_limits
 from tests.support import targets
 from tests.support.reference import mean_kl
 from trueno.bench.models import SAMPLED
 from trueno.llm.engine import sizes
-from trueno.llm.engine.states import States
 from trueno.llm.models.network import Blueprint
-from trueno.llm.models.state import Kv, Recurrent
 from trueno.runtime.executor import executor_of
 from trueno.runtime.plan import Plan
 
 LARGE = Blueprint(SHAPE_8B.metadata, SHAPE_8B.vocab_size, lambda name: False)
-GIB = 2**30
-
-
-def with_limits(monkeypatch, device, **limits):
-    driver = executor_of(device).driver
-    monkeypatch.setattr(driver, "limits", replace(driver.limits, **limits))
 
 
 @pytest.mark.parametrize("sequences", [1, 3])
@@ -45,9 +37,9 @@ async def test_sampled_steps_are_queued_ahead_and_read_back_a_few_bytes(path, se
 def test_a_gpu_gets_a_step_before_the_last_is_read_and_the_cpu_after(target, path, monkeypatch):
     events, start = [], Plan.start
 
-    def logged(*arguments):
+    def logged(*arguments, **options):
         events.append("start")
-        wait = start(*arguments)
+        wait = start(*arguments, **options)
         return lambda: events.append("read") or wait()
 
     with load(path, target) as model:
@@ -60,7 +52,7 @@ def test_a_gpu_gets_a_step_before_the_last_is_read_and_the_cpu_after(target, pat
 def test_a_long_step_is_cut_into_submits_and_gives_the_same(gpu_target, path, monkeypatch):
     options, prompt = {"max_tokens": 3, "logprobs": 0, "ignore_eos": True}, range(16)
     with load(path, gpu_target) as model:
-        whole, network = model.generate_sync(prompt, **options), model._engine.steps.network
+        whole, network = model.generate_sync(prompt, **options), model._engine.runner.network
     with_limits(monkeypatch, model.device, products_per_submit=6 * network.products)
     with load(path, gpu_target) as model:
         before = model.device.stats.submits
@@ -70,10 +62,10 @@ def test_a_long_step_is_cut_into_submits_and_gives_the_same(gpu_target, path, mo
 
 def test_an_8b_model_takes_512_tokens_a_pass_and_one_submit_a_token():
     device = targets.shared_device("vulkan-gpu-tiles")
-    bounds, most = sizes.bounds_for(LARGE, device, None, 0), 2**39
-    assert (bounds.rows, bounds.sequences) == (512, 64)
-    assert 512 * LARGE.products / sizes.submits_for(512, LARGE, most) <= most
-    assert sizes.submits_for(1, LARGE, executor_of(device).limits.products_per_submit) == 1
+    limits, most = sizes.limits_for(LARGE, device, 64, 0), 2**39
+    assert (limits.rows, limits.sequences) == (512, 64)
+    assert 512 * LARGE.products / sizes.submits_for(512, LARGE, 4096, most) <= most
+    assert sizes.submits_for(1, LARGE, 4096, executor_of(device).limits.products_per_submit) == 1
 
 
 @slow_on_cuda("vulkan", "cuda")
@@ -105,46 +97,9 @@ def test_the_plans_of_a_warm_model_share_their_temporaries(path):
     assert bytes_of(warm=True) < 1.5 * bytes_of()
 
 
-@pytest.mark.parametrize(
-    ("free", "total", "tokens"),
-    [
-        (20 * GIB, 80 * GIB, 40_960),
-        (None, 16 * GIB, 32_768),
-        (None, None, 8192),
-        (GIB, None, 4096),
-        (999 * GIB, None, 64 * 4096),
-    ],
-)
-def test_the_pool_takes_a_quarter_of_what_is_left(monkeypatch, free, total, tokens):
-    with trueno.open_device("cpu") as device:
-        driver = executor_of(device).driver
-        driver.info, driver.free_bytes = replace(driver.info, is_software=False), lambda: free
-        with_limits(monkeypatch, device, device_bytes=total)
-        least = sizes.Room(LARGE.states, "f16", 4096, 64, 4096)
-        assert sizes.largest_room(device, least).tokens == tokens
-
-
-def test_a_device_without_that_room_gets_one_context(path, monkeypatch):
-    with trueno.open_device("cpu") as device:
-        with_limits(monkeypatch, device, memory_bytes=2**25)
-        assert trueno.llm.load(path, device).stats.pages == 4096 // 16
-        with pytest.raises(MemoryError, match="the model needs"):
-            trueno.llm.load(path, device, cache_tokens=10**6)
-
-
-def test_a_window_and_a_recurrent_state_do_not_grow_with_the_context():
-    rotary = LARGE.states[0].rotary
-    states = [Kv(2, 128, rotary, window=64), Recurrent((3, 96), (2, 16, 16))]
-    with trueno.open_device("cpu") as device:
-        rooms = [sizes.Room(states, "f16", context, 2, context) for context in (1024, 65536)]
-        kept = States(device, rooms[1])
-        assert rooms[0].nbytes == rooms[1].nbytes == pytest.approx(device.stats.bytes_in_use, 0.01)
-        kept.close()
-
-
 def test_a_q8_0_cache_is_close_and_about_half_the_size(gpu_target, path):
     with load(path) as exact, load(path, gpu_target, kv_dtype="q8_0") as small:
         expected, found = (model.logits_sync(range(20), 8) for model in (exact, small))
         assert 0 < mean_kl(expected, found) < 6e-3
-        room = small._engine.steps.room
-        assert room.nbytes / replace(room, kv_dtype="f16").nbytes < 0.57
+        budget = small._engine.runner.budget
+        assert budget.nbytes / replace(budget, kv_dtype="f16").nbytes < 0.57

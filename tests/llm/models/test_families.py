@@ -26,7 +26,7 @@ from tests.llm.families import (
 from tests.support import llama_cpp, targets
 from tests.support.reference import PROSE, mean_kl
 from trueno.core.errors import UnsupportedError
-from trueno.llm.engine.steps import Shape
+from trueno.llm.engine.plans import StepShape
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.model import engine_of
 
@@ -90,7 +90,7 @@ MOST_LAUNCHES = {
 def test_a_decode_step_is_one_submit_of_a_few_launches(checkpoint, device, family):
     saved = checkpoint(family)
     with targets.tiled(device), trueno.llm.load(saved.converted("q8_0"), device) as model:
-        plan = engine_of(model).steps.plan(Shape(1))
+        plan = engine_of(model).runner.plan_of(StepShape(1))
     around = 9 if family == "gemma4_text, shared KV" else 5
     most = saved.model.config.num_hidden_layers * MOST_LAUNCHES.get(family, 8) + around
     assert len(plan.recordings) == 1 and len(plan.launches) <= most

@@ -1,6 +1,6 @@
 """A step's operands of the `sample` op, and what comes back from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,70 +19,111 @@ from trueno.graph.ops.sampling import (
     Sample,
     words_in,
 )
-from trueno.llm.engine.requests import Pick, Run
-from trueno.llm.engine.sampling import most_edits
-from trueno.llm.engine.scheduler import Step
+from trueno.llm.engine.requests import Chunk, Mask, Pick, Request
+from trueno.llm.engine.scheduler import ScheduledStep
 
 _PROBLEMS = {
     NOT_FINITE: "the logits are not finite: the model's weights are damaged, or a value overflowed",
     NOTHING_ALLOWED: "no token can come next: the grammar and logit_bias rule out all of them",
 }
+#: In a row of settings: no mask, or no forced token.
+_ABSENT = -1
+#: The settings of a row that draws nothing.
 _IDLE = bytes(SETTINGS.itemsize)
+_MASK_BITS = 32
 
 
-def add_draws(g: ComputeGraph, logits: NodeId, tokens: NodeId, context: int) -> None:
-    """Give a graph the inputs and outputs that the rest of this module is about."""
-    rows, columns = logits.shape
-    settings = g.input("settings", (rows, words_in(SETTINGS)), "i32")
-    edits = g.input("edits", (rows * most_edits(columns, context), words_in(EDIT)), "i32")
-    masks = g.input("masks", (rows, ceil_div(columns, 32)), "i32")
-    results = Sample()(logits, settings, edits, masks, tokens)
+def draw_inputs(
+    g: ComputeGraph, rows: int, vocab_size: int, edits_per_row: int
+) -> tuple[NodeId, NodeId]:
+    """The edits and the masks, which all draws of a graph share. `DrawOperands` fills them."""
+    edits = g.input("edits", (rows * min(edits_per_row, vocab_size), words_in(EDIT)), "i32")
+    return edits, g.input("masks", (rows, ceil_div(vocab_size, _MASK_BITS)), "i32")
+
+
+def draw_tokens(
+    g: ComputeGraph, logits: NodeId, name: str, inputs: tuple[NodeId, NodeId], fed: NodeId
+) -> Sequence[NodeId]:
+    """The results of the op `sample`, whose settings are a new input with this `name`."""
+    settings = g.input(name, (logits.shape[0], words_in(SETTINGS)), "i32")
+    results: Sequence[NodeId] = Sample()(logits, settings, *inputs, fed)
+    return results
+
+
+def add_draws(g: ComputeGraph, logits: NodeId, tokens: NodeId, edits_per_row: int) -> None:
+    """Give a step's graph the inputs of `sampling_feeds`, and the outputs that `Draws` reads."""
+    rows, vocab_size = logits.shape
+    inputs = draw_inputs(g, rows, vocab_size, edits_per_row)
+    results = draw_tokens(g, logits, "settings", inputs, tokens)
     for name, result in zip(("picks", "ranked", "logprobs"), results, strict=True):
         g.output(name, result)
 
 
-def sampling_feeds(step: Step, width: int, vocab_size: int) -> dict[str, NDArray[np.int32]]:
-    """`edits` and `masks` hold only the rows that are used, and are left out if there are none."""
-    settings: list[bytes] = []
-    edits: list[bytes] = []
-    masks: list[NDArray[np.uint32]] = []
-    first_edit = 0
-    for run in step.runs:
-        request, sampler = run.request, run.request.sampler
-        if not (run.picks and sampler):
+class DrawOperands:
+    """Gathers the edits and the masks that rows of settings point to."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._mask_words = ceil_div(vocab_size, _MASK_BITS)
+        self._edits: list[bytes] = []
+        self._masks: list[Mask] = []
+        self._first_edits: dict[Request, int] = {}
+        self._edit_count = 0
+
+    def settings(self, request: Request, position: int, uncounted: range = range(0)) -> bytes:
+        """For the draw after `position`. `uncounted` are the rows whose tokens the host lacks."""
+        sampler = request.sampler
+        assert sampler
+        if request not in self._first_edits:
+            self._first_edits[request] = self._edit_count
+            if count := len(sampler.edits):
+                self._edits.append(sampler.edits.tobytes())
+                self._edit_count += count
+        mask_row = _ABSENT
+        if (mask := request.mask_after(position)) is not None:
+            mask_row = len(self._masks)
+            self._masks.append(mask[: self._mask_words])
+        if (forced := request.forced_after(position)) is None:
+            forced = _ABSENT
+        return sampler.settings(position, self._first_edits[request], uncounted, mask_row, forced)
+
+    def settings_feed(self, settings: Sequence[bytes], rows: int) -> NDArray[np.int32]:
+        return _as_words([*settings, *[_IDLE] * (rows - len(settings))], SETTINGS)
+
+    def feeds(self) -> dict[str, NDArray[np.int32]]:
+        """They hold only the rows that are used, and are left out if there are none."""
+        feeds = {}
+        if self._edits:
+            feeds["edits"] = _as_words(self._edits, EDIT)
+        if self._masks:
+            feeds["masks"] = np.stack(self._masks).view(np.int32)
+        return feeds
+
+
+def sampling_feeds(step: ScheduledStep, rows: int, vocab_size: int) -> dict[str, NDArray[np.int32]]:
+    operands, settings = DrawOperands(vocab_size), []
+    for chunk in step.chunks:
+        if not chunk.draws:
             settings.append(_IDLE)
-            continue
-        mask = -1
-        if request.mask is not None:
-            mask = len(masks)
-            masks.append(request.mask[: ceil_div(vocab_size, 32)])
-        to_row = run.row - run.position
-        for position in range(run.end - run.picks, run.end):
-            uncounted = range(len(request.tokens) + to_row, position + 1 + to_row)
-            forced = request.forced(position)
-            settings.append(sampler.settings(position, first_edit, uncounted, mask, forced))
-        if count := len(sampler.edits):
-            edits.append(sampler.edits.tobytes())
-            first_edit += count
-    settings += [_IDLE] * (width - len(settings))
-    feeds = {"settings": _words(settings, SETTINGS)}
-    if edits:
-        feeds["edits"] = _words(edits, EDIT)
-    if masks:
-        feeds["masks"] = np.stack(masks).view(np.int32)
-    return feeds
+        # Penalties count the tokens that the host has seen. Later ones are among the step's rows.
+        first_uncounted = chunk.row_of(len(chunk.request.tokens))
+        for position in range(chunk.first_drawn, chunk.end):
+            uncounted = range(first_uncounted, chunk.row_of(position) + 1)
+            settings.append(operands.settings(chunk.request, position, uncounted))
+    return {"settings": operands.settings_feed(settings, rows), **operands.feeds()}
 
 
-def _words(rows: list[bytes], row: np.dtype[Any]) -> NDArray[np.int32]:
+def _as_words(rows: Sequence[bytes], row: np.dtype[Any]) -> NDArray[np.int32]:
     return np.frombuffer(bytearray().join(rows), np.int32).reshape(-1, words_in(row))
 
 
-def wanted_outputs(step: Step) -> list[str]:
-    samplers = [run.request.sampler for run in step.runs if run.picks]
+def wanted_outputs(step: ScheduledStep) -> list[str]:
     names = ["picks"]
+    samplers = (chunk.request.sampler for chunk in step.chunks if chunk.draws)
     if any(sampler and sampler.sampling.logprobs is not None for sampler in samplers):
         names += ["ranked", "logprobs"]
-    return names + ["logits"] * any(run.request.sampler is None for run in step.runs)
+    if step.reads_logits:
+        names.append("logits")
+    return names
 
 
 class Draws:
@@ -92,15 +133,16 @@ class Draws:
         self._outputs = outputs
         self._tokens, self._statuses = outputs["picks"].tolist()
 
-    def pick(self, run: Run, index: int) -> Pick:
-        row, sampler = run.pick_row + index, run.request.sampler
+    def pick(self, chunk: Chunk, index: int) -> Pick:
+        row, sampler = chunk.draw_row + index, chunk.request.sampler
         if self._statuses[row] != DRAWN:
             raise InvalidValueError(_PROBLEMS[self._statuses[row]])
         if sampler is None or (count := sampler.sampling.logprobs) is None:
             return Pick(self._tokens[row], None, {})
+        # The token that was drawn comes first, and then the likeliest.
         own, *others = self._outputs["logprobs"][row, : 1 + count].tolist()
         likeliest = self._outputs["ranked"][row, 1 : 1 + count].tolist()
         return Pick(self._tokens[row], own, dict(zip(likeliest, others, strict=True)))
 
-    def logits(self, run: Run) -> NDArray[np.float32]:
-        return self._outputs["logits"][run.row : run.row + len(run.tokens)]
+    def logits(self, chunk: Chunk) -> NDArray[np.float32]:
+        return self._outputs["logits"][chunk.row : chunk.row + len(chunk.tokens)]

@@ -1,7 +1,13 @@
-"""Runs the scheduler's steps on a device, for requests from any thread."""
+"""Runs the scheduler's steps on a device, for requests from any thread.
 
+A round has three parts. It *prepares* the next step, *submits* it, and only then *collects* the
+results of the step before, so that a GPU never waits for the host.
+"""
+
+import reprlib
 import threading
-from collections import defaultdict
+import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,35 +15,59 @@ from typing import Any, NamedTuple
 
 from trueno.core.errors import InvalidValueError, OutOfRangeError, StateError, TruenoError
 from trueno.llm.engine import streams
-from trueno.llm.engine.requests import Event, Generation, Outcome, Pick, Request
-from trueno.llm.engine.scheduler import ModelStats, Scheduler, Step
-from trueno.llm.engine.speculation import Ask, Guesser
-from trueno.llm.engine.steps import Steps
+from trueno.llm.engine.requests import (
+    DraftRequest,
+    Event,
+    Generation,
+    GuessSource,
+    Mask,
+    Outcome,
+    Pick,
+    Request,
+)
+from trueno.llm.engine.scheduler import ModelStats, ScheduledStep, Scheduler
+from trueno.llm.engine.speculation import Lookup, Prediction
+from trueno.llm.engine.steps import PoolsAreFullError, PreparedStep, StepRunner
 from trueno.runtime.executor import executor_of
 
+#: After waiting for the device, the engine keeps it for this share of that wait. Another's long
+#: jobs then cannot starve it, and two engines still take turns at almost every step.
+_TURN_SHARE = 1 / 2
 
-class _Started(NamedTuple):
-    step: Step
+
+class _InFlight(NamedTuple):
+    prepared: PreparedStep
     wait: Callable[[], Outcome]
 
 
 class Engine:
     """Its thread runs only while there are requests."""
 
-    def __init__(self, steps: Steps, scheduler: Scheduler) -> None:
-        self.device, self.steps, self._scheduler = steps.device, steps, scheduler
+    def __init__(self, runner: StepRunner, scheduler: Scheduler) -> None:
+        self.device, self.runner, self._scheduler = runner.device, runner, scheduler
         self._worker = executor_of(self.device).worker
         #: Guards the scheduler. Nothing slow happens under it.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._closed = False
-        self._started: _Started | None = None
-        self._mail: list[tuple[Callable[[Event], object], Event]] = []
+        self._in_flight: _InFlight | None = None
+        #: Events wait here, so that a request's pages are free when its caller hears of its end.
+        self._outbox: deque[tuple[Callable[[Event], object], Event]] = deque()
 
     @property
     def stats(self) -> ModelStats:
         with self._lock:
             return self._scheduler.stats
+
+    @property
+    def most_requests(self) -> int:
+        """Those that may run and wait at once."""
+        return self._scheduler.most_running + self._scheduler.limits.queue
+
+    @property
+    def keeps_snapshots(self) -> bool:
+        """Whether a request's `branch_points` are of any use."""
+        return self.runner.budget.snapshot_bytes > 0
 
     def stream(self, request: Request) -> AsyncGenerator[Any, None]:
         return streams.stream(self.submit, request)
@@ -47,22 +77,51 @@ class Engine:
 
     def submit(self, request: Request, deliver: Callable[[Event], object]) -> None:
         """`deliver` gets each event on another thread, and must not block."""
-        self._check(request)
-        request.name_pages()
+        vocab_size = self.runner.network.vocab_size
+        biased = max(request.sampler.sampling.logit_bias, default=0) if request.sampler else 0
+        if biased >= vocab_size:
+            raise OutOfRangeError(f"logit_bias has id {biased}, but ids end at {vocab_size - 1}")
+        request.page_digests()  # Here, and not under the lock.
         with self._lock:
             self._enqueue(request, deliver)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="trueno-llm", daemon=True)
                 self._thread.start()
 
-    def guess(self, asks: Sequence[Ask]) -> list[list[int]]:
-        """Be another model's draft. That calls it on their device's worker, between its steps."""
-        drafts, queued = [_draft(ask) for ask in asks], []
+    def guess_sources(self, speculate: object) -> list[GuessSource]:
+        """New ones for a request. `speculate` is the option, with an `Engine` for a model."""
+        if speculate is None:
+            return []
+        if isinstance(speculate, Engine):
+            self._check_draft(speculate)
+            return [Prediction(speculate)]
+        head = [Prediction(self.runner.head)] if self.runner.head else []
+        match speculate:
+            case "auto":
+                return [Lookup(), *head]
+            case "lookup":
+                return [Lookup()]
+            case "mtp" if head:
+                return [*head]
+            case "mtp":
+                raise InvalidValueError(
+                    "speculate='mtp' needs a draft head, and this model's files have none; "
+                    "name one with load(draft=...), or use speculate='auto'"
+                )
+        raise InvalidValueError(
+            "speculate must be 'auto', 'mtp', 'lookup' or a smaller model, "
+            f"not {reprlib.repr(speculate)}"
+        )
+
+    def draft(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
+        """Guess for another model. That calls it on their device's worker, between its steps."""
+        drafts, queued = [_draft_generation(*each) for each in wanted], []
         for draft in drafts:
             with self._lock, suppress(TruenoError):  # Guesses are optional.
-                if draft.capacity < self.steps.room.context:
+                if draft.capacity < self.runner.budget.context:
                     self._enqueue(draft, lambda event: None)
                     queued.append(draft)
+        # These rounds ask nobody for guesses, so they cannot lead back to the caller's.
         while not all(draft.is_over for draft in queued):
             self._round()
         return [draft.tokens[draft.prompt_length :] for draft in drafts]
@@ -75,149 +134,158 @@ class Engine:
         if thread is not threading.current_thread() and not self._worker.is_current:
             if thread:
                 thread.join()
-            self.steps.close()
+            self.runner.close()
 
-    def _check(self, request: Request) -> None:
-        vocab_size, draft = self.steps.network.vocab_size, request.guesser
-        biased = max(request.sampler.sampling.logit_bias, default=0) if request.sampler else 0
-        if biased >= vocab_size:
-            raise OutOfRangeError(f"logit_bias has id {biased}, but ids end at {vocab_size - 1}")
-        if not isinstance(draft, Engine):
+    def _check_draft(self, draft: "Engine") -> None:
+        vocab_size = self.runner.network.vocab_size
+        if draft is self:
+            problem = "is the model itself"
+        elif draft.device is not self.device:
+            problem = "is on another device; load both with one device="
+        elif draft.runner.network.vocab_size > vocab_size:
+            problem = f"has over {vocab_size} tokens"
+        else:
             return
-        for is_unfit, problem in (
-            (draft is self, "is the model itself"),
-            (draft._closed, "is closed"),
-            (draft.device is not self.device, "is on another device; load both with one device="),
-            (draft.steps.network.vocab_size > vocab_size, f"has over {vocab_size} tokens"),
-            (draft.steps.room.is_recurrent, "has recurrent layers, which cannot go back"),
-        ):
-            if is_unfit:
-                raise InvalidValueError(f"speculate: the draft {problem}")
+        raise InvalidValueError(f"speculate: the draft {problem}")
 
     def _enqueue(self, request: Request, deliver: Callable[[Event], object]) -> None:
         if self._closed:
             raise StateError("the model is closed")
-        request.deliver = lambda event: self._mail.append((deliver, event))
+        request.deliver = lambda event: self._outbox.append((deliver, event))
         self._scheduler.add(request)
 
     def _serve(self) -> None:
         """Rounds run on the device's worker, so that no token waits for a thread to wake."""
         try:
             with suppress(StateError):
-                while self._worker.call(self._rounds):
+                while self._worker.call(self._take_turn, time.monotonic()):
                     pass
                 return
-            while self._rounds():  # The device is closed, so here each request fails with that.
-                pass
+            self._fail_all(StateError("the device is closed"))
         except Exception as error:  # No caller may wait for ever, whatever went wrong.
-            self._closed = True
             self._fail_all(error)
-            self._send_mail()
 
-    def _rounds(self) -> bool:
-        """Run until others want the worker. False once there are no more requests."""
+    def _take_turn(self, asked_at: float) -> bool:
+        """Run rounds until others want the worker. False once there are no more requests."""
+        now = time.monotonic()
+        turn_ends = now + (now - asked_at) * _TURN_SHARE
         while True:
+            self._gather_guesses()
             self._round()
             with self._lock:
                 if self._scheduler.is_idle:
                     self._thread = None
                     return False
-            if self._worker.is_wanted:
+            if self._worker.is_wanted and time.monotonic() >= turn_ends:
                 return True
 
+    def _gather_guesses(self) -> None:
+        with self._lock:
+            wanted = self._scheduler.wanted_drafts()
+        for drafter, drafts in wanted.items():
+            for (request, _), guesses in zip(drafts, drafter.draft(drafts), strict=True):
+                try:
+                    allowed = request.allowed_guesses(guesses)
+                except Exception as error:
+                    request.fail(error)
+                else:
+                    with self._lock:
+                        self._scheduler.propose(request, allowed)
+
     def _round(self) -> None:
-        """Start the next step, and only then read the last, so that a GPU never waits."""
-        self._gather_guesses()
         if self._closed:
             self._fail_all(StateError("the model was closed during this request"))
         with self._lock:
             step = self._scheduler.plan()
-        following = None
-        if step:
-            try:
-                following = _Started(step, self.steps.start(step, self._catch_up))
-            except Exception as error:
-                self._abandon(step, error)
-        failure = self._finish()
-        if failure and following:  # It was built on what has failed.
-            with suppress(Exception):
-                following.wait()
-            self._abandon(following.step, failure)
+        previous, self._in_flight = self._in_flight, None
+        prepared = self.runner.prepare(step) if step else None
+        if prepared and not prepared.is_slow:
+            submitted = self._submit(prepared)
+            failure = self._collect(previous)
         else:
-            self._started = following
-        self._send_mail()
+            # A token that is ready should not wait for a slow submit.
+            failure = self._collect(previous)
+            submitted = self._submit(prepared) if prepared and not failure else failure
+        if isinstance(submitted, _InFlight) and failure:  # It was built on what has failed.
+            with suppress(Exception):
+                submitted.wait()
+            submitted = failure
+        if isinstance(submitted, _InFlight):
+            self._in_flight = submitted
+        elif step and submitted:
+            self._abandon(step, submitted)
+        self._send_events()
 
-    def _catch_up(self) -> None:
-        """A token that is ready should not wait for the next step."""
-        if failure := self._finish():
-            raise failure
-        self._send_mail()
-
-    def _fail_all(self, error: Exception) -> None:
-        with self._lock:
-            for request in (*self._scheduler.running, *self._scheduler.waiting):
-                request.fail(error)
-
-    def _send_mail(self) -> None:
-        """After `_finish`, so that a request's pages are free when its caller hears of its end."""
-        mail, self._mail = self._mail, []
-        for deliver, event in mail:
-            deliver(event)
-
-    def _finish(self) -> Exception | None:
-        """Read the step that is under way, if there is one. The result is why it failed."""
-        started, self._started = self._started, None
-        if not started:
-            return None
+    def _submit(self, prepared: PreparedStep) -> _InFlight | Exception:
         try:
-            outcome = started.wait()
+            return _InFlight(prepared, self.runner.submit(prepared))
         except Exception as error:
-            self._abandon(started.step, error)
             return error
-        for run in started.step.runs:
-            try:
-                if not run.request.is_over:
-                    run.request.accept(run, outcome)
-            except Exception as error:
-                run.request.fail(error)
+
+    def _collect(self, in_flight: _InFlight | None) -> Exception | None:
+        """Hand a step's results to its requests. The result is why the step failed."""
+        if in_flight is None:
+            return None
+        step = in_flight.prepared.step
+        try:
+            outcome = in_flight.wait()
+            for chunk in step.chunks:
+                try:
+                    if not chunk.request.is_over:
+                        chunk.request.accept(chunk, outcome)
+                except Exception as error:
+                    chunk.request.fail(error)
+            self.runner.cut_back(in_flight.prepared)
+        except Exception as error:
+            self._abandon(step, error)
+            return error
         with self._lock:
-            self._scheduler.complete(started.step)
+            self._scheduler.complete(step)
+        self._send_events()
         return None
 
-    def _abandon(self, step: Step, error: Exception) -> None:
+    def _abandon(self, step: ScheduledStep, error: Exception) -> None:
+        """If only the pools could not grow, its requests start over in the memory that there is."""
+        is_full = isinstance(error, PoolsAreFullError)
         with self._lock:
-            self._scheduler.abandon(step, error)
+            for chunk in () if is_full else step.chunks:
+                chunk.request.fail(error)
+            self._scheduler.abandon(step, self.runner.state.allocated)
+            if is_full:
+                self._scheduler.stop_growing()
 
-    def _gather_guesses(self) -> None:
+    def _fail_all(self, error: Exception) -> None:
+        """And take no more requests."""
         with self._lock:
-            running = self._scheduler.running.copy()
-        guessing = [(request, request.guesser) for request in running if request.guesser]
-        share = (self._scheduler.bounds.picks - len(running)) // max(len(guessing), 1)
-        asking: defaultdict[Guesser, dict[Request, Ask]] = defaultdict(dict)
-        for request, guesser in guessing:
-            if ask := request.ask(share):
-                asking[guesser][request] = ask
-        for guesser, asks in asking.items():
-            for request, guesses in zip(asks, guesser.guess([*asks.values()]), strict=True):
-                request.guesses = guesses
+            self._closed = True
+            for request in self._scheduler.requests:
+                request.fail(error)
+        self._send_events()
+
+    def _send_events(self) -> None:
+        while self._outbox:
+            deliver, event = self._outbox.popleft()
+            deliver(event)
 
 
-class _Count(NamedTuple):
-    """The reader of a draft, which runs to its length."""
+class _DraftConsumer(NamedTuple):
+    """Lets a draft run to its length. It is also the event for each token."""
 
     finish_reason: str | None = None
     constrained: bool = False
 
-    def mask(self) -> None:
-        return None
+    def masks(self, guesses: Sequence[int]) -> list[Mask | None]:
+        return [None]
 
-    def push(self, pick: Pick, is_last: bool) -> "_Count":
-        return _Count("length" if is_last else None)
+    def push(self, pick: Pick, is_last: bool) -> "_DraftConsumer":
+        return _DraftConsumer("length" if is_last else None)
 
 
-def _draft(ask: Ask) -> Generation:
-    """With the model's own noise, a draft that agrees on the odds draws the same token."""
-    plain = replace(ask.sampler.sampling, repetition_penalty=1, logit_bias={}, logprobs=None)
-    draft = Generation(ask.tokens, ask.wanted, plain, _Count())
-    draft.sampler.key, draft.digests = ask.sampler.key, ask.digests.copy()
+def _draft_generation(request: Request, length: int) -> Generation:
+    """With the request's own noise, a draft that agrees on the odds draws the same token."""
+    assert request.sampler
+    plain = replace(request.sampler.sampling, repetition_penalty=1, logit_bias={}, logprobs=None)
+    draft = Generation(request.tokens, length, plain, _DraftConsumer())
+    draft.sampler.key = request.sampler.key
+    draft.take_digests_from(request)
     return draft

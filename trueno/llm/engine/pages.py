@@ -1,141 +1,235 @@
-"""Which pages of a KV pool belong to which sequence, and which hold a prefix worth keeping."""
+"""Which pages of a pool are in use, and which hold a prefix that is worth keeping.
+
+This is bookkeeping only. `states.py` owns the memory, and does what a pool has noted down.
+"""
 
 import hashlib
 from array import array
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from trueno.core.numbers import ceil_div
 from trueno.graph.cache import PAGE_TOKENS
+
+#: A copy to the host has a fixed cost, so this share of a pool goes there in one.
+_SPILLED_TOGETHER = 1 / 16
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return ceil_div(tokens, PAGE_TOKENS)
+
+
+def extend_digests(digests: list[bytes], tokens: Sequence[int]) -> None:
+    """Append a digest for each full page of `tokens` that `digests` lacks.
+
+    A page's digest stands for all tokens up to its end.
+    """
+    for page in range(len(digests), len(tokens) // PAGE_TOKENS):
+        earlier = digests[-1] if digests else b""
+        own = array("i", tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
+        digests.append(hashlib.sha256(earlier + own.tobytes()).digest())
+
+
+@dataclass(eq=False)
+class HostPage:
+    """A page's copy in the host's memory: its part of each of the pool's buffers."""
+
+    parts: list[NDArray[np.int32]] = field(default_factory=list)
+
+
+class Transfer(NamedTuple):
+    page: int
+    copy: HostPage
+    to_host: bool
 
 
 class PagePool:
-    """The pages of all layers that look back equally far: `window` tokens, or to the start.
+    """Up to `size` pages, of which `allocated` have memory so far.
 
-    A full page is known by a digest of all tokens up to its end. It keeps that name after its
-    last user leaves, until its memory is wanted, so a later turn of a chat finds it again.
+    A page holds the keys and values of 16 tokens, or one recurrent state. Once it is published
+    under a digest it is never written again, and any sequence with that prefix may hold it.
+
+    A page without holders is in one of three queues. New pages come from them in this order:
+
+    1. blank pages;
+    2. published pages that are not worth keeping, such as those that a window has left behind;
+    3. kept pages, the least recently used first. The pool grows before it gives up one of these,
+       and up to `host_size` of them live on in the host's memory.
     """
 
-    def __init__(self, size: int, window: int | None = None) -> None:
-        self.size, self.window = size, window
-        self._users = [0] * size
-        #: Pages without users, the least valuable first.
-        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+    def __init__(self, size: int, allocated: int | None = None, host_size: int = 0) -> None:
+        self.size, self.host_size = size, host_size
+        self.allocated = size if allocated is None else allocated
+        self._holders: Counter[int] = Counter()
+        self._blank: OrderedDict[int, None] = OrderedDict.fromkeys(range(self.allocated))
+        self._disposable: OrderedDict[int, None] = OrderedDict()
+        self._kept: OrderedDict[int, None] = OrderedDict()
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+        self._worth_keeping: set[int] = set()
+        self._on_host: OrderedDict[bytes, HostPage] = OrderedDict()
+        self._transfers: list[Transfer] = []
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return self.size - len(self._holders)
 
-    def first_seen_from(self, position: int) -> int:
-        """The first page of a sequence that the token at `position` attends to."""
-        return max(0, position - self.window + 1) // PAGE_TOKENS if self.window else 0
+    def has(self, digest: bytes) -> bool:
+        return digest in self._page_of or digest in self._on_host
 
-    def most_held(self, tokens: int, run: int) -> int:
-        """The most pages that `tokens` tokens hold at once, fed up to `run` at a time."""
-        whole = pages_for(tokens)
-        return min(whole, pages_for(self.window + run) + 1) if self.window else whole
+    def is_held(self, digest: bytes) -> bool:
+        return self._page_of.get(digest) in self._holders
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_digest.get(digest)
-
-    def is_used(self, digest: bytes) -> bool:
-        return digest in self._by_digest and self._users[self._by_digest[digest]] > 0
-
-    def publish(self, page: int, digest: bytes) -> None:
-        """Offer a page that is full, and will never be written again."""
-        if digest not in self._by_digest:
-            self._by_digest[digest], self._digests[page] = page, digest
-
-    def forget(self) -> None:
-        self._by_digest.clear()
-        self._digests.clear()
+    def is_published(self, page: int) -> bool:
+        return page in self._digest_of
 
     def take(self) -> int:
-        page = next(iter(self._free))
-        self.retain(page)
-        if page in self._digests:
-            del self._by_digest[self._digests.pop(page)]
+        """A page to write to. One must be free."""
+        if not (self._blank or self._disposable) and self.allocated < self.size:
+            doubled = min(2 * self.allocated, self.size)
+            self._blank.update(dict.fromkeys(range(self.allocated, doubled)))
+            self.allocated = doubled
+        page = next(iter(self._blank or self._disposable or self._kept))
+        if page in self._kept and self.host_size:
+            self._spill(page)
+        self._hold(page)
+        self._unpublish(page)
         return page
 
-    def retain(self, page: int) -> None:
-        self._users[page] += 1
-        self._free.pop(page, None)
+    def share(self, digests: Sequence[bytes]) -> list[int]:
+        """Hold the pages of these digests. Each that is not held yet needs a free page."""
+        # Making room for those on the host must evict none of the others, from either place.
+        copies = {d: self._on_host[d] for d in digests if d not in self._page_of}
+        for digest in digests:
+            if digest not in copies:
+                self._hold(self._page_of[digest])
+        # Neighbours in the prefix become neighbours in memory, which one copy can fill.
+        pages = sorted(self.take() for _ in copies)
+        for page, (digest, copy) in zip(pages, copies.items(), strict=True):
+            self._transfers.append(Transfer(page, copy, to_host=False))
+            self.publish(page, digest, keep=True)
+        return [self._page_of[digest] for digest in digests]
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: the start of a prefix is useful without its end, but not the reverse.
         for page in reversed(pages):
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free[page] = None
-                self._free.move_to_end(page, last=page in self._digests)
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                self._requeue(page)
+
+    def publish(self, page: int, digest: bytes, keep: bool) -> None:
+        """Offer a page that the caller holds, unless someone holds an equal one."""
+        if not self.is_held(digest):
+            if (older := self._page_of.get(digest)) is not None:
+                keep = keep or older in self._worth_keeping
+                self._unpublish(older)
+                self._requeue(older)
+            self._page_of[digest], self._digest_of[page] = page, digest
+        if keep:
+            self._worth_keeping.add(self._page_of[digest])
+
+    def keep(self, digests: Iterable[bytes]) -> None:
+        """Make those that the pool has worth keeping, and the last to be evicted."""
+        for digest in digests:
+            if digest in self._on_host:
+                self._on_host.move_to_end(digest)
+            if (page := self._page_of.get(digest)) is not None:
+                self._worth_keeping.add(page)
+                self._requeue(page)
+
+    def stop_keeping(self, digest: bytes) -> None:
+        self._on_host.pop(digest, None)
+        if (page := self._page_of.get(digest)) is not None:
+            self._worth_keeping.discard(page)
+            self._requeue(page)
+
+    def pop_transfers(self) -> list[Transfer]:
+        """The copies to make, in this order, before a page that was taken is written."""
+        transfers, self._transfers = self._transfers, []
+        return transfers
+
+    def reset(self, allocated: int) -> None:
+        """Forget every prefix, once no page is held."""
+        self.allocated = allocated
+        self._blank = OrderedDict.fromkeys(range(allocated))
+        for collection in (self._disposable, self._kept, self._worth_keeping, self._transfers):
+            collection.clear()
+        for names in (self._page_of, self._digest_of, self._on_host):
+            names.clear()
+
+    def _hold(self, page: int) -> None:
+        self._holders[page] += 1
+        self._dequeue(page)
+
+    def _dequeue(self, page: int) -> None:
+        for queue in (self._blank, self._disposable, self._kept):
+            queue.pop(page, None)
+
+    def _requeue(self, page: int) -> None:
+        if page in self._holders:
+            return
+        self._dequeue(page)
+        if page in self._worth_keeping:
+            self._kept[page] = None
+        elif page in self._digest_of:
+            self._disposable[page] = None
+        else:
+            # It goes first, so that memory that was never used stays untouched.
+            self._blank[page] = None
+            self._blank.move_to_end(page, last=False)
+
+    def _unpublish(self, page: int) -> None:
+        self._worth_keeping.discard(page)
+        if page in self._digest_of:
+            del self._page_of[self._digest_of.pop(page)]
+
+    def _spill(self, evicted: int) -> None:
+        """See that the host has a copy of `evicted`. The next to be evicted go along."""
+        if (digest := self._digest_of[evicted]) in self._on_host:
+            self._on_host.move_to_end(digest)
+            return
+        count = min(max(int(self.size * _SPILLED_TOGETHER), 1), self.host_size)
+        for page in islice(self._kept, count):
+            if (digest := self._digest_of[page]) not in self._on_host:
+                self._on_host[digest] = HostPage()
+                self._transfers.append(Transfer(page, self._on_host[digest], to_host=True))
+        while len(self._on_host) > self.host_size:
+            self._on_host.popitem(last=False)
 
 
-class PageTable:
-    """One sequence's pages in one pool. It holds those from `first` up to `end`."""
+class KvPool(PagePool):
+    """The pages of all layers that look back equally far: `window` tokens, or to the start."""
 
-    def __init__(self, pool: PagePool, capacity: int) -> None:
-        self.pool = pool
-        self.pages = np.zeros(pages_for(capacity), np.int32)
-        self.first = self.end = 0
+    def __init__(
+        self,
+        size: int,
+        window: int | None = None,
+        allocated: int | None = None,
+        host_size: int = 0,
+    ) -> None:
+        super().__init__(size, allocated, host_size)
+        self.window = window
 
-    def can_hold(self, tokens: int) -> bool:
-        return pages_for(tokens) - self.end <= self.pool.free
+    def first_seen_after(self, pages: int) -> int:
+        """The first page of a sequence that the token after `pages` whole pages attends to."""
+        if self.window is None:
+            return 0
+        return max(0, pages * PAGE_TOKENS - self.window + 1) // PAGE_TOKENS
 
-    def hold(self, tokens: int) -> None:
-        while self.end < pages_for(tokens):
-            self.pages[self.end] = self.pool.take()
-            self.end += 1
+    def still_seen(self, prefix: Sequence[bytes]) -> Sequence[bytes]:
+        """The pages of a prefix that a sequence needs to go on from its end."""
+        return prefix[self.first_seen_after(len(prefix)) :]
 
-    def slide(self, position: int) -> None:
-        """Give back the pages that no token from `position` on attends to."""
-        first = self.pool.first_seen_from(position)
-        if first > self.first:
-            self.pool.release(self.pages[self.first : first].tolist())
-            self.first = first
-
-    def clear(self) -> None:
-        self.pool.release(self.pages[self.first : self.end].tolist())
-        self.first = self.end = 0
-
-    def adopt(self, digests: Sequence[bytes]) -> None:
-        """Hold the pool's own copy of a prefix, in place of whatever it held."""
-        self.clear()
-        self.first, self.end = self.pool.first_seen_from(len(digests) * PAGE_TOKENS), len(digests)
-        for index in range(self.first, self.end):
-            page = self.pool.find(digests[index])
-            assert page is not None
-            self.pool.retain(page)
-            self.pages[index] = page
-
-    def publish(self, digests: Sequence[bytes], first: int, end: int) -> None:
-        for index in range(max(first, self.first), end):
-            self.pool.publish(int(self.pages[index]), digests[index])
-
-
-def longest_prefix(pools: Sequence[PagePool], digests: Sequence[bytes]) -> int:
-    """The most pages after which a sequence can go on from what every pool still has."""
-    longest, held_from = 0, [0] * len(pools)
-    for count, digest in enumerate(digests, 1):
-        for number, pool in enumerate(pools):
-            if pool.find(digest) is None:
-                if pool.window is None:
-                    return longest
-                held_from[number] = count
-        seen_from = (pool.first_seen_from(count * PAGE_TOKENS) for pool in pools)
-        if all(held <= seen for held, seen in zip(held_from, seen_from, strict=True)):
-            longest = count
-    return longest
-
-
-def extend_digests(digests: list[bytes], tokens: Sequence[int]) -> None:
-    """Append a digest for each full page of `tokens` that `digests` lacks."""
-    for end in range((len(digests) + 1) * PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
-        page = array("i", tokens[end - PAGE_TOKENS : end]).tobytes()
-        digests.append(hashlib.sha256(b"".join(digests[-1:]) + page).digest())
+    def most_held(self, tokens: int, chunk: int) -> int:
+        """The most pages that `tokens` tokens hold at once, fed up to `chunk` at a time."""
+        if self.window is None:
+            return pages_for(tokens)
+        # The window may start within a page, and the chunk too.
+        return min(pages_for(tokens), pages_for(self.window + chunk) + 2)

@@ -1,35 +1,40 @@
-"""One caller's sequence: its tokens, its place in the pools, and what becomes of its results."""
+"""What a caller wants of a model, and what becomes of the results."""
 
-import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.core.errors import InvalidValueError
-from trueno.llm.engine.pages import PageTable, extend_digests
+from trueno.llm.engine.pages import extend_digests
 from trueno.llm.engine.sampling import Sampler, Sampling
-from trueno.llm.engine.speculation import Ask, Guesser, Lookup, Pace
+
+#: A bit for each token of the vocabulary, set if it may come next. More bits may follow.
+Mask: TypeAlias = NDArray[np.uint32]
 
 
 class Pick(NamedTuple):
+    """A token that was drawn."""
+
     token: int
     #: None and empty unless `Sampling.logprobs` asks for them.
     logprob: float | None
     top: dict[int, float]
 
 
-class Reader(Protocol):
+class TokenConsumer(Protocol):
     """What makes sense of a generation's tokens. The engine calls it between steps."""
 
     @property
     def constrained(self) -> bool:
-        """Whether `mask` is to be asked."""
+        """Whether draws may need a mask. While it is False, they are made a token ahead."""
 
-    def mask(self) -> NDArray[np.uint32] | None:
-        """A bit for each token of the vocabulary, set if it may come next. More may follow."""
+    def masks(self, guesses: Sequence[int]) -> list[Mask | None]:
+        """The mask for the next token, and for the token after each guess. None allows any.
+
+        It changes nothing. A shorter list drops the guesses that it has no mask for.
+        """
 
     def push(self, pick: Pick, is_last: bool) -> Any:
         """The event for the caller. A `finish_reason` other than None ends the request."""
@@ -41,43 +46,93 @@ class Event(NamedTuple):
     is_last: bool
 
 
+class DraftRequest(NamedTuple):
+    """Asks for guesses at the next `length` tokens of a request."""
+
+    request: "Request"
+    length: int
+
+
+class Drafter(Protocol):
+    def draft(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
+        """Up to `length` tokens for each."""
+
+
+class GuessSource(Protocol):
+    """A drafter, and what one request has learned of how well it guesses."""
+
+    @property
+    def drafter(self) -> Drafter: ...
+
+    @property
+    def cost(self) -> float:
+        """The time that one guess takes to make, as a share of a step."""
+
+    def odds(self, tokens: Sequence[int]) -> list[float]:
+        """For each guess after `tokens`, the chance that it is right if those before it are."""
+
+    def note(self, guessed: int, right: int) -> None:
+        """Called once its guesses have been checked."""
+
+
 @dataclass(eq=False)
-class Run:
+class Chunk:
     """The tokens that one request feeds in one step."""
 
     request: "Request"
-    #: The position of the first, and the row of the step that it takes.
+    tokens: list[int]
+    #: The position of the first token, and the row of the step that it takes.
     position: int
     row: int
-    tokens: list[int]
-    #: How many of the last tokens are followed by a draw, and the step's row for the first.
-    picks: int
-    pick_row: int
+    #: How many of the last tokens are followed by a draw, and the step's number for the first.
+    draws: int
+    draw_row: int
+    #: The request's pages in each KV pool.
+    pages: Sequence[NDArray[np.int32]]
+    #: The slots that its recurrent state is read from, and written to.
+    slots: tuple[int, int] = (0, 0)
+    #: How many of the last tokens are guesses.
     guesses: int = 0
-    #: If its one token has not been read yet: the row of the last step's picks that has it.
+    #: If its one token has not been read yet: the draw of the step before that has it.
     follows: int | None = None
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
 
+    @property
+    def first_drawn(self) -> int:
+        """The position of the token that the first draw follows."""
+        return self.end - self.draws
+
+    def row_of(self, position: int) -> int:
+        return self.row + position - self.position
+
+    @property
+    def right_tokens(self) -> int:
+        """Its tokens up to the first wrong guess. Ask once the request has accepted the step."""
+        return min(len(self.tokens), len(self.request.tokens) - 1 - self.position)
+
 
 class Outcome(Protocol):
     """What a step gave."""
 
-    def pick(self, run: Run, index: int) -> Pick:
+    def pick(self, chunk: Chunk, index: int) -> Pick:
         """Raises if no token could be drawn."""
 
-    def logits(self, run: Run) -> NDArray[np.float32]: ...
+    def logits(self, chunk: Chunk) -> NDArray[np.float32]: ...
 
 
 class Request:
-    """Once it is submitted, the engine owns all of it but `cancelled`."""
+    """Tokens to compute. Once it is submitted, its caller may only set `cancelled`."""
 
+    #: Whether the tokens that are drawn are fed in turn.
+    generates = False
     #: None for a request that reads logits instead of drawing tokens.
     sampler: Sampler | None = None
-    mask: NDArray[np.uint32] | None = None
-    guesser: Guesser | None = None
+    guess_sources: Sequence[GuessSource] = ()
+    #: Positions at which a later prompt is likely to part from this one.
+    branch_points: Sequence[int] = ()
     #: The most tokens in a step, if the caller chose.
     chunk: int | None = None
 
@@ -87,33 +142,19 @@ class Request:
         self.capacity = capacity
         #: The first position whose result it still needs. Earlier ones may come from the pool.
         self.wanted = wanted
-        self.digests: list[bytes] = []
-        self.guesses: list[int] = []
         #: Tokens of the prompt that were found in the pool.
         self.shared_tokens = 0
         self.finished = self.cancelled = False
         #: Passes an event to the caller, from any thread.
         self.deliver: Callable[[Event], object] = lambda event: None
-
-        self.tables: list[PageTable] = []
-        #: Its place among the recurrent states, and in the line of prompts.
-        self.slot = self.turn = 0
-        #: The positions that are stored once the planned steps have run, and the pages offered.
-        self.stored = self.published = 0
-        #: Its latest run, until that has been read.
-        self.unread: Run | None = None
+        self._digests: list[bytes] = []
 
     @property
     def is_over(self) -> bool:
         return self.finished or self.cancelled
 
     @property
-    def is_decoding(self) -> bool:
-        return False
-
-    @property
-    def must_be_read(self) -> bool:
-        """Whether the host has to see its latest run before the next can be planned."""
+    def is_constrained(self) -> bool:
         return False
 
     @property
@@ -121,19 +162,27 @@ class Request:
         """The positions that it is sure to store."""
         return min(len(self.tokens), self.capacity)
 
-    def name_pages(self) -> list[bytes]:
-        extend_digests(self.digests, self.tokens)
-        return self.digests
+    def page_digests(self) -> list[bytes]:
+        """One for each full page of its tokens."""
+        extend_digests(self._digests, self.tokens)
+        return self._digests
 
-    def forced(self, position: int) -> int:
-        """The token that must follow `position`, or -1."""
-        return -1
+    def take_digests_from(self, other: "Request") -> None:
+        """Save the hashing, where `other` has the same tokens."""
+        self._digests = other.page_digests().copy()
 
-    def ask(self, most: int) -> Ask | None:
-        """What it wants of its `guesser` now."""
+    def forced_after(self, position: int) -> int | None:
+        """The token that must follow `position`, if any."""
         return None
 
-    def accept(self, run: Run, outcome: Outcome) -> None:
+    def mask_after(self, position: int) -> Mask | None:
+        return None
+
+    def allowed_guesses(self, guesses: list[int]) -> list[int]:
+        """Those that its constraint lets pass. `mask_after` then covers them."""
+        return guesses
+
+    def accept(self, chunk: Chunk, outcome: Outcome) -> None:
         raise NotImplementedError
 
     def send(self, value: object, is_last: bool) -> None:
@@ -142,10 +191,11 @@ class Request:
             self.deliver(Event(value, is_last))
 
     def fail(self, error: BaseException) -> None:
-        self.send(error, True)
+        self.send(error, is_last=True)
 
 
 class Generation(Request):
+    generates = True
     sampler: Sampler
 
     def __init__(
@@ -153,54 +203,46 @@ class Generation(Request):
         prompt: Sequence[int],
         max_tokens: int,
         sampling: Sampling,
-        reader: Reader,
-        speculate: str | Guesser | None = None,
+        consumer: TokenConsumer,
+        guess_sources: Sequence[GuessSource] = (),
+        branch_points: Sequence[int] = (),
     ) -> None:
         # The last token is drawn but never fed.
-        super().__init__(prompt, len(prompt) + max_tokens - 1, len(prompt) - 1)
-        self.sampler, self._reader, self._pace = Sampler(sampling, prompt), reader, Pace()
-        if isinstance(speculate, str) and speculate == "lookup":
-            speculate = Lookup()
-        if not isinstance(speculate, Guesser | None):
-            raise InvalidValueError(
-                f"speculate must be 'lookup' or a smaller model, not {reprlib.repr(speculate)}"
-            )
-        # A guess would need the mask that follows it.
-        self.guesser = None if reader.constrained else speculate
-        self.mask = reader.mask() if reader.constrained else None
+        super().__init__(prompt, capacity=len(prompt) + max_tokens - 1, wanted=len(prompt) - 1)
+        self.sampler, self._consumer = Sampler(sampling, prompt), consumer
+        self.guess_sources, self.branch_points = guess_sources, branch_points
+        #: For the draws from the position `wanted` on.
+        self._masks = self._next_masks()
 
     @property
-    def is_decoding(self) -> bool:
-        return self.stored >= max(self.prompt_length, len(self.tokens) - 1)
+    def is_constrained(self) -> bool:
+        return self._consumer.constrained
 
-    @property
-    def must_be_read(self) -> bool:
-        if not (self.unread and self.unread.picks) or self.stored == self.capacity:
-            return False
-        will_guess = self.guesser is not None and self._pace.guesses > 0
-        return self._reader.constrained or will_guess or self.unread.guesses > 0
+    def mask_after(self, position: int) -> Mask | None:
+        index = position - self.wanted
+        return self._masks[index] if index < len(self._masks) else None
 
-    def ask(self, most: int) -> Ask | None:
-        count = min(most, self._pace.guesses, self.capacity - len(self.tokens))
-        if not self.guesser or count < 1 or self.unread or self.guesses or not self.is_decoding:
-            return None
-        return Ask(self.tokens, self.name_pages(), self.sampler, count)
+    def allowed_guesses(self, guesses: list[int]) -> list[int]:
+        self._masks = self._consumer.masks(guesses)
+        return guesses[: len(self._masks) - 1]
 
-    def accept(self, run: Run, outcome: Outcome) -> None:
-        if not run.picks:
-            return
-        for index in range(run.picks):
-            pick = outcome.pick(run, index)
+    def accept(self, chunk: Chunk, outcome: Outcome) -> None:
+        """Take the draws up to the first that differs from the guess at its place."""
+        for index in range(chunk.draws):
+            pick = outcome.pick(chunk, index)
             self.tokens.append(pick.token)
             self.sampler.count(pick.token)
             self.wanted += 1
-            event = self._reader.push(pick, len(self.tokens) > self.capacity)
-            self.send(event, event.finish_reason is not None)
-            if self.is_over or index == run.guesses or pick.token != run.tokens[index + 1]:
-                break
-        self._pace.note(run.guesses, index)
-        if self._reader.constrained and not self.is_over:
-            self.mask = self._reader.mask()
+            event = self._consumer.push(pick, is_last=len(self.tokens) > self.capacity)
+            self.send(event, is_last=event.finish_reason is not None)
+            if self.is_over:
+                return
+            if index == chunk.guesses or pick.token != chunk.tokens[index + 1]:
+                self._masks = self._next_masks()
+                return
+
+    def _next_masks(self) -> list[Mask | None]:
+        return self._consumer.masks(()) if self._consumer.constrained else []
 
 
 class Scoring(Request):
@@ -208,30 +250,30 @@ class Scoring(Request):
 
     def __init__(self, prompt: Sequence[int], continuation: Sequence[int]) -> None:
         tokens = [*prompt, *continuation]
-        super().__init__(tokens, len(tokens) - 1, len(prompt) - 1)
+        super().__init__(tokens, capacity=len(tokens) - 1, wanted=len(prompt) - 1)
         self.sampler = Sampler(Sampling(logprobs=0))
         self._logprobs: list[float | None] = []
 
-    def forced(self, position: int) -> int:
+    def forced_after(self, position: int) -> int:
         return self.tokens[position + 1]
 
-    def accept(self, run: Run, outcome: Outcome) -> None:
-        self._logprobs += [outcome.pick(run, index).logprob for index in range(run.picks)]
-        self.wanted += run.picks
+    def accept(self, chunk: Chunk, outcome: Outcome) -> None:
+        self._logprobs += [outcome.pick(chunk, index).logprob for index in range(chunk.draws)]
+        self.wanted += chunk.draws
         if self.wanted == self.capacity:
-            self.send(self._logprobs, True)
+            self.send(self._logprobs, is_last=True)
 
 
 class Logits(Request):
     """The logits of every token of a text."""
 
     def __init__(self, tokens: Sequence[int], chunk: int, vocab_size: int) -> None:
-        super().__init__(tokens, len(tokens), 0)
+        super().__init__(tokens, capacity=len(tokens), wanted=0)
         self.chunk = chunk
         self._logits = np.empty((len(tokens), vocab_size), np.float32)
 
-    def accept(self, run: Run, outcome: Outcome) -> None:
-        self._logits[run.position : run.end] = outcome.logits(run)
-        self.wanted = max(self.wanted, run.end)
+    def accept(self, chunk: Chunk, outcome: Outcome) -> None:
+        self._logits[chunk.position : chunk.end] = outcome.logits(chunk)
+        self.wanted = max(self.wanted, chunk.end)
         if self.wanted == self.capacity:
-            self.send(self._logits, True)
+            self.send(self._logits, is_last=True)

@@ -100,10 +100,6 @@ def _checked_bias(bias: object) -> dict[int, float]:
     }
 
 
-def most_edits(vocab_size: int, context: int) -> int:
-    return min(vocab_size, context + MOST_BIASES)
-
-
 class Sampler:
     """One request's side of the op: its random key, and a count of the tokens that it has seen."""
 
@@ -120,10 +116,13 @@ class Sampler:
             sampling.frequency_penalty,
             -1 if sampling.logprobs is None else sampling.logprobs,
         )
-        seen = dict.fromkeys(prompt if sampling.repetition_penalty != 1 else (), 0)
-        counts = dict.fromkeys(sampling.logit_bias, UNSEEN) | seen
-        bias = sampling.logit_bias
-        rows = [(token, n, max(bias.get(token, 0), -2 * LARGEST)) for token, n in counts.items()]
+        # An edit for each token that has a bias or a penalty. A prompt's tokens have the count 0.
+        counts = dict.fromkeys(sampling.logit_bias, UNSEEN)
+        if sampling.repetition_penalty != 1:
+            counts |= dict.fromkeys(prompt, 0)
+        # A bias of minus infinity becomes one that float32 holds, and that bans the token too.
+        biases = {token: max(bias, -2 * LARGEST) for token, bias in sampling.logit_bias.items()}
+        rows = [(token, count, biases.get(token, 0)) for token, count in counts.items()]
         self._edits = np.array(rows, EDIT)
         self._places = {token: place for place, token in enumerate(counts)}
 
@@ -146,7 +145,11 @@ class Sampler:
     def settings(
         self, position: int, first_edit: int, uncounted: range, mask: int, forced: int
     ) -> bytes:
-        """A row of `SETTINGS`. `uncounted` are the step's rows whose tokens `edits` lacks."""
+        """A row of `SETTINGS`. `uncounted` are the step's rows whose tokens `edits` lacks.
+
+        `mask` is a row of the step's masks and `forced` a token. Each is -1 if there is none.
+        """
         fed = (uncounted.start, uncounted.stop) if self.sampling.has_penalties else (0, 0)
         edits = first_edit, first_edit + len(self._places)
-        return _ROW.pack(1, forced, mask, *self._filters, *self.key, position, *edits, *fed)
+        is_used = 1
+        return _ROW.pack(is_used, forced, mask, *self._filters, *self.key, position, *edits, *fed)

@@ -1,121 +1,196 @@
-"""How much a loaded model keeps for its sequences, and how large its steps may be."""
+"""How much a loaded model may keep of its sequences, and how large its steps may be."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from trueno.core.errors import OutOfMemoryError
+from trueno.core.host import host_memory_bytes
 from trueno.core.numbers import ceil_div, round_up
+from trueno.core.sizes import size_text
 from trueno.graph.cache import PAGE_TOKENS
-from trueno.graph.ops.sampling import EDIT, TILE, words_in
-from trueno.llm.engine.pages import pages_for
-from trueno.llm.engine.sampling import most_edits
-from trueno.llm.engine.scheduler import Bounds, bucket
-from trueno.llm.models.network import Network
+from trueno.graph.ops.sampling import TILE
+from trueno.llm.engine.pages import KvPool, PagePool, pages_for
+from trueno.llm.engine.scheduler import StepLimits, bucket, bucket_below
+from trueno.llm.engine.sequences import Pools
+from trueno.llm.models.network import Blueprint
 from trueno.llm.models.state import Kv, LayerState, Recurrent
 from trueno.runtime.device import Device
-from trueno.runtime.executor import executor_of
-from trueno.runtime.kv_cache import KvCache
+from trueno.runtime.executor import executor_of, usable_bytes
+from trueno.runtime.kv_cache import KvCache, check_addressable
 
+#: Every model gets a context of at least this, if it has one. Pools and plans start at this size.
+SHORT_CONTEXT = 4096
 MOST_ROWS = 512
 DEFAULT_SEQUENCES = 64
-_FEWEST_PICKS = 64
+_FEWEST_DRAWS = 64
 #: Enough for an estimate of attention's work: few models have more.
 _HEADS_PER_KV = 8
-#: The part of a GPU's memory, after the weights, that sequences get. Others use the card too.
-_SHARE = 1 / 4
-#: What they get where the size of that memory is unknown, and where it is the host's.
-_UNKNOWN_BYTES, _SOFTWARE_BYTES = 2**30, 2**27
-#: A GPU takes about as long over this many rows as over one. A CPU pays for each sooner.
-_CHEAP_ROWS, _CHEAP_SOFTWARE_ROWS = 64, 8
+
+#: The share of the free memory that sequences may grow to. While a pool doubles it exists twice,
+#: steps need their temporaries, and others use the device too.
+_CACHE_SHARE = 1 / 2
+#: What counts as free on a device that does not tell.
+_UNKNOWN_FREE_BYTES = 2**31
+#: The share of the sequences' memory that windows and recurrent states may take.
+_SNAPSHOT_SHARE = 1 / 3
+#: Recurrent states that get memory at first: a sequence's own, one for its guesses, and snapshots.
+_FIRST_SLOTS = 4
+#: One chat has use for this many: those, and snapshots at each of its branch points.
+_FEWEST_SNAPSHOTS = 8
+#: Snapshots beyond one for each running sequence.
+_SPARE_SNAPSHOTS = 32
+#: By default, evicted prefixes get this share of the host's memory, up to this size.
+_HOST_SHARE, _MOST_HOST_BYTES = 1 / 4, 8 * 2**30
 
 
 @dataclass(frozen=True)
-class Room:
-    """Space for `sequences` at once, of up to `context` tokens each and `tokens` in all."""
+class CacheBudget:
+    """The most that a model keeps of its sequences. Memory is taken as it is needed."""
 
     states: Sequence[LayerState]
     kv_dtype: str
+    #: The most tokens in one sequence, and in all of them together.
     context: int
-    sequences: int
     tokens: int
+    #: How many windows and recurrent states it has room for, those of running sequences included.
+    snapshots: int
+    #: Whether the KV pools get all their memory at once.
+    is_reserved: bool = False
 
     def window_of(self, kv: Kv) -> int | None:
-        """Layers with the same window share a pool. One that is never left is none."""
+        """Layers with the same window share a pool. One that no sequence leaves counts as none."""
         return kv.window if kv.window and kv.window < self.context else None
 
     @property
     def windows(self) -> list[int | None]:
-        return [*{self.window_of(kv): None for kv in self.states if isinstance(kv, Kv)}]
-
-    @property
-    def is_recurrent(self) -> bool:
-        return bool(_recurrent_sizes(self.states))
+        """One for each KV pool."""
+        caches = (state for state in self.states if isinstance(state, Kv))
+        return list(dict.fromkeys(map(self.window_of, caches)))
 
     def pages(self, window: int | None) -> int:
         if window is None:
             return pages_for(self.tokens)
         # A window may start and end within a page, and a step's rows come on top of it.
-        held = self.sequences * (pages_for(window) + 2) + pages_for(MOST_ROWS)
+        held = self.snapshots * (pages_for(window) + 2) + pages_for(MOST_ROWS)
         return min(pages_for(self.tokens), held)
+
+    def page_bytes(self, window: int | None) -> int:
+        """Of all layers with this window."""
+        caches = (s for s in self.states if isinstance(s, Kv) and self.window_of(s) == window)
+        return PAGE_TOKENS * sum(kv.bytes_per_token(self.kv_dtype) for kv in caches)
+
+    @property
+    def slot_bytes(self) -> int:
+        """The state of all recurrent layers, for one sequence."""
+        return sum(state.nbytes for state in self.states if isinstance(state, Recurrent))
+
+    @property
+    def snapshot_bytes(self) -> int:
+        windows = filter(None, self.windows)
+        return self.slot_bytes + sum(pages_for(w) * self.page_bytes(w) for w in windows)
 
     @property
     def nbytes(self) -> int:
-        caches = sum(
-            self.pages(self.window_of(kv)) * PAGE_TOKENS * kv.bytes_per_token(self.kv_dtype)
-            for kv in self.states
-            if isinstance(kv, Kv)
-        )
-        return caches + self.sequences * sum(_recurrent_sizes(self.states))
+        caches = sum(self.pages(window) * self.page_bytes(window) for window in self.windows)
+        return caches + self.snapshots * self.slot_bytes
+
+    def pools(self, host_bytes: int = 0) -> Pools:
+        """Empty ones. They divide `host_bytes` as they divide the device's memory."""
+
+        def on_host(pages: int) -> int:
+            return pages * host_bytes // self.nbytes
+
+        kv = []
+        for window in self.windows:
+            size = self.pages(window)
+            allocated = size if self.is_reserved else min(size, pages_for(SHORT_CONTEXT))
+            kv.append(KvPool(size, window, allocated, on_host(size)))
+        if not self.slot_bytes:
+            return Pools(kv)
+        allocated = min(self.snapshots, _FIRST_SLOTS)
+        return Pools(kv, PagePool(self.snapshots, allocated, on_host(self.snapshots)))
 
 
-def state_bytes(
+def least_budget(
     states: Sequence[LayerState],
     *,
     context: int,
     cache_tokens: int | None = None,
     max_sequences: int | None = None,
     kv_dtype: str = "f16",
-) -> int:
-    """The least that `load` needs for its sequences. It takes more if the device has it."""
-    return Room(states, kv_dtype, context, max_sequences or 1, cache_tokens or context).nbytes
+) -> CacheBudget:
+    """What `load` with these arguments cannot do without."""
+    snapshots = max((max_sequences or 1) + 1, _FIRST_SLOTS)
+    tokens = cache_tokens or context
+    return CacheBudget(states, kv_dtype, context, tokens, snapshots, bool(cache_tokens))
 
 
-def bounds_for(network: Network, device: Device, sequences: int | None, queue: int) -> Bounds:
-    """Steps as large as the device's buffers allow. Call it once the weights are there."""
+def state_bytes(states: Sequence[LayerState], *, context: int, kv_dtype: str) -> int:
+    return least_budget(states, context=context, kv_dtype=kv_dtype).nbytes
+
+
+def largest_budget(device: Device, least: CacheBudget, context: int, sequences: int) -> CacheBudget:
+    """As much as the device can spare, for up to `sequences` of up to `context` tokens each.
+
+    Call it once the weights are there.
+    """
+    _check_pool_sizes(device, least)
+    free = usable_bytes(device)
+    if free is not None and least.nbytes > free:
+        raise OutOfMemoryError(f"{device.info.name} has {size_text(free)} free after the weights")
+    spare = int((_UNKNOWN_FREE_BYTES if free is None else free) * _CACHE_SHARE)
+    spare = min(spare, executor_of(device).limits.cache_bytes or spare)
+    budget = replace(least, context=context)
+    if budget.snapshot_bytes:
+        affordable = int(spare * _SNAPSHOT_SHARE) // budget.snapshot_bytes
+        snapshots = min(max(affordable, _FEWEST_SNAPSHOTS), sequences + _SPARE_SNAPSHOTS)
+        snapshots = min(max(snapshots, least.snapshots), _most_slots(device, least.states))
+        budget = replace(budget, snapshots=snapshots)
+    if least.is_reserved:
+        return replace(budget, context=least.context)
+
+    caches = (state for state in least.states if isinstance(state, Kv))
+    addressable = [KvCache.most_tokens(device, kv.head_dim, least.kv_dtype) for kv in caches]
+    most = min([sequences * round_up(context, PAGE_TOKENS), *addressable])
+    choices = range(round_up(least.tokens, PAGE_TOKENS), most + 1, PAGE_TOKENS)
+    fitting = bisect_right(choices, spare, key=lambda tokens: replace(budget, tokens=tokens).nbytes)
+    tokens = choices[fitting - 1] if fitting else least.tokens
+    return replace(budget, context=min(context, tokens), tokens=tokens)
+
+
+def default_host_bytes(device: Device) -> int:
+    """Nothing where the device's memory is the host's: a copy would free none."""
+    if executor_of(device).limits.shares_host_memory:
+        return 0
+    return min(int((host_memory_bytes() or 0) * _HOST_SHARE), _MOST_HOST_BYTES)
+
+
+def limits_for(network: Blueprint, device: Device, sequences: int, queue: int) -> StepLimits:
+    """Steps as large as the device's buffers allow."""
     binding = executor_of(device).limits.binding_bytes
 
-    def rows_of(words: int) -> int:
-        return min(bucket(max(binding // (4 * words), 1) + 1) // 2, MOST_ROWS)
+    def most_rows(columns: int) -> int:
+        return min(bucket_below(binding // (4 * columns)), MOST_ROWS)
 
-    rows = rows_of(network.widest)
-    logit_rows = min(rows, rows_of(round_up(network.vocab_size, TILE)))
-    edits = most_edits(network.vocab_size, network.context) * words_in(EDIT)
-    most = min(logit_rows, rows_of(edits))
-    if recurrent := _recurrent_sizes(network.states):
-        affordable = _spare_bytes(device) // 2 // sum(recurrent)
-        sequences = sequences or min(max(affordable, 1), DEFAULT_SEQUENCES)
-        sequences = min(sequences, max(binding // max(recurrent), 1))
-    sequences = min(sequences or DEFAULT_SEQUENCES, most)
-    picks = min(max(bucket(sequences), _FEWEST_PICKS), most)
-    cheap = _CHEAP_SOFTWARE_ROWS if device.info.is_software else _CHEAP_ROWS
-    return Bounds(sequences, queue, rows, logit_rows, picks, cheap, bool(recurrent))
-
-
-def largest_room(device: Device, least: Room) -> Room:
-    """As many tokens as the device can spare, from one context up to one for each sequence."""
-    one = pages_for(least.context) * PAGE_TOKENS
-    caches = (kv for kv in least.states if isinstance(kv, Kv))
-    limits = [KvCache.most_tokens(device, kv.head_dim, least.kv_dtype) for kv in caches]
-    choices = range(one, max(min([least.sequences * one, *limits]), one) + 1, PAGE_TOKENS)
-    spare = _spare_bytes(device)
-    fitting = bisect_right(choices, spare, key=lambda tokens: replace(least, tokens=tokens).nbytes)
-    return replace(least, tokens=choices[max(fitting - 1, 0)])
+    rows = most_rows(network.widest)
+    logit_rows = min(rows, most_rows(round_up(network.vocab_size, TILE)))
+    sequences = min(sequences, logit_rows)
+    return StepLimits(
+        sequences=sequences,
+        queue=queue,
+        rows=rows,
+        logit_rows=logit_rows,
+        draws=min(max(bucket(sequences), _FEWEST_DRAWS), logit_rows),
+        cheap_rows=executor_of(device).limits.cheap_rows,
+        expert_share=network.expert_products / network.products,
+    )
 
 
-def submits_for(rows: int, network: Network, products_per_submit: int) -> int:
-    """Into how many submits to cut a step, so that none trips a watchdog at the longest context."""
+def submits_for(rows: int, network: Blueprint, reach: int, products_per_submit: int) -> int:
+    """Into how many submits to cut a step, so that none trips a watchdog at `reach` tokens."""
     attention = sum(
-        min(kv.window or network.context, network.context) * kv.kv_heads * kv.head_dim
+        min(kv.window or reach, reach) * kv.kv_heads * kv.head_dim
         for kv in network.states
         if isinstance(kv, Kv)
     )
@@ -123,15 +198,15 @@ def submits_for(rows: int, network: Network, products_per_submit: int) -> int:
     return ceil_div(rows * products, products_per_submit)
 
 
-def _spare_bytes(device: Device) -> int:
-    if device.info.is_software:
-        return _SOFTWARE_BYTES
-    executor = executor_of(device)
-    free = executor.worker.call(executor.driver.free_bytes)
-    if free is None and executor.limits.device_bytes is not None:
-        free = executor.limits.device_bytes - device.stats.bytes_in_use
-    return _UNKNOWN_BYTES if free is None else int(free * _SHARE)
+def _check_pool_sizes(device: Device, budget: CacheBudget) -> None:
+    """Now, and not when a pool grows."""
+    for kv in budget.states:
+        if isinstance(kv, Kv):
+            tokens = budget.pages(budget.window_of(kv)) * PAGE_TOKENS
+            check_addressable(device, tokens, kv.head_dim, budget.kv_dtype)
 
 
-def _recurrent_sizes(states: Sequence[LayerState]) -> list[int]:
-    return [state.nbytes for state in states if isinstance(state, Recurrent)]
+def _most_slots(device: Device, states: Sequence[LayerState]) -> int:
+    """A layer's slots lie in one buffer. With fewer than two, allocating them says so."""
+    largest = max((s.nbytes for s in states if isinstance(s, Recurrent)), default=1)
+    return max(executor_of(device).limits.binding_bytes // largest, 2)

@@ -1,77 +1,161 @@
-"""Guesses at the next tokens, which one pass checks together.
+"""Guesses at the next tokens, which one step checks together.
 
 A guess is right if it is the token that the model draws at its position anyway, so guessing
-changes how many passes an answer takes, and never the answer.
+changes how many steps an answer takes, and never the answer.
+
+Each source of guesses knows its odds, and each number of guesses makes a step dearer by a known
+factor. A request guesses only as far as the tokens that it can expect outweigh that.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Self
 
-from trueno.llm.engine.sampling import Sampler
+from trueno.llm.engine.requests import Drafter, DraftRequest, GuessSource
 
 #: With the token before them, guesses fill the eight rows that cost one pass over the weights.
 MOST_GUESSES = 7
-_FIRST_GUESSES = 3
+#: The odds are estimates, so a smaller gain than this is not worth the risk.
+_LEAST_GAIN = 1.05
+#: How much of its weight an observation keeps with each later one.
+_MEMORY = 0.9
+#: The chance that a match of so many tokens goes on, before the text at hand has shown better.
+#: Longer matches count as the longest here.
+_MATCH_ODDS = {2: 0.15, 3: 0.3, 4: 0.5, 5: 0.6, 6: 0.7, 7: 0.75, 8: 0.85}
+_SEARCHED_LENGTHS = (2, 3, 4, 8)
+#: A drafter that does not pay is tried again after a rest, which doubles up to this many tokens.
 _LONGEST_REST = 64
-_MATCH_LENGTHS = (4, 3, 2)
 
 
-class Ask(NamedTuple):
-    """A wish for the `wanted` tokens that follow `tokens`."""
-
-    tokens: list[int]
-    digests: list[bytes]
-    sampler: Sampler
-    wanted: int
+class Guessing(NamedTuple):
+    source: GuessSource
+    length: int
 
 
-@runtime_checkable
-class Guesser(Protocol):
-    def guess(self, asks: Sequence[Ask]) -> list[list[int]]:
-        """Up to `wanted` tokens for each ask."""
+def best_guessing(
+    sources: Sequence[GuessSource], tokens: Sequence[int], step_costs: Sequence[float]
+) -> Guessing | None:
+    """What gives the most tokens for the time. `step_costs[n]` is that of checking n + 1 guesses.
+
+    A step without guesses gives one token, and costs 1.
+    """
+    best, best_gain = None, _LEAST_GAIN
+    for source in sources if step_costs else ():
+        expected_tokens = all_right = 1.0
+        for length, (odds, cost) in enumerate(
+            zip(source.odds(tokens), step_costs, strict=False), 1
+        ):
+            all_right *= odds
+            expected_tokens += all_right
+            gain = expected_tokens / (cost + length * source.cost)
+            if gain > best_gain:
+                best, best_gain = Guessing(source, length), gain
+    return best
+
+
+class _HitRate:
+    """The share of recent guesses that were right. It starts as if `weight` had shown `odds`."""
+
+    def __init__(self, odds: float, weight: float) -> None:
+        self._hits, self._tries = odds * weight, weight
+
+    @property
+    def value(self) -> float:
+        return self._hits / self._tries
+
+    def note(self, is_hit: bool) -> None:
+        self._hits = self._hits * _MEMORY + is_hit
+        self._tries = self._tries * _MEMORY + 1
 
 
 class Lookup:
-    """Guesses that one sequence goes on as it did when it last ended this way."""
+    """Guesses that one sequence goes on as it did when it last ended this way.
+
+    It scores its guess at every token, also when no step checks it. So it learns its odds for
+    free, and costs nothing on a text that does not repeat itself.
+    """
+
+    cost = 0.0
 
     def __init__(self) -> None:
-        #: Where each short run of tokens last ended.
-        self._ends: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
-
-    def guess(self, asks: Sequence[Ask]) -> list[list[int]]:
-        return [self._continuation(ask.tokens, ask.wanted) for ask in asks]
-
-    def _continuation(self, tokens: list[int], count: int) -> list[int]:
-        for length in _MATCH_LENGTHS:
-            for end in range(max(self._indexed, length), len(tokens)):
-                self._ends[tuple(tokens[end - length : end])] = end
-        self._indexed = len(tokens)
-        for length in _MATCH_LENGTHS:
-            if found := self._ends.get(tuple(tokens[-length:])):
-                # Where the match is close behind, the text is a cycle that may go round again.
-                return (tokens[found : found + count] * count)[:count]
-        return []
-
-
-class Pace:
-    """How much to guess: more after hits, less after misses, and for a while nothing at all."""
-
-    def __init__(self) -> None:
-        self._length, self._rest, self._next_rest = _FIRST_GUESSES, 0, 0
+        #: A character for each token, so that the search is `str.rfind`.
+        self._text = ""
+        #: The text ends with the same `_matched` tokens that stand before the place `_next`.
+        self._matched = self._next = 0
+        self._rates = {length: _HitRate(odds, weight=4) for length, odds in _MATCH_ODDS.items()}
 
     @property
-    def guesses(self) -> int:
-        return 0 if self._rest else self._length
+    def drafter(self) -> Self:
+        return self
+
+    def odds(self, tokens: Sequence[int]) -> list[float]:
+        self._read(tokens)
+        if not self._matched:
+            return []
+        return [self._rate(self._matched + ahead).value for ahead in range(MOST_GUESSES)]
 
     def note(self, guessed: int, right: int) -> None:
-        """Call it after every pass."""
-        if not guessed:
-            self._rest = max(self._rest - 1, 0)
-        elif right:
-            longer = 2 * self._length + 1 if right == guessed else right + 2
-            self._length, self._next_rest = min(longer, MOST_GUESSES), self._next_rest // 2
-        else:
-            self._length = min(self._length, _FIRST_GUESSES)
-            self._rest = self._next_rest
-            self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
+        """`_read` sees the same."""
+
+    def draft(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
+        ((request, length),) = wanted
+        self._read(request.tokens)
+        if not self._matched:
+            return [[]]
+        # Where the match is close behind, the text is a cycle that may go round again.
+        repeated = request.tokens[self._next : self._next + length] * length
+        return [repeated[:length]]
+
+    def _rate(self, matched: int) -> _HitRate:
+        return self._rates[min(matched, max(_MATCH_ODDS))]
+
+    def _read(self, tokens: Sequence[int]) -> None:
+        new = "".join(map(chr, tokens[len(self._text) :]))
+        self._text += new
+        for character in new:
+            if not self._matched:
+                break
+            is_hit = character == self._text[self._next]
+            self._rate(self._matched).note(is_hit)
+            self._matched = self._matched + 1 if is_hit else 0
+            self._next += 1
+        if new and not self._matched:
+            self._search()
+
+    def _search(self) -> None:
+        """Find the latest of the longest earlier matches of the text's end."""
+        end = len(self._text) - 1
+        for length in _SEARCHED_LENGTHS:
+            start = self._text.rfind(self._text[-length:], 0, end)
+            if start < 0:
+                return
+            self._matched, self._next = length, start + length
+            end = self._next
+
+
+class Prediction:
+    """Guesses by a network: the model's own draft head, or a smaller model."""
+
+    cost = 0.1
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+        self._rate = _HitRate(0.7, weight=2)
+        #: The length of the text when it last saw it, and when its rest ends.
+        self._length = self._rested_at = 0
+        self._rest = 0
+
+    def odds(self, tokens: Sequence[int]) -> list[float]:
+        self._length = len(tokens)
+        odds = [self._rate.value] * MOST_GUESSES
+        # Only a guess can show that the odds have improved, so after a rest one is worth it.
+        if self._rested_at and self._length >= self._rested_at:
+            odds[0] = 1.0
+        return odds
+
+    def note(self, guessed: int, right: int) -> None:
+        for _ in range(right):
+            self._rate.note(is_hit=True)
+        if right < guessed:
+            self._rate.note(is_hit=False)
+        self._rest = 2 if right else min(2 * self._rest + 2, _LONGEST_REST)
+        self._rested_at = self._length + right + 1 + self._rest

@@ -1,163 +1,248 @@
-"""A model on a device: a plan for each shape of step, and the inputs that make it that step."""
+"""A model on a device: a plan for each shape of step, and the inputs that make it that step.
+
+A plan also fixes sizes that start small and double when a step needs more: the pools, the longest
+sequence, and the tokens that have a penalty. All plans are then made again, from the same kernels.
+"""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from trueno.core.errors import OutOfMemoryError
 from trueno.core.progress import progress
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import PADDING
-from trueno.graph.methods.base import graph_of
 from trueno.llm.engine.draws import Draws, add_draws, sampling_feeds, wanted_outputs
-from trueno.llm.engine.scheduler import Bounds, Step, bucket
-from trueno.llm.engine.sizes import submits_for
-from trueno.llm.engine.states import States
+from trueno.llm.engine.head import HeadRunner
+from trueno.llm.engine.plans import TOKEN_BYTES, Planner, PlanSizes, StepShape, padded, row_copies
+from trueno.llm.engine.rollback import Rollback
+from trueno.llm.engine.sampling import MOST_BIASES
+from trueno.llm.engine.scheduler import ScheduledStep, StepLimits, bucket
+from trueno.llm.engine.sizes import SHORT_CONTEXT, submits_for
+from trueno.llm.engine.speculation import MOST_GUESSES
+from trueno.llm.engine.states import DeviceState
 from trueno.llm.models.network import Network
-from trueno.runtime.buffer import Buffer, memory_of
-from trueno.runtime.driver import Copy
+from trueno.runtime.buffer import Buffer
 from trueno.runtime.executor import executor_of
-from trueno.runtime.memory import ScratchPool
 from trueno.runtime.plan import Plan
 
 #: Draws cost a pass of the output matrix each, so few are not padded to many.
-_WIDTHS = (1, 8, 64)
-_TOKEN_BYTES = 4
+_DRAW_COUNTS = (1, 8, 64)
 
 
-class Shape(NamedTuple):
-    """All that a plan fixes. The counts are powers of two."""
-
-    rows: int
-    #: Of a ragged step: the most runs, and rows that end in a draw. None if every run is one row.
-    width: int | None = None
-    keeps_logits: bool = False
+class PoolsAreFullError(OutOfMemoryError):
+    """The device lacks the memory that the pools were promised. Nothing of the step has run."""
 
 
-class Steps:
+class PreparedStep(NamedTuple):
+    """A step with its inputs, which no longer depend on its requests."""
+
+    step: ScheduledStep
+    shape: StepShape
+    feeds: dict[str, Any]
+    #: Whether `submit` will take a while: to compile, to copy pages, or to run the step itself.
+    is_slow: bool
+
+
+class StepRunner:
+    """`submit`, `cut_back` and what `submit` returns need the device's worker."""
+
     def __init__(
-        self, network: Network, weights: dict[str, Buffer], states: States, bounds: Bounds
+        self, network: Network, weights: dict[str, Buffer], state: DeviceState, limits: StepLimits
     ) -> None:
-        self.device, self.room, self.network = states.device, states.room, network
-        self.weights, self._states, self._bounds = weights, states, bounds
-        self._executor, self._scratch = executor_of(self.device), ScratchPool()
-        self._plans: dict[Shape, Plan] = {}
-        #: Those of the step that was started last.
+        self.device, self.network, self.weights = state.device, network, weights
+        self.state, self.budget, self._limits = state, state.budget, limits
+        self._executor, self._planner = executor_of(self.device), Planner(self.device)
+        reach = min(SHORT_CONTEXT, self.budget.context)
+        self._sizes = PlanSizes(reach, edits_per_row=reach + MOST_BIASES)
+        self.head: HeadRunner | None = None
+        if network.head:
+            self.head = HeadRunner(network.head, network.vocab_size, weights, state, self._planner)
+        self._plans: dict[StepShape, Plan] = {}
+        self._rollbacks: dict[StepShape, Plan] = {}
+        #: The tokens that the latest step draws.
         self._picks: Buffer | None = None
+        #: Each waits for a submit that has no results. The next step that is read calls them.
+        self._unawaited: list[Callable[[], object]] = []
 
-    def start(self, step: Step, if_slow: Callable[[], None] = lambda: None) -> Callable[[], Draws]:
-        """Queue a step. The result waits for it; call that once.
-
-        If this must compile the step or run it, `if_slow` comes first. That may end its requests.
-        """
-        shape = self.shape_of(step)
+    def prepare(self, step: ScheduledStep) -> PreparedStep:
+        shape = self._shape_of(step)
+        self._extend_reach(step)
         feeds = self._feeds(shape, step)
-        if shape not in self._plans or not self._executor.driver.queues:
-            if_slow()
-        return self._start(shape, step, feeds)
+        while len(feeds.get("edits", ())) > shape.chunks * self._sizes.edits_per_row:
+            self._sizes = self._sizes._replace(edits_per_row=2 * self._sizes.edits_per_row)
+            self._drop_plans()
+        moves_pages = any(step.transfers) or self.state.must_grow(step.allocated)
+        is_slow = moves_pages or shape not in self._plans or not self._executor.driver.queues
+        return PreparedStep(step, shape, feeds, is_slow)
 
-    def shape_of(self, step: Step) -> Shape:
-        rows = bucket(step.rows)
-        width = None if step.rows == len(step.runs) else self._width(rows, step.pick_rows)
-        return Shape(rows, width, any(run.request.sampler is None for run in step.runs))
+    def submit(self, prepared: PreparedStep) -> Callable[[], Draws]:
+        """Queue a step. The result waits for it; call that once."""
+        step = prepared.step
+        self._move_pages(step)
+        plan = self.plan_of(prepared.shape)
+        # A token that has not been read goes from the last step to this one on the device.
+        unread = [(c.follows, c.row) for c in step.chunks if c.follows is not None]
+        copies = []
+        if unread and self._picks:
+            copies = row_copies(self._picks, plan.inputs["tokens"], unread, TOKEN_BYTES)
+        earlier, self._unawaited = self._unawaited, []
+        wait = plan.start(prepared.feeds, wanted_outputs(step), before=copies)
+        self._picks = plan.outputs["picks"]
+        if self.head:
+            self._unawaited += self.head.follow(
+                step, prepared.shape, prepared.feeds, plan.outputs, self._sizes
+            )
+
+        def outcome() -> Draws:
+            for other in earlier:
+                other()
+            return Draws(wait().outputs)
+
+        return outcome
+
+    def cut_back(self, prepared: PreparedStep) -> None:
+        """Undo the wrong guesses of the latest step, once its requests have accepted it.
+
+        Pages need no undoing, since the positions of wrong guesses are written again.
+        """
+        if not prepared.shape.has_rollback:
+            return
+        positions = padded([], prepared.shape.rows, PADDING)
+        for chunk in prepared.step.chunks:
+            right = chunk.right_tokens
+            if chunk.guesses and right < len(chunk.tokens) and not chunk.request.is_over:
+                positions[chunk.row : chunk.row + right] = range(
+                    chunk.position, chunk.position + right
+                )
+        if (positions != PADDING).any():
+            plan, feeds = self._rollbacks[prepared.shape], prepared.feeds | {"positions": positions}
+            self._unawaited.append(plan.start({name: feeds[name] for name in plan.inputs}, ()))
 
     def warm(self, shown: bool) -> None:
         """Build every plan that generating can need, and have each kernel run once."""
-        shapes, seen = sorted(self._shapes(), key=lambda shape: shape.rows), set[object]()
+        shapes = sorted(self._shapes(), key=lambda shape: shape.rows)
+        have_run: set[object] = set()
         with progress("Compiling", 2 * len(shapes), "steps", shown) as advance:
             # The others then fit in the temporaries of the largest.
             for shape in reversed(shapes):
-                self.plan(shape)
+                self.plan_of(shape)
                 advance(1)
             # Some drivers compile a kernel when it first runs. A step of padding changes nothing.
             for shape in shapes:
-                kernels = {launch.kernel for launch in self.plan(shape).launches}
-                if kernels - seen:
-                    self._start(shape, Step(), self._feeds(shape, Step()))()
-                seen |= kernels
+                kernels = {launch.kernel for launch in self.plan_of(shape).launches}
+                if kernels - have_run:
+                    self._executor.worker.call(self._run_padding, shape)
+                have_run |= kernels
                 advance(1)
+            if self.head:
+                self._executor.worker.call(self.head.warm, self._plans, self._sizes)
 
     def close(self) -> None:
-        self._states.close()
-        self.weights, self._plans, self._picks = {}, {}, None
+        self.state.close()
+        self._drop_plans()
+        self.weights, self.head, self._picks, self._unawaited = {}, None, None, []
 
-    def plan(self, shape: Shape) -> Plan:
+    def plan_of(self, shape: StepShape) -> Plan:
         if shape not in self._plans:
-            g, limit = self._graph(shape), self._executor.limits.products_per_submit
-            built, submits = graph_of(g), submits_for(shape.rows, self.network, limit)
-            parts = self.device.dispatcher_type(self.device), g.nodes, built.inputs, built.outputs
-            make = partial(Plan, *parts, submits=submits, pool=self._scratch)
-            self._plans[shape] = self._executor.worker.call(make)
+            g, most_work = self._graph(shape), self._executor.limits.products_per_submit
+            rollback = Rollback(g, self.state.recurrent_buffers) if shape.has_rollback else None
+            submits = submits_for(shape.rows, self.network, self._sizes.reach, most_work)
+            plan = self._planner.plan(g, submits)
+            if rollback:
+                self._rollbacks[shape] = self._planner.plan(rollback.graph(plan.outputs))
+            self._plans[shape] = plan
         return self._plans[shape]
 
-    def _width(self, rows: int, pick_rows: int) -> int:
-        widths = (width for width in _WIDTHS if width >= pick_rows)
-        return min(next(widths, rows), rows, self._bounds.picks)
+    def _drop_plans(self) -> None:
+        self._plans, self._rollbacks = {}, {}
+        if self.head:
+            self.head.drop_plans()
 
-    def _shapes(self) -> Iterator[Shape]:
-        for rows in (1 << power for power in range(self._bounds.rows.bit_length())):
-            if rows <= bucket(self._bounds.sequences):
-                yield Shape(rows)
+    def _extend_reach(self, step: ScheduledStep) -> None:
+        """Far enough for the step, and for the guesses that may follow it."""
+        longest = max((chunk.end for chunk in step.chunks), default=0)
+        if any(chunk.request.guess_sources for chunk in step.chunks):
+            longest += MOST_GUESSES
+        while self._sizes.reach < min(longest, self.budget.context):
+            reach = min(2 * self._sizes.reach, self.budget.context)
+            self._sizes = self._sizes._replace(reach=reach)
+            self._drop_plans()
+
+    def _move_pages(self, step: ScheduledStep) -> None:
+        if self.state.must_grow(step.allocated):
+            self._drop_plans()
+            try:
+                self.state.grow(step.allocated)
+            except OutOfMemoryError as error:
+                raise PoolsAreFullError(str(error)) from None
+        for pool, transfers in enumerate(step.transfers):
+            self.state.transfer(pool, transfers)
+
+    def _shape_of(self, step: ScheduledStep) -> StepShape:
+        rows = bucket(step.rows)
+        if step.rows == len(step.chunks):
+            return StepShape(rows, keeps_logits=step.reads_logits)
+        if step.has_guesses and self.budget.slot_bytes:
+            return StepShape(rows, rows, step.reads_logits, has_rollback=True)
+        return StepShape(rows, self._padded_draws(rows, step.draw_rows), step.reads_logits)
+
+    def _padded_draws(self, rows: int, draws: int) -> int:
+        enough = next((count for count in _DRAW_COUNTS if count >= draws), rows)
+        return min(enough, rows, self._limits.draws)
+
+    def _shapes(self) -> Iterator[StepShape]:
+        limits = self._limits
+        for rows in (1 << power for power in range(limits.rows.bit_length())):
+            if rows <= bucket(limits.sequences):
+                yield StepShape(rows)
             if rows > 1:
-                counts = (*_WIDTHS, self._bounds.picks)
-                yield from {Shape(rows, self._width(rows, count)) for count in counts}
+                counts = {self._padded_draws(rows, n) for n in (*_DRAW_COUNTS, limits.draws)}
+                yield from (StepShape(rows, count) for count in counts)
+            # Larger steps with guesses use the same kernels as those without.
+            if 1 < rows <= 1 + MOST_GUESSES and self.budget.slot_bytes:
+                yield StepShape(rows, rows, has_rollback=True)
 
-    def _graph(self, shape: Shape) -> ComputeGraph:
-        g, width = ComputeGraph(), shape.width or shape.rows
-        tokens, positions = (g.input(name, shape.rows, "i32") for name in ("tokens", "positions"))
-        starts = last = None
-        if shape.width:
-            starts, last = g.input("starts", width + 1, "i32"), g.input("last", width, "i32")
-        views = self._states.views(g, positions, width, starts)
-        wanted = None if shape.keeps_logits else last
-        logits = self.network.forward(g, self.weights, tokens, positions, views, wanted)
+    def _run_padding(self, shape: StepShape) -> None:
+        step = ScheduledStep()
+        self.submit(PreparedStep(step, shape, self._feeds(shape, step), is_slow=True))()
+
+    def _graph(self, shape: StepShape) -> ComputeGraph:
+        g = ComputeGraph()
+        tokens = g.input("tokens", shape.rows, "i32")
+        positions = g.input("positions", shape.rows, "i32")
+        starts = drawn_rows = None
+        if shape.draws:
+            starts = g.input("starts", shape.draws + 1, "i32")
+            drawn_rows = g.input("drawn rows", shape.draws, "i32")
+        views = self.state.views(g, positions, (shape.chunks, self._sizes.pages), starts)
+        wanted_rows = None if shape.keeps_logits else drawn_rows
+        logits, hidden = self.network.forward_with_hidden(
+            g, self.weights, tokens, positions, views, wanted_rows, self._sizes.reach
+        )
+        if self.head:
+            g.output("hidden", hidden)
         if shape.keeps_logits:
             g.output("logits", logits)
-            logits = logits if last is None else g.get_rows(logits, last)
-        add_draws(g, logits, tokens, self.room.context)
+            if drawn_rows is not None:
+                logits = g.get_rows(logits, drawn_rows)
+        add_draws(g, self.network.drawable(g, logits), tokens, self._sizes.edits_per_row)
         return g
 
-    def _feeds(self, shape: Shape, step: Step) -> dict[str, Any]:
-        runs = step.runs
-        positions = [position for run in runs for position in range(run.position, run.end)]
+    def _feeds(self, shape: StepShape, step: ScheduledStep) -> dict[str, Any]:
+        chunks = step.chunks
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        positions = [position for chunk in chunks for position in range(chunk.position, chunk.end)]
         feeds: dict[str, Any] = {
-            "tokens": _padded([token for run in runs for token in run.tokens], shape.rows, 0),
-            "positions": _padded(positions, shape.rows, PADDING),
-            **sampling_feeds(step, shape.width or shape.rows, self.network.vocab_size),
-            **self._states.feeds(step),
+            "tokens": padded(tokens, shape.rows, 0),
+            "positions": padded(positions, shape.rows, PADDING),
+            **sampling_feeds(step, shape.chunks, self.network.vocab_size),
+            **self.state.feeds(chunks, self._sizes.pages),
         }
-        if shape.width:
-            last = [r.row + len(r.tokens) + i for r in runs for i in range(-max(r.picks, 1), 0)]
-            feeds["starts"] = _padded([run.row for run in runs], shape.width + 1, step.rows)
-            feeds["last"] = _padded(last, shape.width, 0)
+        if shape.draws:
+            drawn_rows: list[int] = []
+            for chunk in chunks:
+                end = chunk.row_of(chunk.end)
+                drawn_rows += range(end - max(chunk.draws, 1), end)
+            feeds["starts"] = padded([chunk.row for chunk in chunks], shape.draws + 1, step.rows)
+            feeds["drawn rows"] = padded(drawn_rows, shape.draws, 0)
         return feeds
-
-    def _start(self, shape: Shape, step: Step, feeds: dict[str, Any]) -> Callable[[], Draws]:
-        worker, plan = self._executor.worker, self.plan(shape)
-        copies = self._unread_tokens(step, plan.inputs["tokens"])
-        wait = worker.call(plan.start, feeds, wanted_outputs(step), False, copies)
-        self._picks = plan.outputs["picks"]
-        return lambda: Draws(worker.call(wait).outputs)
-
-    def _unread_tokens(self, step: Step, tokens: Buffer) -> list[Copy]:
-        """They go from the last step's picks to this step's rows without leaving the device."""
-        copies: list[Copy] = []
-        ends = None
-        for run in step.runs:
-            if run.follows is None or self._picks is None:
-                continue
-            if ends == (run.follows, run.row):
-                copies[-1] = replace(copies[-1], nbytes=copies[-1].nbytes + _TOKEN_BYTES)
-            else:
-                source, target = memory_of(self._picks).handle, memory_of(tokens).handle
-                offsets = run.follows * _TOKEN_BYTES, run.row * _TOKEN_BYTES
-                copies.append(Copy(source, target, _TOKEN_BYTES, *offsets))
-            ends = run.follows + 1, run.row + 1
-        return copies
-
-
-def _padded(values: list[int], length: int, filler: int) -> NDArray[np.int32]:
-    return np.array(values + [filler] * (length - len(values)), np.int32)
