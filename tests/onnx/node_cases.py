@@ -90,7 +90,7 @@ def outcome(case, device):
             found = network.run_sync(given).values()
             verdicts += (verdict(x, as_array(y), case) for x, y in zip(found, outputs, strict=True))
     except (UnsupportedError, OutOfRangeError) as error:
-        is_named = isinstance(error, UnsupportedError) or "in 32 bits" in str(error)
+        is_named = isinstance(error, UnsupportedError) or re.search("in (32|64) bits", str(error))
         return "refused" if is_named else "wrong", str(error)
     except Exception as error:
         return "wrong", f"{type(error).__name__}: {error}"

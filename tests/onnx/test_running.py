@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.onnx.support import checked, model
 from tests.support import targets
 from trueno.core.errors import InvalidValueError, OutOfRangeError, StateError, UnsupportedError
 from trueno.onnx.stages import KEPT_RUNS
+from trueno.runtime.element_types import types_on
 
 TO_THE_END = 2**63 - 1
 
@@ -212,14 +214,60 @@ def test_sizes_that_disagree_name_the_node(host, normal):
         ("f = Cast <to = 1> (x) g = Mul(f, f) y = Cast <to = 7> (g)", 2**15, 2**16),
     ],
 )
-def test_an_int64_result_past_32_bits_is_an_error(wgpu, nodes, fits, overflows):
-    made = model(f"(int64[2] x) => (int64[2] y) {{ {nodes} }}", zero=0)
-    network = checked(made, wgpu, {"x": np.array([fits] * 2)})
+@pytest.mark.parametrize("name", targets.select("native", "vulkan-gpu-tiles"))
+def test_an_int64_result_past_32_bits_is_right_or_else_an_error(name, nodes, fits, overflows):
+    made, device = (
+        model(f"(int64[2] x) => (int64[2] y) {{ {nodes} }}", zero=0),
+        targets.shared_device(name),
+    )
+    network, large = checked(made, device, {"x": np.array([fits] * 2)}), np.array([overflows] * 2)
+    if "i64" in types_on(device):
+        checked(made, device, {"x": large})
+        return
     with pytest.raises(OutOfRangeError, match="computes int64 in 32 bits"):
-        network.run_sync({"x": [overflows] * 2})
+        network.run_sync({"x": large})
 
 
-def test_a_constant_past_32_bits_is_an_error_only_where_it_matters(host):
+DOUBLES = """(double[3,5] x) => (double[3,4] y) {
+    p = MatMul(x, w)
+    s = Softmax(p)
+    e = Tanh(s)
+    y = Add(e, big)
+}"""
+
+
+@pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan", "cuda"))
+def test_a_network_of_doubles_is_accurate_to_doubles(name, rng):
+    device = targets.shared_device(name)
+    if "f64" not in types_on(device):
+        pytest.skip("this GPU has no f64")
+    made = model(DOUBLES, w=rng.standard_normal((5, 4)), big=1 + rng.random(4))
+    checked(made, device, {"x": rng.standard_normal((3, 5))}, tolerance=1e-13)
+
+
+def test_what_has_no_f64_kernel_is_narrowed_with_one_warning(host):
+    made = model("(double[n] x) => (double[n] y) { e = Erf(x) y = Add(e, x) }")
+    with warnings.catch_warnings(record=True, action="always") as said:
+        for network in (trueno.onnx.load(made, host), trueno.onnx.load(made, host, float32=True)):
+            for count in (1, 2):
+                found = network.run_sync({"x": np.full(count, 0.5)})["y"]
+                np.testing.assert_allclose(found, 1.0204998778130465, 1e-7)
+    (warning,) = said
+    assert "Erf node 'e'" in str(warning.message) and "float32=True" in str(warning.message)
+
+
+def test_an_input_takes_a_buffer_of_its_own_type_or_of_the_basic_one(host):
+    made = model("(int64[3] n, uint8[3] b) => (int64[3] y) { c = Cast <to = 7> (b) y = Add(n, c) }")
+    network = trueno.onnx.load(made, host)
+    for first, second in (("i32", "i32"), ("i64", "u8")):
+        inputs = {"n": host.upload([1, 2, 3], first), "b": host.upload([255, 0, 7], second)}
+        assert network.run_sync(inputs)["y"].tolist() == [256, 2, 10]
+
+
+@pytest.mark.parametrize("name", targets.select("vulkan-gpu-tiles"))
+def test_a_constant_past_32_bits_is_an_error_only_where_it_matters(name):
+    device = targets.shared_device(name)
+
     def with_huge(nodes):
         return model(
             f"(int64[1] x, float[4,4] v) => (int64[1] y, float[a,b] z) {{ {nodes} }}",
@@ -231,9 +279,9 @@ def test_a_constant_past_32_bits_is_an_error_only_where_it_matters(host):
     inputs = {"x": np.array([3]), "v": np.eye(4, dtype=np.float32)}
     harmless = "y = Min(x, huge) n = Sub(x, one) "
     harmless += "ends = Concat <axis = 0> (n, huge) z = Slice(v, starts, ends)"
-    checked(with_huge(harmless), host, inputs)
+    checked(with_huge(harmless), device, inputs)
     with pytest.raises(OutOfRangeError, match=f"Max node 'y'.*{TO_THE_END}"):
-        trueno.onnx.load(with_huge("y = Max(x, huge) z = Neg(v)"), host).run_sync(inputs)
+        trueno.onnx.load(with_huge("y = Max(x, huge) z = Neg(v)"), device).run_sync(inputs)
 
 
 def test_random_numbers_are_fresh_unless_seeded(wgpu):

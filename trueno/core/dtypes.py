@@ -23,6 +23,8 @@ class DType:
     cuda: str
     #: The dtype that stands for it in memory, if that is another.
     stored_as: str | None = None
+    #: For a type of fewer than 32 bits, which only holds values: the one that computes on them.
+    computed_as: str | None = None
 
     @property
     def stored(self) -> "DType":
@@ -43,6 +45,10 @@ DTYPES = {
         DType("i64", np.int64, wgsl="i64", cuda="int64_t"),
         DType("f32", np.float32, wgsl="f32", cuda="float"),
         DType("f64", np.float64, wgsl="f64", cuda="double"),
+        # Kernels see the bits of these, several to a word.
+        DType("i8", np.int8, wgsl="i32", cuda="int", computed_as="i32"),
+        DType("u8", np.uint8, wgsl="i32", cuda="int", computed_as="i32"),
+        DType("half", np.float16, wgsl="i32", cuda="int", computed_as="f32"),
     )
 }
 #: Each from the narrowest to the widest.
@@ -50,6 +56,7 @@ INTEGERS, FLOATS = ("i32", "i64"), ("f32", "f64")
 #: Every device has these. A batch or a graph converts NumPy's dtypes to them.
 BASIC_TYPES = frozenset({"bool", "i32", "f32"})
 WIDE_TYPES = frozenset({"i64", "f64"})
+SMALL_TYPES = frozenset(name for name, dtype in DTYPES.items() if dtype.computed_as)
 
 _BY_KIND = {"b": ("bool",), "i": INTEGERS, "u": INTEGERS, "f": FLOATS}
 
@@ -57,9 +64,9 @@ _BY_KIND = {"b": ("bool",), "i": INTEGERS, "u": INTEGERS, "f": FLOATS}
 def dtype_for(given: Any, types: Collection[str] = BASIC_TYPES) -> str:
     """What computes on a NumPy type: the narrowest of `types` that holds it, or else the widest.
 
-    The name of an element type stands for itself.
+    The name of an element type stands for itself, but NumPy has its own "i8", "u8" and "half".
     """
-    if isinstance(given, str) and given in DTYPES:
+    if isinstance(given, str) and given in BASIC_TYPES | WIDE_TYPES:
         return given
     try:
         dtype = np.dtype(given)
@@ -73,4 +80,5 @@ def dtype_for(given: Any, types: Collection[str] = BASIC_TYPES) -> str:
 
 def stored_dtype_for(dtype: np.dtype[Any], types: Collection[str]) -> str:
     """What holds an array of `dtype` in a device's memory."""
-    return dtype_for(dtype, types)
+    small = (name for name in SMALL_TYPES if dtype.type is DTYPES[name].numpy)
+    return next(small, None) or dtype_for(dtype, types)

@@ -9,6 +9,7 @@ import numpy as np
 from trueno.core.dtypes import DTYPES, dtype_for
 from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.core.numbers import whole_number
+from trueno.graph.rules import ANY
 from trueno.quant.host import as_dtype, as_numbers
 
 
@@ -63,8 +64,8 @@ class CustomOp(Kernel):
             raise InvalidValueError(f"{self.name}: inputs {names} must differ, and not be 'out'")
         if not callable(self.shape):
             raise InvalidTypeError(f"{self.name}: shape takes a function of the inputs' shapes")
-        if self.dtype not in DTYPES:
-            raise InvalidValueError(f"{self.name}: dtype is {self.dtype!r}, not in {list(DTYPES)}")
+        if self.dtype not in ANY:
+            raise InvalidValueError(f"{self.name}: dtype is {self.dtype!r}, not in {list(ANY)}")
 
     def __call__(self, /, *inputs: Any, **scalars: float) -> Any:
         """Queues it, inside `jit` or on handles. On NumPy's own arrays, `numpy` computes it."""

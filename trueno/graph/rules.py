@@ -12,8 +12,9 @@ from trueno.graph.value import Spec
 from trueno.quant.formats import is_packed
 from trueno.quant.host import Shape
 
-ANY = tuple(DTYPES)
 NUMBERS = (*INTEGERS, *FLOATS)
+#: What an op may compute in. One that only moves values also takes the small types.
+ANY = ("bool", *NUMBERS)
 
 
 def require(condition: object, message: str) -> None:
@@ -21,7 +22,7 @@ def require(condition: object, message: str) -> None:
         raise InvalidValueError(message)
 
 
-def common_dtype(inputs: Sequence[Spec], allowed: Collection[str] = ANY) -> str:
+def common_dtype(inputs: Sequence[Spec], allowed: Collection[str] = DTYPES) -> str:
     for x in inputs:
         if x.dtype not in allowed:
             advice = "it can only be weights" if is_packed(x.dtype) else "convert it with astype"

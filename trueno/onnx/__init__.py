@@ -13,10 +13,16 @@ from trueno.runtime.device import Device
 __all__ = ["Network", "TensorInfo", "from_torch", "load"]
 
 
-def load(source: str | os.PathLike[str] | bytes | Any, device: Device | None = None) -> Network:
+def load(
+    source: str | os.PathLike[str] | bytes | Any,
+    device: Device | None = None,
+    *,
+    float32: bool = False,
+) -> Network:
     """Read a model from a path, bytes, a `ModelProto`, or "org/repo/file.onnx" on the hub.
 
-    If it has ops that trueno lacks, the error names them all.
+    If it has ops that trueno lacks, the error names them all. With `float32`, float64 is
+    computed in float32.
     """
     newest = require("onnx", "loading an ONNX model", "onnx").defs.onnx_opset_version()
     from trueno.onnx.files import ModelFile
@@ -36,11 +42,17 @@ def load(source: str | os.PathLike[str] | bytes | Any, device: Device | None = N
     reader.refuse_what_lacks()
     if body.captured:
         raise file.damaged(f"it reads {body.captured[0]!r} before anything makes it")
-    return Network(device, inputs, outputs, partial(trace_model, body, inputs, file.stored_values))
+    build = partial(trace_model, body, inputs, file.stored_values)
+    return Network(device, inputs, outputs, build, float32)
 
 
 def from_torch(
-    module: Any, example_inputs: Any, device: Device | None = None, dynamic_shapes: Any = None
+    module: Any,
+    example_inputs: Any,
+    device: Device | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    float32: bool = False,
 ) -> Network:
     """Export a PyTorch module, as it is in `eval` mode, and load that.
 
@@ -50,6 +62,6 @@ def from_torch(
     The network is run on the examples, and a result that is not the module's is an error.
     """
     export = Export(module, example_inputs, dynamic_shapes)
-    network = load(export.model, device)
+    network = load(export.model, device, float32=float32)
     export.compare_with(network)
     return network

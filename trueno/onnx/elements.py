@@ -1,15 +1,16 @@
 """ONNX's element types, as NumPy dtypes, and the wider ones that stand in for them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from trueno.core.dtypes import dtype_for
+from trueno.core.dtypes import DTYPES, INTEGERS, WIDE_TYPES, dtype_for
 from trueno.core.errors import OutOfRangeError
 from trueno.graph.op import Array, Tensor
 from trueno.graph.ops.words import held_within
-from trueno.graph.value import Value
+from trueno.graph.value import Value, graph_behind
 
 Element: TypeAlias = np.dtype[Any]
 
@@ -58,8 +59,19 @@ def values_of(element: Element) -> range:
 
 
 def is_wide(element: Element) -> bool:
-    """Whether it is an integer type with values that a device does not have."""
+    """Whether it is an integer type with values that int32 does not have."""
     return is_integer(element) and values_of(element).stop > INT32.stop
+
+
+def may_not_fit(x: Tensor, element: Element) -> bool:
+    """Whether `x` is a handle of integers that lacks some values of `element`."""
+    return is_handle(x) and is_wide(element) and not np.can_cast(element, DTYPES[x.dtype].numpy)
+
+
+def wide_types_for(elements: Iterable[object]) -> frozenset[str]:
+    """The 64-bit types that would hold the element types among `elements`."""
+    known = (widened(x) for x in elements if isinstance(x, np.dtype))
+    return WIDE_TYPES.intersection(dtype_for(x, DTYPES) for x in known)
 
 
 def widened(element: Element) -> Element:
@@ -72,7 +84,7 @@ def widened(element: Element) -> Element:
 def held_as(x: Tensor, element: Element) -> Tensor:
     """In the dtype that stands for `element`, on the host or the device."""
     if is_handle(x):
-        return x.astype(dtype_for(widened(element)))
+        return x.astype(dtype_for(widened(element), graph_behind(x).available))
     return np.asarray(x).astype(widened(element), copy=False)
 
 
@@ -81,16 +93,18 @@ def fitted(x: Tensor, element: Element, estimate: Tensor = None) -> Tensor:
     return held_within(x, values_of(element), element.name, estimate)
 
 
-def outlier(array: Array) -> int | None:
-    """An integer in `array` that a device cannot hold."""
-    if not (is_wide(array.dtype) and array.size):
+def outlier(array: Array, dtype: str) -> int | None:
+    """An integer in `array` that the device's type `dtype` cannot hold."""
+    if not (array.size and is_wide(array.dtype) and dtype in INTEGERS):
         return None
-    return next((n for n in (int(array.min()), int(array.max())) if n not in INT32), None)
+    values = values_of(np.dtype(DTYPES[dtype].numpy))
+    return next((n for n in (int(array.min()), int(array.max())) if n not in values), None)
 
 
-def check_fits(what: str, array: Array) -> Array:
-    if (value := outlier(array)) is not None:
+def check_fits(what: str, array: Array, dtype: str) -> Array:
+    if (value := outlier(array, dtype)) is not None:
         raise OutOfRangeError(
-            f"{what} has the value {value}, but a device computes {array.dtype} in 32 bits"
+            f"{what} has the value {value}, but a device computes {array.dtype} "
+            f"in {8 * DTYPES[dtype].size} bits"
         )
     return array

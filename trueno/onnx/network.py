@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.backends.selection import given_or_default
-from trueno.core.dtypes import dtype_for
+from trueno.core.dtypes import DTYPES, dtype_for, stored_dtype_for
 from trueno.core.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -52,11 +52,13 @@ class Network:
         inputs: Sequence[TensorInfo],
         outputs: Sequence[TensorInfo],
         build: Build,
+        float32: bool = False,
     ) -> None:
         self.device = given_or_default(device)
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._follows_buffers = device is None
         self._build: Build | None = build
+        self._float32 = float32
         self._stages: dict[Device, Stages] = {}
 
     async def run(self, inputs: Mapping[str, object] | None = None) -> dict[str, NDArray[Any]]:
@@ -121,14 +123,19 @@ def stages_of(network: Network, device: Device | None = None) -> Stages:
         raise StateError("the network is closed")
     device = device or network.device
     if device not in network._stages:
-        network._stages.setdefault(device, Stages(Weights(device), network._build))
+        network._stages.setdefault(
+            device, Stages(Weights(device), network._build, network._float32)
+        )
     return network._stages[device]
 
 
 def _checked(info: TensorInfo, data: object) -> Array | Buffer:
     if isinstance(data, Buffer):
-        if data.dtype != (dtype := dtype_for(widened(info.dtype))):
-            raise InvalidTypeError(f"input {info} takes a Buffer of {dtype}, not {data!r}")
+        taken = sorted({dtype_for(widened(info.dtype)), _own_type(info.dtype)})
+        if data.dtype not in taken:
+            raise InvalidTypeError(
+                f"input {info} takes a Buffer of {' or '.join(taken)}, not {data!r}"
+            )
     else:
         data = _converted(info, data)
     fits = info.shape is None or (
@@ -138,6 +145,11 @@ def _checked(info: TensorInfo, data: object) -> Array | Buffer:
     if not fits:
         raise InvalidValueError(f"input {info} cannot take shape {data.shape}")
     return data
+
+
+def _own_type(element: np.dtype[Any]) -> str:
+    is_numpys = element.kind in "biuf" and element.type.__module__ == "numpy"
+    return stored_dtype_for(element if is_numpys else widened(element), DTYPES)
 
 
 def _converted(info: TensorInfo, data: object) -> Array:

@@ -5,6 +5,7 @@ choose the next. A run replays the stages that it finds, and traces only when it
 """
 
 import random
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from trueno.onnx.elements import Typed, check_fits
 from trueno.onnx.weights import Weights
 from trueno.quant.host import as_numbers
 from trueno.runtime.buffer import Buffer
+from trueno.runtime.element_types import types_on
 from trueno.runtime.memory import ScratchPool
 from trueno.runtime.plan import Plan
 
@@ -50,7 +52,7 @@ class Stage:
     def run(self, feeds: Feeds) -> list[Array]:
         results: dict[str, Array] = {}
         if plan := self.plan:
-            used = {name: _narrowed(name, feeds[name]) for name in plan.inputs}
+            used = {name: _narrowed(plan.leaves[name], feeds[name]) for name in plan.inputs}
             read = {str(source) for source in self.sources if isinstance(source, int)}
             results = plan.start(plan.checked(used), read)().outputs
 
@@ -62,8 +64,10 @@ class Stage:
         return list(map(value, self.sources))
 
 
-def _narrowed(name: str, data: Array | Buffer) -> Array | Buffer:
-    return data if isinstance(data, Buffer) else check_fits(f"input {name!r}", data)
+def _narrowed(leaf: TensorNode, data: Array | Buffer) -> Array | Buffer:
+    return (
+        data if isinstance(data, Buffer) else check_fits(f"input {leaf.name!r}", data, leaf.dtype)
+    )
 
 
 class Run:
@@ -73,7 +77,7 @@ class Run:
         self.feeds = {**feeds, _SEED: np.array(random.SystemRandom().getrandbits(31), np.int32)}
         self.done: list[tuple[Stage, list[Array]]] = []
         self._choices = firsts
-        self._key: Hashable = tuple((name, x.shape) for name, x in feeds.items())
+        self._key: Hashable = tuple((name, x.shape, str(x.dtype)) for name, x in feeds.items())
 
     def replay(self) -> bool:
         """Runs the stages that exist. Whether the last was among them."""
@@ -94,8 +98,15 @@ class Run:
 class Trace(Graph):
     """The graph of one run. It grows past its cuts, where what is still in use becomes leaves."""
 
-    def __init__(self, run: Run, weights: Weights, pool: ScratchPool) -> None:
+    def __init__(
+        self, run: Run, weights: Weights, pool: ScratchPool, available: frozenset[str]
+    ) -> None:
         super().__init__(NodeId)
+        #: All that it may compute in. Each node has as its `types` only those that it declares,
+        #: so that NumPy's rules of promotion never take a float32 network to f64.
+        self.available = available
+        #: What has been computed in float32, though it was float64.
+        self.narrowed: list[str] = []
         self.weights, self._run, self._pool = weights, run, pool
         self._in_use: WeakSet[Typed] = WeakSet()
         self._known: dict[int, Array] = {}
@@ -109,19 +120,20 @@ class Trace(Graph):
 
     def input(self, name: str, dtype: Any) -> Tensor:
         self.inputs[name] = len(self.nodes)
-        return self.leaf(self._run.feeds[name].shape, dtype_for(dtype), name=name)
+        given, computed = self._run.feeds[name], dtype_for(dtype, self.available)
+        leaf = self.leaf(given.shape, given.dtype if isinstance(given, Buffer) else computed, name)
+        return leaf.astype(computed)
 
     def constant(self, value: object, dtype: str | None = None) -> Tensor:
         """An array is not copied, and reaches the device only if a program comes to need it."""
         array = as_numbers(value)
-        dtype = dtype or dtype_for(array.dtype)
+        dtype = dtype or dtype_for(array.dtype, self.types)
         # What is broadcast is stored once.
         stored = array[(..., *(slice(None if step else 1) for step in array.strides))]
         if stored.size > 1:
             leaf = self.leaf(stored.shape, dtype, value=stored)
         else:
-            stored = check_fits("a constant", stored) if dtype == "i32" else stored
-            leaf = super().constant(stored, dtype)
+            leaf = super().constant(check_fits("a constant", stored, dtype), dtype)
         return np.broadcast_to(leaf, array.shape)
 
     def watch(self, value: Typed) -> Typed:
@@ -195,7 +207,11 @@ Build: TypeAlias = Callable[[Trace], Sequence[Tensor]]
 class Stages:
     """A network's programs for one device. Only its worker uses them, so runs never overlap."""
 
-    def __init__(self, weights: Weights, build: Build) -> None:
+    def __init__(self, weights: Weights, build: Build, float32: bool) -> None:
+        """With `float32`, float64 is computed in float32. Otherwise the first time is a warning."""
+        self._types, self._warns = types_on(weights.device), not float32
+        if float32:
+            self._types -= {"f64"}
         self._weights, self._build, self._pool = weights, build, ScratchPool()
         self._firsts: Following = WeakValueDictionary()
         #: The only strong references to stages: those of the latest runs, by the last of each.
@@ -204,8 +220,16 @@ class Stages:
     def run(self, feeds: Feeds) -> list[Array]:
         run = Run(self._firsts, feeds)
         if not run.replay():
-            trace = Trace(run, self._weights, self._pool)
+            trace = Trace(run, self._weights, self._pool, self._types)
             trace.cut(self._build(trace), is_last=True)
+            if trace.narrowed and self._warns:
+                self._warns = False
+                warnings.warn(
+                    f"{self._weights.device.info.name} has no float64 for {trace.narrowed[0]}, so "
+                    "it is computed in float32; load it with float32=True to ask for that",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
         last, outputs = run.done[-1]
         self._recent[last] = [stage for stage, _ in run.done]
         self._recent.move_to_end(last)

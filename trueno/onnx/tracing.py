@@ -6,11 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from trueno.core.errors import InvalidValueError, OutOfMemoryError, OutOfRangeError, TruenoError
+from trueno.core.dtypes import BASIC_TYPES
+from trueno.core.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    TruenoError,
+)
 from trueno.graph.op import Tensor
-from trueno.graph.value import Value
 from trueno.onnx.budget import Budget
-from trueno.onnx.elements import Element, Typed, fitted, held_as, is_integer, is_wide, widened
+from trueno.onnx.elements import (
+    Element,
+    Typed,
+    fitted,
+    held_as,
+    is_handle,
+    is_integer,
+    may_not_fit,
+    wide_types_for,
+    widened,
+)
 from trueno.onnx.model import Body, Node
 from trueno.onnx.network import TensorInfo
 from trueno.onnx.ops.table import Call, Operator, Subgraph
@@ -67,7 +83,7 @@ def _run_node(
     is_constant = not node.bodies and all(x.is_constant for x in given if x)
     results = node.folded.get(tuple(given)) if is_constant else None
     if results is None:
-        results = _call(trace, node, node.meaning, scope, given)
+        results = _call_in_its_types(trace, node, node.meaning, scope, given)
         _charge(trace.budget, results, given)
     if is_constant and all(isinstance(x.data, np.ndarray) for x in results):
         node.folded[tuple(given)] = results
@@ -82,6 +98,37 @@ def _charge(budget: Budget, results: Sequence[Typed], given: Sequence[Typed | No
     for result in results:
         if isinstance(result.data, np.ndarray):
             budget.spend_on_result(result.data, on_host)
+
+
+def _call_in_its_types(
+    trace: Trace,
+    node: Node,
+    operator: Operator,
+    scope: Mapping[str, Any],
+    given: Sequence[Typed | None],
+) -> list[Typed]:
+    """In 64 bits where the node declares them, and where the device and the op both have them."""
+    inputs = (x.element for x in given if x)
+    wanted = wide_types_for([*inputs, *node.elements, *node.attributes.values()])
+    outer, trace.types = trace.types, BASIC_TYPES | (wanted & trace.available)
+    try:
+        results = _call(trace, node, operator, scope, given)
+    except InvalidTypeError:
+        if "f64" not in trace.types or node.bodies:
+            raise
+        # Convolutions and a few other ops have kernels for f32 alone.
+        trace.types -= {"f64"}
+        results = _call(trace, node, operator, scope, [_in_float32(x) for x in given])
+    if "f64" in wanted - trace.types and any(is_handle(x.data) for x in results):
+        trace.narrowed.append(str(node))
+    trace.types = outer
+    return results
+
+
+def _in_float32(x: Typed | None) -> Typed | None:
+    if x is None or x.element != np.float64 or isinstance(x.data, tuple):
+        return x
+    return Typed(x.data.astype("f32" if is_handle(x.data) else np.float32), x.element)
 
 
 def _call(
@@ -113,7 +160,7 @@ def _call(
     results = [_typed(x, source, call) for x, source in zip(made, node.elements, strict=False)]
     if operator.grows and is_integer(element := results[0].element):
         estimate = None
-        if is_wide(element) and isinstance(results[0].data, Value):
+        if may_not_fit(results[0].data, element):
             # The same again in floats shows where the integers have wrapped.
             floats = [
                 x.astype(np.float32) if n in operator.grows and hasattr(x, "astype") else x
@@ -134,4 +181,5 @@ def _typed(made: Any, source: Element | int | None, call: Call) -> Typed:
     if isinstance(made, tuple):
         return Typed(made, element)
     made = held_as(made, element)
-    return Typed(recognized(made) if isinstance(made, Value) else made, element)
+    # The fused ops that patterns stand for have no f64.
+    return Typed(recognized(made) if is_handle(made) and made.dtype != "f64" else made, element)

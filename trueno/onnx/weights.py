@@ -30,7 +30,7 @@ class Weights:
             source = hashlib.sha256(np.ascontiguousarray(array).data).digest()
         key = (source, array.shape, array.dtype, dtype)
         if (buffer := self._buffers.get(key)) is None:
-            array = check_fits("a constant", array) if dtype == "i32" else array
+            check_fits("a constant", array, dtype)
             buffer = self._buffers[key] = self.device.upload(array, dtype)
         return buffer
 

@@ -31,6 +31,8 @@ from trueno.runtime.worker import Worker
 # Pieces of a split matrix start at a multiple of this, so that no tile of rows spans two.
 _PIECE_ROWS = 64
 _UNPACK_VALUES = 2**23
+# Drivers copy whole words, so the last one of a small type's tensor may be partly empty.
+_WORD_BYTES = 4
 
 
 class Executor:
@@ -98,7 +100,7 @@ class Executor:
     def stored_bytes(self, shape: Shape, dtype: str) -> int:
         if is_packed(dtype):
             return self.driver.packed_bytes(dtype, shape)
-        return DTYPES[dtype].size * math.prod(shape)
+        return round_up(DTYPES[dtype].size * math.prod(shape), _WORD_BYTES)
 
     def over_limit(self, shape: Shape, dtype: str) -> str:
         return (
@@ -163,7 +165,7 @@ class Executor:
                 weights = QuantizedArray(data.data[rows], data.dtype, part.shape)
                 self.counts["bytes_uploaded"] += self.driver.write_weights(handle, weights)
             elif (stored := np.asarray(data[rows], DTYPES[buffer.dtype].stored.numpy)).size:
-                self.driver.write(handle, stored.reshape(-1).view(np.uint8))
+                self.driver.write(handle, _in_whole_words(stored.reshape(-1).view(np.uint8)))
                 self.counts["bytes_uploaded"] += stored.nbytes
         return []
 
@@ -182,9 +184,10 @@ class Executor:
         def arrays() -> list[NDArray[Any]]:
             raw, found = iter(wait()), []
             for buffer in reads:
-                parts = [next(raw) for piece in pieces_of(buffer) if piece.nbytes]
-                whole = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, "u1"), *parts])
                 dtype = DTYPES[buffer.dtype]
+                sizes = [part.size * dtype.size for _, part in parts_of(buffer)]
+                parts = [next(raw)[:size] for size in sizes if size]
+                whole = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, "u1"), *parts])
                 values = whole.view(dtype.stored.numpy).astype(dtype.numpy, copy=False)
                 found.append(values.reshape(buffer.shape))
             return found
@@ -211,6 +214,11 @@ class Executor:
     def share(self, buffer: Buffer) -> Any:
         stored = DTYPES[buffer.dtype].stored.name
         return self.driver.share(memory_of(buffer).handle, buffer.shape, stored, buffer)
+
+
+def _in_whole_words(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    lacking = -data.size % _WORD_BYTES
+    return np.pad(data, (0, lacking)) if lacking else data
 
 
 class HasExecutor:

@@ -28,6 +28,7 @@ def adopt(
         f"it is on GPU {array.device.id}, not {index}": array.device.id != index,
         f"it holds {array.dtype}, which is no element type": not found,
         f"it holds {array.dtype}, but dtype is {dtype!r}": dtype not in (None, found),
+        f"its {array.nbytes} bytes are no whole number of 32-bit words": array.nbytes % 4,
         f"it is not contiguous: its strides are {array.strides}": not array.flags.c_contiguous,
         f"its address {array.data.ptr:#x} is not aligned to {ALIGNMENT} bytes": array.data.ptr
         % ALIGNMENT,

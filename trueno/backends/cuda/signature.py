@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
+from trueno.core.dtypes import DTYPES, SMALL_TYPES
 from trueno.core.errors import CompileError, InvalidValueError
 from trueno.graph.custom import Kernel
 from trueno.quant.formats import is_packed
@@ -102,6 +102,8 @@ def _pointer(launch: Launch, parameter: Parameter) -> np.generic:
         )
     buffer = launch.buffers[name]
     stored = buffer.dtype if is_packed(buffer.dtype) else DTYPES[buffer.dtype].stored.name
+    if stored in SMALL_TYPES:  # They are read and written in whole words.
+        stored = "i32"
     if _POINTEES.get(parameter.type, stored) != stored:
         raise InvalidValueError(
             f"{kernel}: {name} is {buffer.dtype}, but its source declares {parameter.type}*"

@@ -71,7 +71,7 @@ def promotion_type(x: object, types: frozenset[str]) -> Any:
     if type(x) in (int, float):
         return type(x)
     name = x.dtype if isinstance(x, Value | Resident) else dtype_for(as_numbers(x).dtype, types)
-    return np.dtype(DTYPES[name].numpy)
+    return np.dtype(DTYPES[DTYPES[name].computed_as or name].numpy)
 
 
 def tensor(x: object, like: Tensor, dtype: str | None = None) -> Tensor:
@@ -91,7 +91,8 @@ def cast(x: object, like: Tensor, dtype: str) -> Tensor:
 
 
 def computable(x: Tensor) -> Tensor:
-    return x
+    """In the type that ops compute on it in, which for a small type is another."""
+    return tensor(x, x, DTYPES[x.dtype].computed_as)
 
 
 def first_handle(items: Sequence[object]) -> Tensor:
@@ -111,6 +112,7 @@ def alike(items: Sequence[object], like: Tensor = None) -> list[Tensor]:
 
 def as_floats(x: Tensor) -> Tensor:
     """Integers and booleans become the widest floats that the graph has."""
+    x = x if is_packed(x.dtype) else computable(x)
     return x if x.dtype in FLOATS else tensor(x, x, dtype_in(x, float))
 
 

@@ -141,6 +141,7 @@ def where(condition: object, x: object, y: object, /) -> Tensor:
 
 @implements(np.astype)
 def astype(x: Tensor, dtype: object, /, *, copy: bool = True) -> Tensor:
+    """A string is NumPy's name for a type, if it has one of that name."""
     return tensor(x, x, dtype_in(x, dtype))
 
 

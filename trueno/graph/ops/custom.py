@@ -7,7 +7,7 @@ from typing import Any
 from trueno.core.errors import InvalidValueError
 from trueno.graph.custom import CustomOp
 from trueno.graph.op import MANY, Array, Op
-from trueno.graph.rules import common_dtype, require
+from trueno.graph.rules import ANY, common_dtype, require
 from trueno.graph.value import Result, Spec
 from trueno.quant.host import as_shape
 
@@ -29,7 +29,7 @@ class Custom(Op):
         op = self.custom
         require(len(inputs) == len(op.inputs), f"takes the inputs {op.inputs}, not {len(inputs)}")
         for x in inputs:
-            common_dtype([x])
+            common_dtype([x], ANY)
         return Result(as_shape(op.shape(*(x.shape for x in inputs))), op.dtype)
 
     def numpy(self, *inputs: Array) -> Any:

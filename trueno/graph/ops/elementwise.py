@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES, FLOATS, INTEGERS
+from trueno.core.dtypes import DTYPES, FLOATS, INTEGERS, SMALL_TYPES
 from trueno.graph.expr import (
     Expr,
     Place,
@@ -21,6 +21,7 @@ from trueno.graph.expr import (
     word_range,
 )
 from trueno.graph.op import Array, Indexed, Map, Operand, spread
+from trueno.graph.ops.small_types import decoded, encoded
 from trueno.graph.rules import ANY, NUMBERS, broadcast, common_dtype, require
 from trueno.graph.value import Result, Spec
 
@@ -71,8 +72,12 @@ class Cast(Map):
     def numpy(self, x: Array) -> Array:
         return x.astype(DTYPES[self.dtype].numpy)
 
+    def element(self, at: Place, *inputs: Operand) -> Expr:
+        (x,) = inputs
+        return self.formula(decoded(x[at], x.dtype) if x.dtype in SMALL_TYPES else x[at])
+
     def formula(self, x: Expr) -> Expr:
-        return x.to(self.dtype)
+        return encoded(x, self.dtype) if self.dtype in SMALL_TYPES else x.to(self.dtype)
 
 
 class Where(Indexed):

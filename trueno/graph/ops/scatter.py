@@ -8,7 +8,7 @@ from trueno.graph.expr import Expr, Place, literal, where
 from trueno.graph.op import Array, Indexed, Op, Operand
 from trueno.graph.ops.indexing import Arange, CheckIndex
 from trueno.graph.ops.sorting import TopK
-from trueno.graph.rules import common_dtype, has_axes, integers, require
+from trueno.graph.rules import ANY, common_dtype, has_axes, integers, require
 from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec, graph_behind
 
@@ -72,7 +72,7 @@ class Scatter(Op):
             len(indices.shape) == 1 and updates.shape == indices.shape + x.shape[1:],
             f"x {x.shape} and indices {indices.shape} do not fit updates {updates.shape}",
         )
-        return Result(x.shape, common_dtype((x, updates)))
+        return Result(x.shape, common_dtype((x, updates), ANY))
 
     def numpy(self, x: Array, indices: Array, updates: Array) -> Any:
         result, rows = x.copy(), CheckIndex(len(x)).numpy(indices)

@@ -7,7 +7,7 @@ import numpy as np
 from trueno.graph.expr import Expr, Place, call, literal, parameter, position, where
 from trueno.graph.op import Array, Indexed, Op, Operand
 from trueno.graph.ops.reductions import order_key
-from trueno.graph.rules import common_dtype, has_axes, require
+from trueno.graph.rules import ANY, common_dtype, has_axes, require
 from trueno.graph.value import Result, Spec
 
 
@@ -22,7 +22,7 @@ class TopK(Op):
         has_axes("x", x, 1)
         require(0 <= self.k <= x.shape[-1], f"k is {self.k}, but a row has {x.shape[-1]} values")
         shape = (*x.shape[:-1], self.k)
-        return [Result(shape, common_dtype([x])), Result(shape, "i32")]
+        return [Result(shape, common_dtype([x], ANY)), Result(shape, "i32")]
 
     def numpy(self, x: Array) -> tuple[Array, Array]:
         if self.largest:
@@ -42,7 +42,7 @@ class Searchsorted(Indexed):
     def rule(self, a: Spec, values: Spec) -> Result:
         require(self.side in ("left", "right"), f"side is {self.side!r}, not 'left' or 'right'")
         require(len(a.shape) == 1, f"a has shape {a.shape}, but must be a vector")
-        common_dtype((a, values))
+        common_dtype((a, values), ANY)
         return Result(values.shape, "i32")
 
     def numpy(self, a: Array, values: Array) -> Any:

@@ -39,7 +39,7 @@ def held_within(x: Tensor, values: range, name: str, estimate: Tensor | None = N
     if values.stop == 2 ** (width - 1) or not isinstance(x, Value):
         return x
     check = Require(
-        f"a device computes {name} in {width} signed bits, and a result that does not fit became"
+        f"a device computes {name} in {width} bits, and a result that does not fit became"
     )
     if estimate is not None:
         is_near = abs(estimate - x) < 2.0 ** (width - 2)

@@ -10,8 +10,10 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from trueno.core.dtypes import SMALL_TYPES
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Indexed, Reduction
+from trueno.graph.ops.elementwise import Cast
 from trueno.graph.ops.layout import Reshape
 from trueno.graph.passes.rewriter import Rewriter
 from trueno.graph.passes.steps import written
@@ -111,7 +113,7 @@ def _grow(
             continue
         is_private = graph.users[index] <= own and index not in graph.outputs
         is_read_once = len(ways[index]) == 1 and work <= max(2 * node.size, _FREE_REPEATS)
-        if not (node.operation.is_view or (is_private and is_read_once)):
+        if not (_is_free(graph, node) or (is_private and is_read_once)):
             continue
         is_small = len(members) < _MAX_STEPS and len(ways[index]) <= _MAX_READS
         if is_small and _buffers(graph, [*members, node]) <= MAX_OPERANDS:
@@ -120,6 +122,12 @@ def _grow(
                 own.add(index)
             read_inputs(node, ways[index])
     return members, own
+
+
+def _is_free(graph: Rewriter, node: TensorNode) -> bool:
+    """Whether every reader does it for itself. Reading a small type saves more than it costs."""
+    widens = isinstance(node.operation, Cast) and graph.dtypes[node.inputs[0]] in SMALL_TYPES
+    return widens or node.operation.is_view
 
 
 def _buffers(graph: Rewriter, members: list[TensorNode]) -> int:

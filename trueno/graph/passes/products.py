@@ -17,8 +17,8 @@ from trueno.graph.passes.rewriter import Norm, Rewriter
 from trueno.quant.host import Shape
 
 _MAX_PRODUCTS = 4
-# WebGPU promises a kernel eight buffers, of which a product takes up to five.
-_MAX_TERMS = 3
+# WebGPU promises a kernel eight buffers, of which a product takes up to five, and a norm three.
+_PRODUCT_TERMS, _NORM_TERMS = 3, 5
 _MAX_STEPS = 24
 
 
@@ -126,7 +126,7 @@ def _transposed(graph: Rewriter, node: TensorNode) -> None:
 
 
 def _maps_after(
-    graph: Rewriter, node: TensorNode, fits: Callable[[Shape], object]
+    graph: Rewriter, node: TensorNode, most_terms: int, fits: Callable[[Shape], object]
 ) -> list[TensorNode]:
     """The longest run of maps that follow from `node`, of which others read only the last.
 
@@ -142,7 +142,7 @@ def _maps_after(
         if step is None or not _is_plain_map(step) or step.shape != node.shape:
             break
         terms = _terms(node.index, [*run, step])
-        if len(terms) > _MAX_TERMS:
+        if len(terms) > most_terms:
             break
         if not all(graph.dtypes[term] == "f32" and fits(graph.shapes[term]) for term in terms):
             break
@@ -170,7 +170,10 @@ def _epilogue(graph: Rewriter, node: TensorNode) -> None:
     if node.fused or not isinstance(node.operation, MulMat | Matmul | Conv | Experts):
         return
     axes = row_axes(node, graph.shapes[node.inputs[1]])
-    if not (maps := _maps_after(graph, node, lambda term: term_layout(term, node.shape, axes))):
+    maps = _maps_after(
+        graph, node, _PRODUCT_TERMS, lambda term: term_layout(term, node.shape, axes)
+    )
+    if not maps:
         return
     first, last = maps[0], maps[-1]
     value, addend, steps = node.index, None, maps
@@ -247,7 +250,10 @@ def _norm_and_maps(graph: Rewriter, node: TensorNode) -> None:
     """A norm that no product took, and the maps after it: a residual, a gate, a scale."""
     if not isinstance(node.operation, RmsNorm) or node.fused:
         return
-    if maps := _maps_after(graph, node, lambda term: term == node.shape or math.prod(term) == 1):
+    maps = _maps_after(
+        graph, node, _NORM_TERMS, lambda term: term == node.shape or math.prod(term) == 1
+    )
+    if maps:
         *absorbed, last = node, *maps
         arguments = (node.index, *_terms(node.index, maps))
         fused = FusedNormMaps(tuple(maps), arguments, (last.index,))

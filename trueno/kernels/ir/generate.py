@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trueno.core.dtypes import DTYPES
+from trueno.core.dtypes import DTYPES, SMALL_TYPES
 from trueno.core.numbers import ceil_div
 from trueno.graph.expr import (
     Digit,
@@ -15,6 +15,7 @@ from trueno.graph.expr import (
     Place,
     call,
     flatten,
+    literal,
     parameter,
     position,
     unflatten,
@@ -44,7 +45,7 @@ class Source:
     def __getitem__(self, at: Place) -> Expr:
         if at not in self.made:
             # Only a choice that is never taken, or a loop of no steps, reads what has no values.
-            self.made[at] = self.make(at) if self.size else parameter(0, self.dtype)
+            self.made[at] = self.make(at) if self.size else _scalar(0, self.dtype)
         return self.made[at]
 
 
@@ -77,9 +78,16 @@ class Chain:
         return Source(spec.shape, spec.dtype, load)
 
 
+def _scalar(value: float, dtype: str) -> Expr:
+    if dtype not in SMALL_TYPES:
+        return parameter(value, dtype)
+    word = np.array(value, DTYPES[dtype].numpy).view(f"u{DTYPES[dtype].size}")
+    return parameter(int(word), "i32")
+
+
 def _computed(step: TensorNode, inputs: Sequence[Source]) -> Source:
     if isinstance(step.value, np.ndarray):
-        scalar = parameter(step.value.item(), step.dtype)
+        scalar = _scalar(step.value.item(), step.dtype)
         return Source(step.shape, step.dtype, lambda at: scalar)
     element = step.operation.element
     return Source(step.shape, step.dtype, lambda at: element(at, *inputs))
@@ -93,6 +101,8 @@ def counted(index: Index, count: int) -> tuple[Index, Expr]:
 
 def map_kernel(steps: Sequence[TensorNode], operands: Mapping[int, Spec]) -> tuple[Kernel, Chain]:
     """A thread makes four adjacent values if that lets all its accesses take 16 bytes."""
+    if steps[-1].dtype in SMALL_TYPES:
+        return _packing_kernel(steps, operands)
     sizes = {DTYPES[x.dtype].size for x in (steps[-1], *operands.values())}
     if sizes == {4} and steps[-1].size % 4 == 0:
         kernel, chain = _map_kernel(steps, operands, 4)
@@ -115,6 +125,27 @@ def _map_kernel(
         kernel.store(
             out, item * width, [node.operation.element(at, *chain.inputs) for at in places]
         )
+    return kernel, chain
+
+
+def _packing_kernel(
+    steps: Sequence[TensorNode], operands: Mapping[int, Spec]
+) -> tuple[Kernel, Chain]:
+    """A thread makes a whole word, since WGSL stores no less. The last is filled with repeats."""
+    node, bit_count = steps[-1], 8 * DTYPES[steps[-1].dtype].size
+    per_word = 32 // bit_count
+    words = ceil_div(node.size, per_word)
+    kernel = Kernel("elementwise", THREADS, ceil_div(words, THREADS))
+    chain = Chain(kernel, steps, operands)
+    out = kernel.array("out", "i32", "write")
+    item, exists = counted(kernel.group * THREADS + kernel.thread, words)
+    with kernel.when(exists):
+        word = literal(0, "i32")
+        for lane in range(per_word):
+            place, _ = (item * per_word + lane).within(node.size)
+            value = node.operation.element(unflatten(place, node.shape), *chain.inputs)
+            word = word | value << lane * bit_count
+        kernel.store(out, item, [word])
     return kernel, chain
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from trueno.core.dtypes import DTYPES
+from trueno.core.dtypes import DTYPES, SMALL_TYPES
 from trueno.graph.expr import Expr, Index, literal, position
 
 
@@ -21,11 +21,18 @@ class Array:
 
     @property
     def stored(self) -> str:
-        return DTYPES[self.dtype].stored.name
+        """The type of what a load gives, and of what a store takes."""
+        return "i32" if self.dtype in SMALL_TYPES else DTYPES[self.dtype].stored.name
+
+    @property
+    def per_word(self) -> int:
+        """How many values share 32 bits."""
+        return max(1, 4 // DTYPES[self.dtype].size)
 
     def __getitem__(self, index: Index) -> Expr:
         """It is loaded where it is first used, so `Kernel.fix` what another thread may change."""
-        return Expr("load", self.stored, value=(self, index)).to(self.dtype)
+        loaded = Expr("load", self.stored, value=(self, index))
+        return loaded if self.dtype in SMALL_TYPES else loaded.to(self.dtype)
 
 
 @dataclass(frozen=True)

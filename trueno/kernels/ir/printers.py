@@ -179,6 +179,10 @@ class Printer(ABC):
                 return f"{kind}({self.builtins[expr.op]})"
             case "load":
                 array, index = expr.value
+                if array.per_word > 1:
+                    (word, lane), bit_count = parts, 32 // array.per_word
+                    text = f"({word} >> ({lane} * {bit_count}u)) & {2**bit_count - 1}"
+                    return self._bind(expr, kind, text)
                 return parts[0] + (f".{'xyzw'[index.offset % 4]}" if array.width > 1 else "")
             case "check":
                 assert self._check, "only a generated kernel can report a fault"
@@ -231,6 +235,8 @@ def _rounded(value: float, dtype: str) -> float:
 
 def _parts(item: Any) -> Sequence[object]:
     match item:
+        case Expr(op="load", value=(array, index)) if array.per_word > 1:
+            return [(array, index // array.per_word), index % array.per_word]
         case Expr(op="load", value=(array, index)):
             return [(array, index // array.width)]
         case Expr(op="index"):

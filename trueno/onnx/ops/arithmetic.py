@@ -6,11 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from trueno.core.dtypes import FLOATS
 from trueno.graph.op import Tensor
 from trueno.graph.ops import activations, functions
 from trueno.graph.ops.indexing import Require
 from trueno.graph.rules import require
-from trueno.onnx.elements import INT32, Typed, bits_of, fitted, held_as, is_handle, is_wide
+from trueno.onnx.elements import (
+    INT32,
+    Typed,
+    bits_of,
+    fitted,
+    held_as,
+    is_handle,
+    is_wide,
+    may_not_fit,
+)
 from trueno.onnx.ops.table import ALL, apply, op, together
 
 _UNARY: dict[str, Callable[..., Any]] = {
@@ -55,7 +65,7 @@ for _name, _function in (("Add", np.add), ("Sub", np.subtract), ("Mul", np.multi
 
 
 def has_floats(x: Tensor) -> bool:
-    return bool(x.dtype == "f32" if is_handle(x) else x.dtype.kind == "f")
+    return bool(x.dtype in FLOATS if is_handle(x) else x.dtype.kind == "f")
 
 
 @op("Div", grows=ALL)
@@ -89,7 +99,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 
 @op("Log1p")
 def log1p(x: Typed) -> Tensor:
-    if x.element != np.float64 or not is_handle(x.data):
+    if x.element != np.float64 or not is_handle(x.data) or x.data.dtype == "f64":
         return np.log1p(x.data)
     # All the doubles that round to -1 would give -inf, and only one of them should.
     check = Require("a device computes float64 in 32 bits, where Log1p cannot tell a value from")
@@ -116,7 +126,7 @@ def _bound(x: Tensor, choose: np.ufunc) -> Tensor:
 
 
 def _choose(choose: np.ufunc, *parts: Tensor) -> Tensor:
-    if any(is_handle(x) for x in parts):
+    if any(is_handle(x) and x.dtype == "i32" for x in parts):
         parts = tuple(_bound(x, choose) for x in parts)
     return functools.reduce(choose, parts)
 
@@ -149,7 +159,7 @@ def bit_shift(x: Typed, count: Tensor, *, direction: str) -> Tensor:
     if direction == "RIGHT":
         return value >> count
     estimate = None
-    if is_wide(x.element) and is_handle(value):
+    if may_not_fit(value, x.element):
         inside = (count >= 0) & (count < bits_of(x.element))
         estimate = np.where(inside, value * np.exp2(count), 0)
     return fitted(value << count, x.element, estimate)

@@ -67,8 +67,9 @@ def bit_cast(x: Typed, *, to: Element) -> Typed:
     if not is_handle(x.data):
         return Typed(x.data.astype(x.element).view(to), to)
     if pair in ({"float32", "int32"}, {"float32", "uint32"}):
-        data = Bitcast()(x.data)
-        return Typed(data if is_float(to) else fitted(data, to), to)
+        if is_float(to):
+            return Typed(Bitcast()(x.data.astype("i32")), to)
+        return Typed(fitted(held_as(Bitcast()(x.data), to), to), to)
     if len(pair) > 1 and any(map(is_float, (x.element, to))):
         raise UnsupportedError(f"trueno lacks BitCast from {x.element} to {to}")
     return cast(x, to=to)

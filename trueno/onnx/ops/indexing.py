@@ -70,7 +70,9 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none"
         divide = np.divide if has_floats(x) else np.floor_divide
         return divide(scatter(x, indices, updates, "add"), along(counts, 0, x.ndim))
     require(reduction in _COMBINERS, f"reduction is {reduction!r}")
-    return apply(Scatter(_COMBINERS[reduction]), x, indices, updates) if updates.size else x
+    if not updates.size:
+        return x
+    return apply(Scatter(_COMBINERS[reduction]), x, _from_start(indices, len(x)), updates)
 
 
 @op("ScatterElements", "Scatter", grows=[0, 2])

@@ -111,7 +111,7 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
 
 def _bounds_on_host(call: Call, *parts: Tensor) -> list[Tensor]:
     """A slice's "to the end" is too large for a device, so the bounds that join it are read."""
-    is_huge = any(not is_handle(x) and outlier(x) is not None for x in parts)
+    is_huge = any(not is_handle(x) and outlier(x, "i32") is not None for x in parts)
     are_few = all(x.ndim <= 1 and x.size <= _MOST_AXES for x in parts)
     return call.trace.known(*parts) if is_huge and are_few else list(parts)
 

@@ -12,7 +12,6 @@ from trueno.graph.ops.convolution import Conv
 from trueno.graph.ops.products import MulMat
 from trueno.graph.rules import require
 from trueno.onnx.elements import Typed, held_as, is_handle
-from trueno.onnx.ops.arithmetic import has_floats
 from trueno.onnx.ops.casts import quantized
 from trueno.onnx.ops.table import ALL, Call, along, apply, op, together
 from trueno.onnx.ops.windows import WINDOW, Sizes, halved, window_of
@@ -25,7 +24,7 @@ _EXACT, _BYTE = 2**24, 255
 @op("MatMul", grows=ALL)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     # Weights go to the product whose siblings share a launch, and which reads a split matrix.
-    if is_handle(a) and not is_handle(b) and b.ndim == 2 and has_floats(b):
+    if is_handle(a) and not is_handle(b) and b.ndim == 2 and a.dtype == "f32":
         return apply(MulMat(), a, b.T)
     return np.matmul(a, b)
 

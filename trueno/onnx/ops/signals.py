@@ -14,7 +14,7 @@ MOST_POINTS = 8192
 def _turns(count: int, period: int) -> Array:
     """The cosines and sines of whole multiples of a turn / period, exact where they are zero."""
     angles = np.arange(period) * (2 * np.pi / period)
-    table = np.stack([np.cos(angles), np.sin(angles)]).round(15).astype(np.float32)
+    table = np.stack([np.cos(angles), np.sin(angles)]).round(15)
     return table[:, np.outer(np.arange(count), np.arange(period)) % period]
 
 

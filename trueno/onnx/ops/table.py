@@ -21,6 +21,7 @@ import numpy as np
 
 from trueno.graph.numpy.table import first_handle, tensor
 from trueno.graph.op import Op, Tensor
+from trueno.graph.ops.rows import AlongRows
 from trueno.onnx.elements import Element, Typed, is_handle
 from trueno.onnx.stages import Trace
 
@@ -129,7 +130,11 @@ def together(*items: Tensor) -> list[Tensor]:
 def apply(record: Op, *inputs: Tensor) -> Tensor:
     """A record that NumPy has no function for, on the host or the device."""
     both = together(*inputs)
-    return record(*both) if is_handle(both[0]) else record.numpy(*map(np.asarray, both))
+    if not is_handle(both[0]):
+        return record.numpy(*map(np.asarray, both))
+    # Softmax and the norms have kernels for f32 alone, but their parts take f64.
+    is_in_parts = isinstance(record, AlongRows) and both[0].dtype == "f64"
+    return record.numpy(*both) if is_in_parts else record(*both)
 
 
 def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:

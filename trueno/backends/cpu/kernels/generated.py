@@ -59,7 +59,7 @@ class GeneratedKernels(NativePart):
             for vector in walk.vectors(parameters, task):
                 printer = Printer(code, vector.known, parameters, vector.ramp)
                 result = element(chain, vector.place)
-                store_result(code, "out", vector.first, printer, result, vector.count)
+                store_result(code, "out", vector.first, printer, result, vector.count, node.dtype)
         arguments = {**fused.buffers_read(chain), "out": out, **parameters.values}
         self.launch(code.finish(), arguments, tasks=walk.tasks, task_values=walk.task_values)
 

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from trueno.backends.cpu.llvm.code import Code
-from trueno.backends.cpu.llvm.printer import Parameters, Printer, Ramp
+from trueno.backends.cpu.llvm.printer import Parameters, Printer, Ramp, kind_in_memory
 from trueno.backends.cpu.llvm.values import Value
-from trueno.core.dtypes import DTYPES
 from trueno.core.numbers import ceil_div
 from trueno.graph.expr import Digit, Expr, Index, position
 from trueno.quant.host import Shape
@@ -101,11 +100,17 @@ def _divides(index: Index, symbol: Expr, within_digit: bool = False) -> bool:
 
 
 def store_result(
-    code: Code, name: str, at: Value, printer: Printer, result: Expr, count: Value | None
+    code: Code,
+    name: str,
+    at: Value,
+    printer: Printer,
+    result: Expr,
+    count: Value | None,
+    dtype: str | None = None,
 ) -> None:
-    """A vector of which `count` lanes exist, or else a scalar."""
-    stored = DTYPES[result.dtype].stored.name
-    out, value = code.buffer(name, stored) + at, printer(result.to(stored))
+    """A vector of which `count` lanes exist, or else a scalar. A small `dtype` must be given."""
+    kind = kind_in_memory(dtype or result.dtype)
+    out, value = code.buffer(name, kind) + at, printer(result).to(kind)
     if count is None:
         out[0] = value
     else:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from trueno.backends.cpu.llvm.code import Code
 from trueno.backends.cpu.llvm.instructions import exp, exp2, log2, product, quotient
 from trueno.backends.cpu.llvm.values import BITS, Value
+from trueno.core.dtypes import DTYPES, SMALL_TYPES
 from trueno.core.numbers import ceil_div
 from trueno.graph.expr import Digit, Expr, Index, Opaque, word_of
 from trueno.kernels.ir.function import Function
@@ -49,6 +50,10 @@ _PRIMITIVES: Mapping[str, Callable[..., Value]] = {
 
 #: A node of an expression's tree.
 _Item: TypeAlias = Expr | Index | Digit | Opaque
+
+
+def kind_in_memory(dtype: str) -> str:
+    return f"i{8 * DTYPES[dtype].size}" if dtype in SMALL_TYPES else DTYPES[dtype].stored.name
 
 
 class Ramp(NamedTuple):
@@ -175,7 +180,8 @@ class Printer:
                 return operands[0].to(kind)
             case "load":
                 array, index = expr.value
-                return self._load(array, operands[0], self._without_ramp(index) != index)
+                loaded = self._load(array, operands[0], self._without_ramp(index) != index)
+                return loaded.to(array.stored, signed=False)
             case "check":
                 assert self._parameters, "only a generated kernel can report a fault"
                 is_valid, value = operands
@@ -196,7 +202,7 @@ class Printer:
     def _load(self, array: Array, index: Value, plus_ramp: bool) -> Value:
         """From `index`, to which the ramp must still be added if `plus_ramp`."""
         code, lanes = self._code, self._active.lanes
-        values = code.buffer(array.name, array.stored)
+        values = code.buffer(array.name, kind_in_memory(array.dtype))
         if plus_ramp:
             assert self._ramp
             if index.lanes == 1:
