@@ -176,7 +176,7 @@ class Scheduler:
             return None
         for sequence in self.running.values():
             sequence.save()
-        self._retire()
+        self.retire()
         if self._must_read:
             return None
         decoding, prompts = self._ready()
@@ -213,6 +213,13 @@ class Scheduler:
             pool.reset(pages)
         self._drop_ended()
 
+    def retire(self) -> None:
+        """Free the pages of what has ended, and start what then fits."""
+        for request in [request for request in self.running if request.is_over]:
+            self._stop(self.running[request])
+        self._drop_ended()
+        self._admit()
+
     def stop_growing(self) -> None:
         """Make do with the memory that the pools have."""
         for pool in self.pools.all:
@@ -228,13 +235,6 @@ class Scheduler:
                     f"{pool.size * PAGE_TOKENS}; lower max_tokens or raise cache_tokens"
                 )
         return None
-
-    def _retire(self) -> None:
-        """Free the pages of what has ended, and start what then fits."""
-        for request in [request for request in self.running if request.is_over]:
-            self._stop(self.running[request])
-        self._drop_ended()
-        self._admit()
 
     def _drop_ended(self) -> None:
         if any(sequence.request.is_over for sequence in self.waiting):
