@@ -88,6 +88,7 @@ install_test_tools() {
     apt_install_missing "Mesa's Vulkan and OpenGL drivers" \
         mesa-vulkan-drivers libvulkan1 libegl1 libegl-mesa0 libgl1-mesa-dri || true
     have g++ || apt_install "a C++ compiler for the CUDA simulator" g++ || true
+    have chromium || have chromium-browser || apt_install "a browser for the chat page" chromium || true
     install_extras dev
     export PATH=$PWD/.venv/bin:$PATH
     python scripts/install-tools

@@ -11,7 +11,7 @@ from pathlib import Path
 from trueno.cli import generation, options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line
-from trueno.cli.conversation import Conversation, Turn
+from trueno.cli.conversation import Conversation, Turn, as_messages
 from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.optional import require
 from trueno.llm.model import Model, prepare
@@ -33,7 +33,7 @@ To send a message that looks like a command, double its slash."""
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_options(parser)
-    generation.add_arguments(parser, speculate="auto")
+    generation.add_arguments(parser)
     options.add_device_options(parser)
 
 
@@ -125,7 +125,8 @@ class Chat:
             self._conversation.system = value
         else:
             changed = generation.with_option(self._settings, name, value)
-            prepare(self._model, [0], changed)  # A bad value fails now, and changes nothing.
+            # A bad value fails now, and changes nothing.
+            prepare(self._model, as_messages("Hello"), changed)
             self._settings = changed
 
     def _show_options(self) -> None:

@@ -20,16 +20,15 @@ Settings = dict[str, Any]
 _WAYS_TO_GUESS = ("auto", "mtp", "lookup")
 
 
-def add_model_settings(parser: ArgumentParser, speculate: str = "auto") -> None:
+def add_model_settings(parser: ArgumentParser) -> None:
     """What a server takes too, for the requests that don't say otherwise."""
     add = parser.add_argument
     add("--model-defaults", action="store_true", help="sample as the model's own files suggest")
     add(
         "--speculate",
-        default=speculate,
         metavar="HOW",
         help=f"guess ahead: {', '.join(_WAYS_TO_GUESS)}, off, or a smaller MODEL "
-        f"(default: {speculate})",
+        "(default: auto, but off with -p or --prompts)",
     )
     add(
         "--template",
@@ -40,9 +39,9 @@ def add_model_settings(parser: ArgumentParser, speculate: str = "auto") -> None:
     )
 
 
-def add_arguments(parser: ArgumentParser, speculate: str = "off") -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message to start with")
-    add_model_settings(parser, speculate)
+    add_model_settings(parser)
     group = parser.add_argument_group("generation (greedy without --temperature)")
     add = group.add_argument
     add(
@@ -94,10 +93,15 @@ def from_flags(arguments: Namespace) -> Settings:
             raise InvalidValueError(f"--{name.replace('_', '-')} is not JSON: {error}") from None
     if "grammar" in settings and not any(sign in settings["grammar"] for sign in ("start:", "::=")):
         settings["grammar"] = _read(settings["grammar"])
+    check(settings)
+    return settings
+
+
+def check(settings: Settings) -> None:
+    """As far as that can be done without a model."""
     sampling_of(settings)
     checked_stops(settings.get("stop"))
     answer_source(settings)
-    return settings
 
 
 @contextmanager
@@ -110,7 +114,7 @@ def for_model(
             warn(f"the files of {model.name} suggest no sampling settings")
         settings = model.recommended | settings
     with ExitStack() as stack:
-        speculate = settings.get("speculate", "off")
+        speculate = settings.get("speculate", "auto") or "off"
         if speculate == "off":
             speculate = None
         elif speculate not in _WAYS_TO_GUESS:
@@ -126,7 +130,12 @@ def with_option(settings: Settings, name: str, text: str | None) -> Settings:
     """
     name, _, variable = name.partition(".")
     name = name.strip("-").replace("-", "_").lower()
+    if name not in Options.__annotations__:
+        known = ", ".join(Options.__annotations__)
+        raise InvalidValueError(f"unknown option {name!r}; those of generate are {known}")
     value = None if text is None else options.literal(text)
+    if name == "speculate" and value == "off":
+        value = None
     if variable:
         variables = (settings.get(name) or {}) | {variable: value}
         value = {key: given for key, given in variables.items() if given is not None}

@@ -56,8 +56,10 @@ def run(arguments: Namespace) -> int:
         if arguments.raw or arguments.tools:
             raise InvalidValueError("--raw and --tools need a question; a chat takes neither")
         return chat.run(arguments)
-    if has_prompt and arguments.max_tokens is None:
-        arguments.max_tokens = DEFAULT_MAX_TOKENS
+    if has_prompt:  # The forms for scripts have the library's defaults, and not a chat's.
+        arguments.speculate = arguments.speculate or "off"
+        if arguments.max_tokens is None:
+            arguments.max_tokens = DEFAULT_MAX_TOKENS
     answer = _answer_file if arguments.prompts else _answer_one
     return answer(arguments, generation.from_flags(arguments))
 

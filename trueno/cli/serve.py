@@ -1,4 +1,4 @@
-"""Serve models over OpenAI's HTTP protocol."""
+"""Serve models over OpenAI's and Anthropic's HTTP protocols, with a page to chat in."""
 
 import ipaddress
 import logging
@@ -6,14 +6,16 @@ import os
 import signal
 import socket
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
+from trueno.backends.selection import open_fastest
 from trueno.cli import generation, options
 from trueno.cli.console import note, warn
 from trueno.core.errors import InvalidValueError
 from trueno.core.optional import require
+from trueno.llm.encoder import Encoder
 from trueno.llm.model import Model
 from trueno.serve import app
 
@@ -24,7 +26,9 @@ _GRACE_SECONDS = 600
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", metavar="[NAME=]MODEL", help=options.MODEL_HELP)
+    about = f"{options.MODEL_HELP}; without any, all pulled models"
+    models = add("models", nargs="+", default=[], metavar="[NAME=]MODEL", help=about)
+    models.required = False  # With nargs="*", argparse would refuse those that follow an option.
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
     add("--port", type=_port, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
     add("--api-key", metavar="KEY", help=f"what requests must send; better set as {KEY_VARIABLE}")
@@ -34,6 +38,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-sequences", type=options.count, metavar="N", help="how many run at once")
     add("--max-queue", type=options.count, metavar="N", help="how many more may wait")
     add("--cache-tokens", type=options.count, metavar="N", help="the size of the KV pool")
+    add("--truncate", action="store_true", help="cut texts to embed that do not fit the context")
+    about = "an option of one model, such as --set chat context=8192; may be repeated"
+    add("--set", nargs=2, metavar=("NAME", "OPTION=VALUE"), help=about, **lists)
     options.add_load_options(parser)
     generation.add_model_settings(parser)
     options.add_device_options(parser)
@@ -41,22 +48,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     uvicorn = require("uvicorn", "the server", "serve")
-    sources, settings = _by_name(arguments.models), generation.from_flags(arguments)
+    generation.from_flags(arguments)  # A bad flag should not cost a download.
     key = arguments.api_key
     if key is None:
         key = os.environ.get(KEY_VARIABLE, "").strip() or None
-    app({}, key)  # A missing package or a bad key should not cost a download.
+    app({}, key)  # Nor should a missing package or a bad key.
+    from trueno.cli import offers
+    from trueno.serve.application import build
+    from trueno.serve.models import Models
+
     with ExitStack() as stack:
         listener = stack.enter_context(_bound(arguments.host, arguments.port))
-        loaded = stack.enter_context(options.opened_all(arguments, sources.values(), warm=True))
-        models = dict(zip(sources, loaded, strict=True))
-        defaults = {
-            name: stack.enter_context(generation.for_model(model, arguments, settings, warm=True))
-            for name, model in models.items()
-            if isinstance(model, Model)
-        }
-        hosts = [arguments.host, *arguments.allow_host]
-        served = app(models, key, origins=arguments.allow_origin, hosts=hosts, defaults=defaults)
+        files = offers.fetch_named(arguments)
+        device = stack.enter_context(open_fastest(options.configuration(arguments)))
+        named = offers.named_offers(files, device, arguments)
+        models = Models(lambda: named or offers.pulled_offers(device, arguments))
+        stack.callback(models.close)
+        if named:
+            models.load_those_that_fit()
+        served = build(models, key, arguments.allow_origin, [arguments.host, *arguments.allow_host])
         # uvicorn's own log of requests would hold their addresses, where clients put keys too.
         quiet = {"access_log": False, "log_level": "warning", "server_header": False, "ws": "none"}
         config = uvicorn.Config(served, timeout_graceful_shutdown=_GRACE_SECONDS, **quiet)
@@ -64,23 +74,17 @@ def run(arguments: Namespace) -> int:
         # It stops gracefully, and then raises the signal again for the handler that it found.
         signal.signal(signal.SIGTERM, server.handle_exit)
         _log_requests()
-        _listen(listener, key, f"{', '.join(models)} on {loaded[0].device.info}")
+        _listen(listener, key, f"{_described(models.offers(), models.loaded)} on {device.info}")
         server.run([listener])
     return 0
 
 
-def _by_name(given: list[str]) -> dict[str, str]:
-    """A path is known by its last part, so that clients learn nothing of this machine."""
-    sources = {}
-    for text in given:
-        name, equals, source = text.partition("=")
-        if not equals or "://" in name or os.path.exists(text):
-            path, source = Path(text).expanduser(), text
-            name = Path(os.path.abspath(path)).name.removesuffix(".gguf") if path.exists() else text
-        if name in sources:
-            raise InvalidValueError(f"two models are called {name!r}; name one, as NAME=MODEL")
-        sources[name] = source
-    return sources
+def _described(names: Iterable[str], loaded: Mapping[str, Model | Encoder]) -> str:
+    described = [
+        f"{name} (context {loaded[name].context:,})" if name in loaded else f"{name} (on demand)"
+        for name in names
+    ]
+    return ", ".join(described) or "no model yet (add some with trueno pull)"
 
 
 def _bound(host: str, port: int) -> socket.socket:
@@ -103,7 +107,8 @@ def _listen(listener: socket.socket, key: str | None, what: str) -> None:
     if warning := exposure(address, key):
         warn(warning)
     listener.listen()
-    note(f"serving {what} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    note(f"serving {what} at {url}/v1\nchat in your browser at {url}/")
 
 
 def exposure(address: str, key: str | None) -> str | None:

@@ -16,7 +16,7 @@ from trueno.llm.files.checkpoint import read_tensors
 from trueno.llm.files.companions import check_is_model
 from trueno.llm.files.gguf_file import split_names
 from trueno.llm.files.gguf_header import Header, check_formats, parse_header
-from trueno.llm.files.hub import Repository, Source, hub_name, local_path
+from trueno.llm.files.hub import Repository, Source, hub_name, is_gguf, local_path
 from trueno.llm.files.reading import Refusals, map_file
 from trueno.llm.models.memory import Need
 from trueno.llm.models.network import Blueprint, vocab_size_of
@@ -58,14 +58,13 @@ def inspect(
         raise InvalidValueError(f"context must be 1 to {ROPE_POSITIONS:,}, not {context}")
     kind, path, report = file_type(quantize), local_path(source), Report()
     name, _, tag = hub_name(source).partition(":")
-    is_gguf = not path.is_dir() if path else bool(tag)
-    if is_gguf and quantize is not None:
+    if is_gguf(source) and quantize is not None:
         raise InvalidValueError(
             f"quantize={quantize!r} applies to safetensors models, but {source} is a GGUF file"
         )
     place = path or Repository.find(name)
     with report.noting():
-        if is_gguf:
+        if is_gguf(source):
             headers = _local_headers(place) if isinstance(place, Path) else place.gguf_headers(tag)
             contents = _gguf_contents(headers, report)
         else:

@@ -24,5 +24,6 @@ def app(
     for package in ("starlette", "prometheus_client"):
         require(package, "the server", "serve")
     from trueno.serve.application import build
+    from trueno.serve.models import of_loaded
 
-    return build(models, api_key, origins, hosts, defaults or {})
+    return build(of_loaded(models, defaults or {}), api_key, origins, hosts)

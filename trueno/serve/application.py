@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trueno.core.errors import InvalidTypeError, InvalidValueError
+from trueno.core.errors import InvalidValueError
 from trueno.llm.encoder import Encoder
 from trueno.llm.model import Model
 from trueno.llm.text.abandonment import in_thread
-from trueno.serve import encodings, tokens
+from trueno.serve import encodings, page, tokens
 from trueno.serve.errors import Refusal, refusal_for
 from trueno.serve.exchange import Exchange, json_response
 from trueno.serve.fields import Fields, Json
@@ -28,7 +28,7 @@ from trueno.serve.generation import Generation, Reply
 from trueno.serve.generation import Request as GenerationRequest
 from trueno.serve.guard import Guard, route_path
 from trueno.serve.metrics import Metrics, Observer
-from trueno.serve.models import Models, Served
+from trueno.serve.models import Models, Offer, Served
 from trueno.serve.protocols import completions, messages, responses
 
 #: Whether they are arriving, waiting or being answered. A model's own queue is usually full first.
@@ -39,23 +39,15 @@ Translation = Callable[[Served[Model], Fields], tuple[GenerationRequest, Reply]]
 
 
 def build(
-    models: Mapping[str, Model | Encoder],
-    key: str | None,
-    origins: Collection[str],
-    hosts: Collection[str],
-    defaults: Mapping[str, Mapping[str, Any]],
+    models: Models, key: str | None, origins: Collection[str], hosts: Collection[str]
 ) -> Starlette:
-    if not isinstance(models, Mapping) or not all(
-        isinstance(name, str) and isinstance(m, Model | Encoder) for name, m in models.items()
-    ):
-        raise InvalidTypeError('give loaded models by name, as {"name": trueno.llm.load(...)}')
     if key is not None and not (isinstance(key, str) and key and key == key.strip()):
         raise InvalidValueError("the API key must be text: not empty, and with no space around it")
     origins, hosts = (
         [name.lower().rstrip("/") for name in ([names] if isinstance(names, str) else names)]
         for names in (origins, hosts)
     )
-    service = _Service(Models(models, defaults))
+    service = _Service(models)
     # Agents send their vendor's names for models, so their routes take any.
     posts: dict[str, Handler] = {
         "/v1/chat/completions": partial(service.generate, completions.read_chat),
@@ -69,19 +61,22 @@ def build(
         "/detokenize": partial(service.use_tokenizer, tokens.detokenize),
     }
     places = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+    page_routes = page.routes()
     routes = [
+        *page_routes,
         *(Route(path, _Post(h, places), methods=["POST"]) for path, h in posts.items()),
         Route("/v1/models", service.list_models),
         Route("/v1/models/{name:path}", service.show_model),
         Route("/health", service.health),
         Route("/metrics", service.show_metrics),
     ]
+    open_paths = {"/health", *(route.path for route in page_routes)}
     sharing = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
     middleware = [
         Middleware(Observer, service.metrics),
         *([Middleware(CORSMiddleware, allow_origins=origins, **sharing)] if origins else []),  # type: ignore[arg-type]
         Middleware(_Explainer),
-        Middleware(Guard, key, origins, hosts),
+        Middleware(Guard, key, origins, hosts, open_paths),
     ]
     handlers: Any = {HTTPException: _explained}
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
@@ -127,7 +122,7 @@ class _Post:
 class _Service:
     def __init__(self, models: Models) -> None:
         self._models, self._since = models, int(time.time())
-        self.metrics = Metrics(models.loaded)
+        self.metrics = Metrics(lambda: models.loaded)
 
     async def generate(
         self, translate: Translation, exchange: Exchange, fields: Fields, any_name: bool = False
@@ -153,7 +148,7 @@ class _Service:
         self, encoding: encodings.Encoding, exchange: Exchange, fields: Fields
     ) -> None:
         async with self._models.use(fields.take("model", str), Encoder) as served:
-            result = await encoding(served.model, fields)
+            result = await encoding(served, fields)
             await exchange.reply(lambda: {"model": served.name, **result()})
 
     async def use_tokenizer(
@@ -164,10 +159,12 @@ class _Service:
             await exchange.reply(lambda: answer(served, fields))
 
     async def list_models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, self._models.names)]})
+        cards = [self._card(name, offer) for name, offer in self._models.offers().items()]
+        return json_response({"object": "list", "data": cards})
 
     async def show_model(self, request: Request) -> Response:
-        return json_response(self._card(request.path_params["name"]))
+        name = request.path_params["name"]
+        return json_response(self._card(name, self._models.offer_named(name)))
 
     async def health(self, request: Request) -> Response:
         for model in self._models.loaded.values():
@@ -178,6 +175,15 @@ class _Service:
     async def show_metrics(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def _card(self, name: str) -> Json:
-        card = {"id": name, "object": "model", "created": self._since, "owned_by": "trueno"}
-        return card | {"max_model_len": self._models.context_of(name)}
+    def _card(self, name: str, offer: Offer) -> Json:
+        model = self._models.loaded.get(name)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._since,
+            "owned_by": "trueno",
+            "kind": "generator" if offer.kind is Model else "encoder",
+            "loaded": model is not None,
+            # It depends on the memory that is free when the model is loaded.
+            "max_model_len": model.context if model else None,
+        }

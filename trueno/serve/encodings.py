@@ -8,20 +8,22 @@ import numpy as np
 
 from trueno.llm.encoder import Encoder
 from trueno.serve.fields import Fields, Json
+from trueno.serve.models import Served
 
 MAX_INPUTS = 2048
 
-Encoding = Callable[[Encoder, Fields], Awaitable[Callable[[], Json]]]
+Encoding = Callable[[Served[Encoder], Fields], Awaitable[Callable[[], Json]]]
 
 
-async def embed(encoder: Encoder, fields: Fields) -> Callable[[], Json]:
+async def embed(served: Served[Encoder], fields: Fields) -> Callable[[], Json]:
+    encoder = served.model
     texts = await asyncio.to_thread(fields.prompts, "input", MAX_INPUTS)
     form = fields.take("encoding_format", str, "float")
     if form not in ("float", "base64"):
         fields.refuse("encoding_format", "must be float or base64")
     if fields.take("dimensions", int, encoder.dimensions) != encoder.dimensions:
         fields.refuse("dimensions", f"is not supported: this model has {encoder.dimensions}")
-    truncate = fields.take("truncate", bool, False)
+    truncate = fields.take("truncate", bool, served.defaults.get("truncate", False))
     fields.finish()
     vectors = (await encoder.embed(texts, truncate=truncate)).astype("<f4")
 
@@ -34,7 +36,8 @@ async def embed(encoder: Encoder, fields: Fields) -> Callable[[], Json]:
     return body
 
 
-async def rerank(encoder: Encoder, fields: Fields) -> Callable[[], Json]:
+async def rerank(served: Served[Encoder], fields: Fields) -> Callable[[], Json]:
+    encoder = served.model
     query, given = fields.need("query", str), fields.need("documents", list)
     if len(given) > MAX_INPUTS:
         fields.refuse("documents", f"has {len(given):,} items, and the limit is {MAX_INPUTS:,}")
@@ -44,7 +47,7 @@ async def rerank(encoder: Encoder, fields: Fields) -> Callable[[], Json]:
         fields.refuse("documents", 'must list strings, or objects with a "text"')
     most = fields.count("top_n", 0, 2**31) or len(documents)
     with_documents = fields.take("return_documents", bool, True)
-    truncate = fields.take("truncate", bool, False)
+    truncate = fields.take("truncate", bool, served.defaults.get("truncate", False))
     fields.finish()
     scores = await encoder.rerank(query, documents, truncate=truncate)
 

@@ -1,4 +1,4 @@
-"""Who may ask: no web page unless it is named, and with a key nobody who lacks it."""
+"""Who may ask: no web page but our own unless it is named, and with a key nobody who lacks it."""
 
 import hashlib
 import hmac
@@ -14,16 +14,22 @@ from trueno.serve.errors import Refusal
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, key: str | None, origins: Collection[str], hosts: Collection[str]
+        self,
+        app: ASGIApp,
+        key: str | None,
+        origins: Collection[str],
+        hosts: Collection[str],
+        open_paths: Collection[str],
     ) -> None:
-        self._app, self._origins, self._hosts = app, origins, hosts
+        """`open_paths` need no key."""
+        self._app, self._origins, self._hosts, self._open_paths = app, origins, hosts, open_paths
         self._key = key and _digest(key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             headers = Headers(scope=scope)
             self._check_source(headers)
-            if self._key and route_path(scope) != "/health":
+            if self._key and route_path(scope) not in self._open_paths:
                 self._check_key(headers, self._key)
         await self._app(scope, receive, send)
 
@@ -38,11 +44,16 @@ class Guard:
 
     def _check_source(self, headers: Headers) -> None:
         # A page can point its own domain at this machine, but must then send that as the Host.
-        host = re.sub(r":\d*$", "", headers.get("host", "")).strip("[]").lower()
-        if not (_is_local_name(host) or {host, "*"} & set(self._hosts)):
+        address = headers.get("host", "").lower()
+        host = re.sub(r":\d*$", "", address).strip("[]")
+        is_known = _is_local_name(host) or host in self._hosts
+        if not is_known and "*" not in self._hosts:
             raise Refusal(403, f"the Host {host[:80]!r} is not allowed; add it with --allow-host")
+        allowed = set(self._origins)
+        if is_known:  # Only the chat page comes from the server's own address.
+            allowed |= {f"http://{address}", f"https://{address}"}
         origin = headers.get("origin")
-        if origin is not None and not {origin.lower(), "*"} & set(self._origins):
+        if origin is not None and not {origin.lower(), "*"} & allowed:
             message = f"the Origin {origin[:80]!r} is not allowed; add it with --allow-origin"
             raise Refusal(403, message)
 

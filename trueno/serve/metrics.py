@@ -1,7 +1,7 @@
 """What `/metrics` shows, and the log: counts and times, never a request's content."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -24,7 +24,7 @@ _LEFT = 499
 
 
 class Metrics:
-    def __init__(self, models: Mapping[str, Any]) -> None:
+    def __init__(self, loaded: Callable[[], Mapping[str, Any]]) -> None:
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(
             "trueno_requests", "Requests answered", ["route", "status"], registry=registry
@@ -36,17 +36,19 @@ class Metrics:
                 ("first_token", "From a request to a choice's first token", "model"),
             )
         )
-        registry.register(_ModelStatistics(models))
+        registry.register(_ModelStatistics(loaded))
         ProcessCollector(registry=registry)
 
 
 class _ModelStatistics(Collector):
-    def __init__(self, models: Mapping[str, Any]) -> None:
-        self._models = {name: m for name, m in models.items() if isinstance(m, Model)}
+    def __init__(self, loaded: Callable[[], Mapping[str, Any]]) -> None:
+        self._loaded = loaded
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Any] = {}
-        for name, model in self._models.items():
+        for name, model in self._loaded().items():
+            if not isinstance(model, Model):
+                continue
             with suppress(StateError):
                 for key, value in asdict(model.stats).items():
                     kind = GaugeMetricFamily if key in _GAUGES else CounterMetricFamily

@@ -72,6 +72,12 @@ def local_path(source: Source) -> Path | None:
     return None
 
 
+def is_gguf(source: Source) -> bool:
+    """Whether `source` is a GGUF file, and not a safetensors model that must be converted."""
+    path = local_path(source)
+    return not path.is_dir() if path else ":" in hub_name(source)
+
+
 def hub_name(source: Source) -> str:
     """The address of a page or file on the hub as "owner/name@revision:file". Others stay."""
     if not (page := _HUB_PAGE.fullmatch(str(source).strip())):
