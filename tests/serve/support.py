@@ -1,20 +1,27 @@
 """`trueno serve` in a process of its own, on the loopback address."""
 
+import json
 import re
 import time
 from contextlib import contextmanager
 from pathlib import Path
 from subprocess import Popen
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import httpx
 import openai
+import pydantic
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cli.support import ON_CPU, PATIENCE, started
 
 KEY = "key-of-this-test"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Oslo", "São Paulo"]
+    rain: bool
 
 
 class Server(NamedTuple):
@@ -35,6 +42,17 @@ class Server(NamedTuple):
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
+
+    def failing_stream(self, route, request, tokenizer):
+        """The events of a reply whose second token is both required and banned."""
+        (banned,) = tokenizer.encode("~")
+        request = request | {"stream": True, "regex": "x~", "logit_bias": {banned: "NEVER"}}
+        body = json.dumps(request).replace('"NEVER"', "-1e999")
+        headers = AUTHORIZED | {"Content-Type": "application/json"}
+        response = httpx.post(self.url + route, content=body, headers=headers, timeout=PATIENCE)
+        named = re.findall(r"event: (.*)\ndata: (.*)\n\n", response.text)
+        assert all(json.loads(data)["type"] == name for name, data in named)
+        return [json.loads(data) for _, data in named]
 
     def is_idle(self):
         busy = self.metric("trueno_running") + self.metric("trueno_waiting")

@@ -89,6 +89,58 @@ async def test_no_value_in_any_field_is_a_500(model):
                 assert response.status_code in (200, 400, 404), (name, value)
 
 
+def variations(value, others):
+    """`value` with each of its parts in turn replaced by each of `others`."""
+    yield from others
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from (value | {key: changed} for changed in variations(item, others))
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            for changed in variations(item, others):
+                yield [*value[:at], changed, *value[at + 1 :]]
+
+
+SCHEMA = {"properties": {"a": {"anyOf": [{"$ref": "#/$defs/A"}]}}, "required": ["a"]}
+SCHEMA["$defs"] = {"A": {"type": "string", "enum": ["b"]}}
+FULL_REQUESTS = {
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            user("a"),
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f"}]},
+            user([{"type": "tool_result", "tool_use_id": "1", "content": "a"}]),
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA, "strict": True}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+    },
+    "/v1/responses": {
+        "input": [
+            user([{"type": "input_text", "text": "a"}]),
+            {"type": "reasoning", "summary": [{"text": "a"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "a"},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "f"}]},
+        "text": {"format": {"type": "json_schema", "schema": {"exclusiveMinimum": 1}}},
+    },
+    "/tokenize": {"content": "a", "with_pieces": True},
+    "/detokenize": {"tokens": [1]},
+}
+
+
+@pytest.mark.parametrize("route", FULL_REQUESTS)
+async def test_no_part_of_a_request_to_the_newer_routes_is_a_500(qwen, route):
+    client = client_of(qwen)
+    nothing = {"max_tokens": 0} if route.startswith("/v1") else {}
+    assert (await client.post(route, json=FULL_REQUESTS[route] | nothing)).status_code == 200
+    for request in list(variations(FULL_REQUESTS[route], [None, 10**400, "\ud800", [[]], {}]))[5:]:
+        response = await client.post(route, content=json.dumps(request | nothing), headers=JSON)
+        assert response.status_code in (200, 400), request
+
+
 async def test_what_changes_nothing_is_accepted(model):
     harmless = {"user": "u", "store": False, "best_of": 1, "stop": None, "seed": -1, "top_k": -1}
     messages = [{"role": "developer", "content": [{"type": "text", "text": "hi"}]}]
@@ -189,6 +241,16 @@ async def test_a_grammar_that_is_too_much_for_the_model_is_no_fault_of_the_serve
     monkeypatch.setitem(grammar_trial.LIMITS, "max_items_in_row", 1000)  # It fails in mid-reply.
     response = await client_of(model).post(CHAT, json=request)
     assert response.status_code == 400 and "too complex" in response.text
+
+
+async def test_more_choices_than_can_ever_run_or_wait_are_a_400(tmp_path):
+    limits = {"max_sequences": 2, "max_queue": 1, "context": 64}
+    with trueno.llm.load(small(tmp_path), targets.shared_device("cpu"), **limits) as model:
+        client = client_of(model)
+        assert (await client.post(CHAT, json=ASK | {"n": 3})).status_code == 200
+        assert (await client.post(CHAT, json=ASK | {"n": 4})).status_code == 400
+        prompts = {"prompt": ["a", "b"], "n": 2}
+        assert (await client.post("/v1/completions", json=prompts)).status_code == 400
 
 
 async def test_a_schema_is_compiled_once_for_all_choices(model, monkeypatch):

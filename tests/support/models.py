@@ -62,7 +62,8 @@ def checkpoint(repository: str = REPOSITORY) -> Path:
         link = FOLDER / f"{repository.replace('/', '--')}.txt"
         folder = Path(link.read_text()) if link.exists() else None
         if folder is None or not all((folder / name).exists() for name in wanted):
-            folder = Path(snapshot_download(repository, allow_patterns=wanted))
+            patterns = [*wanted, "chat_template.jinja"]  # Only newer models have it apart.
+            folder = Path(snapshot_download(repository, allow_patterns=patterns))
             link.write_text(str(folder))
     return folder
 

@@ -3,7 +3,8 @@ leave or stall at any time."""
 
 import asyncio
 import json
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 from starlette.requests import ClientDisconnect, Request
@@ -18,6 +19,8 @@ Event: TypeAlias = Json | str
 
 #: For a whole body to arrive, and for a client to take in one more event.
 MAX_WAIT_SECONDS = 60.0
+#: Clients and proxies give up on a silent stream, and a long prompt can take minutes.
+HEARTBEAT_SECONDS = 15.0
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -45,6 +48,7 @@ def _framed(event: Event) -> bytes:
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._request, self._send = Request(scope, receive), send
+        self._was_silent = False
 
     async def body(self) -> bytes:
         headers = self._request.headers
@@ -86,18 +90,33 @@ class Exchange:
         response = await asyncio.to_thread(lambda: json_response(make()))
         await response(self._request.scope, self._request.receive, self._send)
 
-    async def start_events(self) -> None:
+    @asynccontextmanager
+    async def events(self) -> AsyncIterator[None]:
+        """A response of server-sent events, which ends with the block."""
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        heartbeat = asyncio.create_task(self._beat())
+        try:
+            yield
+        finally:
+            heartbeat.cancel()
+        await self._write(b"", has_more=False)
 
     async def send_events(self, events: Iterable[Event]) -> None:
         if data := b"".join(map(_framed, events)):
             await self._write(data, has_more=True)
 
-    async def end_events(self) -> None:
-        await self._write(b"", has_more=False)
+    async def _beat(self) -> None:
+        """Send a comment, which clients skip, after each stretch of silence."""
+        with suppress(ClientDisconnect):
+            while True:
+                self._was_silent = True
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                if self._was_silent:
+                    await self._write(b":\n\n", has_more=True)
 
     async def _write(self, data: bytes, has_more: bool) -> None:
         message = {"type": "http.response.body", "body": data}
+        self._was_silent = False
         try:
             async with asyncio.timeout(MAX_WAIT_SECONDS):
                 await self._send(message | {"more_body": has_more})

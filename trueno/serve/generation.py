@@ -60,7 +60,7 @@ class Generation:
     def __init__(self, model: Model, request: Request) -> None:
         count, most = (
             len(request.prompts) * request.n,
-            getattr(engine_of(model), "most_requests", 128),
+            engine_of(model).most_requests,
         )
         if count > most:
             message = f"n and the prompts make {count} choices, but this model takes {most} at once"
@@ -128,7 +128,10 @@ class Generation:
         await exchange.reply(lambda: reply.whole(choices, self._usage))
 
     async def _stream(self, exchange: Exchange, reply: Reply) -> None:
-        await exchange.start_events()
+        async with exchange.events():
+            await self._send_events(exchange, reply)
+
+    async def _send_events(self, exchange: Exchange, reply: Reply) -> None:
         try:
             await exchange.send_events(reply.opening(self._usage))
             async for choice, piece in self._pieces():
@@ -138,4 +141,3 @@ class Generation:
             raise
         except Exception as error:
             await exchange.send_events(reply.failure(refusal_for(error)))
-        await exchange.end_events()

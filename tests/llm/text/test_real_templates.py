@@ -6,13 +6,25 @@ import warnings
 
 import pytest
 
-from tests.llm.text.scripted import ASK, Forbidden, calls, said, tokenizer_of, tool
+from tests.llm.text.scripted import (
+    ASK,
+    Forbidden,
+    calls,
+    pieces_of,
+    said,
+    source_of,
+    tokenizer_of,
+    tool,
+)
 from tests.support import llama_cpp_source
 from trueno.core.errors import TruenoError
+from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.text.dialects import dialect_of
 from trueno.llm.text.prompts import frame
 from trueno.llm.text.reasoning import THINK_TAGS, effort_variables, thinking_of
 from trueno.llm.text.replies import ReplyParser
+from trueno.llm.text.results import Completion
+from trueno.llm.text.tokenizer import Tokenizer
 from trueno.llm.text.tools import Tools
 
 FIELDS = {
@@ -126,6 +138,25 @@ def test_a_call_is_read_back_as_nearly_every_template_writes_it():
             assert in_pieces(name, text, size) == made, (name, size)
     print(f"{len(showing) - len(unread)} of {len(showing)}; not {sorted(unread)}")
     assert unread <= NOT_READ and len(showing) >= 60 and len(unread) <= len(showing) // 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "vocabulary", "strict"), [("gemma4", "gemma-4", False), ("qwen3.5", "qwen35", True)]
+)
+def test_a_call_is_read_back_in_its_models_real_vocabulary(name, vocabulary, strict):
+    metadata = GgufFile.open(llama_cpp_source.vocabulary(vocabulary)).metadata
+    tokenizer = Tokenizer.from_metadata({**metadata, "tokenizer.chat_template": source_of(name)})
+    made = [("order_again", ARGUMENTS), ("order", {})]
+    tools = [tool(one, SCHEMA, strict=strict) for one, _ in made]
+    script = [*tokenizer.encode(as_written(name, made), special=True), tokenizer.eos_id]
+
+    def choose(allowed):
+        assert script[0] in allowed, tokenizer.decode(script)
+        return script.pop(0)
+
+    done = Completion.of(pieces_of(tokenizer, choose, {"tools": tools}), 0, False)
+    assert (calls(done), done.text) == (made, "")
 
 
 @pytest.mark.parametrize("name", ["MiniMax-M3", "gemma2"])

@@ -4,13 +4,13 @@ import json
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from trueno.core.optional import require
+from trueno.llm.engine.requests import Mask
 from trueno.llm.text.abandonment import check_wanted
 from trueno.llm.text.call_grammar import calls_rule
 from trueno.llm.text.grammar_trial import LIMITS, check_survivable
@@ -22,9 +22,6 @@ from trueno.llm.text.tokenizer import Tokenizer
 from trueno.llm.text.tools import Tools
 
 KINDS = ("json_schema", "regex", "grammar")
-
-#: A bit for each token, which is set if it may come next.
-Mask: TypeAlias = NDArray[np.uint32]
 
 
 class GrammarError(InvalidValueError):

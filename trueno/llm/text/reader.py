@@ -7,8 +7,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from trueno.llm.engine.requests import Pick
-from trueno.llm.text.grammars import Constraint, Mask
+from trueno.llm.engine.requests import Mask, Pick
+from trueno.llm.text.grammars import Constraint
 from trueno.llm.text.reasoning import Thinking
 from trueno.llm.text.replies import ReplyParser
 from trueno.llm.text.results import FinishReason, Piece, TokenLogprob
@@ -55,7 +55,6 @@ class Reader:
             rules.thinking, rules.is_thinking, rules.tools, self._open_calls, bool(rules.whole)
         )
         self._budget = _ReasoningBudget(tokenizer, rules)
-        self.constrained = bool(rules.whole or rules.calls or self._budget.is_limited)
         self._decoder = tokenizer.text_stream()
         self._opener_endings = {opener[-1].encode()[-1] for opener in self._parser.all_openers}
         #: The control tokens that the parser is shown, by their codes.
@@ -65,8 +64,13 @@ class Reader:
         self._show(self._parser.all_markers)
         self._stop = StopStrings([*rules.stop, *self._coded(rules.stop)])
 
-    def mask(self) -> Mask | None:
-        return self.masks([])[0]
+    @property
+    def constrained(self) -> bool:
+        return bool(self._rules.whole or self._rules.calls) or self._is_budgeted
+
+    @property
+    def _is_budgeted(self) -> bool:
+        return self._budget.left is not None and self._parser.may_reason
 
     def masks(self, guesses: Sequence[int]) -> list[Mask | None]:
         """The next mask, and that after each guess, up to one that may change the rules."""
@@ -74,7 +78,9 @@ class Reader:
             mask = np.zeros(-(-self._tokenizer.vocab_size // 32), np.uint32)
             mask[self._budget.forced[0] // 32] = 1 << self._budget.forced[0] % 32
             return [mask]
-        safe = list(takewhile(self._changes_no_rule, guesses[: self._budget.safe_guesses]))
+        if self._is_budgeted:
+            guesses = guesses[: max(0, (self._budget.left or 0) - 1)]
+        safe = list(takewhile(self._changes_no_rule, guesses))
         if self._constraint:
             return [*self._constraint.masks(safe)]
         return [None] * (1 + len(safe))
@@ -168,25 +174,21 @@ class _ReasoningBudget:
 
     def __init__(self, tokenizer: Tokenizer, rules: ReplyRules) -> None:
         self._tokenizer, self._thinking = tokenizer, rules.thinking
-        self._left = rules.max_reasoning_tokens if rules.thinking else None
+        #: None if there is no limit.
+        self.left = rules.max_reasoning_tokens if rules.thinking else None
         self._may_call = rules.calls is not None
-        self.is_limited = self._left is not None
         #: The tokens that must come next.
         self.forced: list[int] = []
         self.count(was_thinking=False, can_close=rules.is_thinking)
 
-    @property
-    def safe_guesses(self) -> int | None:
-        return None if self._left is None else max(0, self._left - 1)
-
     def count(self, was_thinking: bool, can_close: bool) -> None:
-        if self._left is None or not self._thinking:
+        if self.left is None or not self._thinking:
             return
         if self.forced:
             del self.forced[0]
         elif was_thinking:
-            self._left -= 1
-        if self._left <= 0 and can_close and not self.forced:
+            self.left -= 1
+        if self.left <= 0 and can_close and not self.forced:
             # Where an answer has a marker, the model could start to reason again without it. With
             # tools it gets one chance to call first.
             marker = "" if self._may_call else self._thinking.answer_marker

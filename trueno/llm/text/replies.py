@@ -44,10 +44,16 @@ class ReplyParser:
         #: The part of a header that has arrived, while one is being read.
         self._header: str | None = None
         self._follows_marker = is_thinking
-        #: The kinds of text that the reply has had, by whether they were reasoning.
-        self._has_written: set[bool] = set()
+        self._has_reasoned = self._has_answered = False
         #: Set once a call has been opened.
         self.call_parser: CallParser | None = None
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether reasoning is under way, or can still begin."""
+        if not self._thinking or self.call_parser:
+            return False
+        return self.is_thinking or self._thinking.names_channels or not self._has_answered
 
     @property
     def all_openers(self) -> set[str]:
@@ -78,11 +84,11 @@ class ReplyParser:
         return parts
 
     def _markers(self) -> list[str]:
-        thinking, has_answered = self._thinking, False in self._has_written
+        thinking, has_answered = self._thinking, self._has_answered
         if self._header is not None:
             return [_HEADER_END, *self._openers]
         if thinking is HARMONY:
-            is_at_start = not (self._has_written or self.is_thinking)
+            is_at_start = not (has_answered or self._has_reasoned or self.is_thinking)
             return [*_HEADER_STARTS, _MESSAGE_END, *(self._openers if is_at_start else ())]
         if thinking and self.is_thinking:
             return [thinking.closer, *self._reasoning_openers]
@@ -135,11 +141,14 @@ class ReplyParser:
         self._space = text[len(shown) :]
         if not shown:
             return
-        if self._follows_marker and self.is_thinking in self._has_written:
+        if self._follows_marker and (
+            self._has_reasoned if self.is_thinking else self._has_answered
+        ):
             shown = f"\n\n{shown}"  # A second message of the same kind.
         self._follows_marker = False
-        self._has_written.add(self.is_thinking)
         if self.is_thinking:
             parts.reasoning += shown
+            self._has_reasoned = True
         else:
             parts.text += shown
+            self._has_answered = True

@@ -123,10 +123,10 @@ def branches(schema: object, root: Schema) -> list[Schema]:
             case {"$ref": str(pointer), **others}:
                 if pointer not in followed:
                     followed.add(pointer)
-                    waiting.append({**_pointed_at(pointer, root), **others})
+                    waiting.append(dict[Any, Any](_pointed_at(pointer, root)) | others)
             case {"anyOf": list(choices), **others} | {"oneOf": list(choices), **others}:
                 waiting += [{**one, **others} for one in reversed(choices) if isinstance(one, dict)]
-            case {"allOf": [{**only}], **others}:
+            case {"allOf": [dict(only)], **others}:
                 waiting.append({**only, **others})
             case {**plain}:
                 found.append({str(key): value for key, value in plain.items()})

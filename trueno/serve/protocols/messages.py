@@ -136,7 +136,7 @@ def _tool_choice(choice: Fields) -> Json:
 class _Reply:
     def __init__(self, model: str) -> None:
         self._blocks = Blocks()
-        self._head = {
+        self._head: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",

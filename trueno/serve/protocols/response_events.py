@@ -32,7 +32,7 @@ class ClientTool(NamedTuple):
 class ResponseEvents:
     def __init__(self, model: str, settings: Json, tools: Mapping[str, ClientTool]) -> None:
         self._id, self._tools = secrets.token_hex(12), tools
-        self._head = {
+        self._head: Json = {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),

@@ -16,7 +16,7 @@ from trueno.serve.protocols.response_events import ClientTool, ResponseEvents
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
 _NO_STATE = "is not supported: this server stores nothing, so send every turn as input"
 #: They change nothing for a server that stores nothing and runs no tool.
-_IGNORED = ("include", "stream_options", "max_tool_calls", "truncation", "client_metadata")
+_IGNORED = ("stream_options", "max_tool_calls", "truncation", "client_metadata")
 #: A custom tool takes one text. To the model it is a function with one argument.
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -25,6 +25,8 @@ def read(served: Served[Model], fields: Fields) -> tuple[Request, Reply]:
     for name in _STATEFUL:
         if fields.take(name, object) is not None:
             fields.refuse(name, _NO_STATE)
+    if "message.output_text.logprobs" in fields.take("include", list, []):
+        fields.refuse("include", "cannot have logprobs here; ask /v1/chat/completions for them")
     # A response repeats the settings of its request.
     settings = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True} | fields.peek(
         *("instructions", "tools", "tool_choice", "parallel_tool_calls", "metadata"),
