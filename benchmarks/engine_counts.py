@@ -7,7 +7,8 @@ from pathlib import Path
 import trueno
 from trueno.bench.models import SAMPLED
 from trueno.bench.report import Engine, Figure
-from trueno.llm.engine.sizes import DEFAULT_SEQUENCES, limits_for, submits_for
+from trueno.core.numbers import ceil_div
+from trueno.llm.engine.sizes import DEFAULT_SEQUENCES, limits_for, products_in
 from trueno.llm.models.network import Blueprint
 from trueno.llm.synthetic import ModelShape
 from trueno.runtime.executor import executor_of
@@ -21,9 +22,9 @@ def on_device(device: trueno.Device, path: Path, engine: Engine) -> Iterator[Fig
         return engine.figure("counts", subject, name, value, unit)
 
     large = Blueprint(SHAPE_8B.metadata, SHAPE_8B.vocab_size, lambda name: False)
-    rows = limits_for(large, device, DEFAULT_SEQUENCES, queue=0).rows
+    rows = limits_for(large, [device], DEFAULT_SEQUENCES, queue=0).rows
     most_work = executor_of(device).limits.products_per_submit
-    submits = submits_for(rows, large, large.context, most_work)
+    submits = ceil_div(products_in(rows, large, large.context), most_work)
     yield figure("8B model, prompt", "tokens a pass", rows)
     yield figure("8B model, prompt", "submits a pass", submits)
 

@@ -70,7 +70,7 @@ def _vocabulary(plan: Plan) -> Figure:
     return engine.figure("vocabulary", f"{size:,}-token vocabulary", "load", seconds, "s")
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     """From Linux's /proc, since the peak in `getrusage` starts at that of the parent process."""
     status = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", status)[0])
@@ -79,11 +79,11 @@ def _resident_bytes(field: str) -> int:
 def _probe(path: str, config: dict, tokens: int) -> dict[str, int]:
     with trueno.open_device(**config) as device, trueno.llm.load(path, device) as model:
         model.generate_sync(list(range(64)), max_tokens=_WARM_TOKENS, ignore_eos=True)
-        host, held = _resident_bytes("VmRSS"), device.stats.bytes_in_use
+        host, held = resident_bytes("VmRSS"), device.stats.bytes_in_use
         model.generate_sync([1], max_tokens=tokens, ignore_eos=True)
         return {
-            "peak": _resident_bytes("VmHWM"),
-            "host": _resident_bytes("VmRSS") - host,
+            "peak": resident_bytes("VmHWM"),
+            "host": resident_bytes("VmRSS") - host,
             "device": device.stats.bytes_in_use - held,
         }
 

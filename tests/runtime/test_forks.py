@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from trueno.llm.synthetic import write_random_model
+
 
 def printed_by(code):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
@@ -54,3 +56,26 @@ print(*found.unavailable.values(), sep="\\n")
     devices, cuda, wgpu = printed_by(code)
     assert devices == "['NumPy'] NumPy"
     assert "cupy is broken" in cuda and "wgpu is broken" in wgpu
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks by default")
+def test_a_model_in_a_forked_child_says_so_even_if_it_was_generating(tmp_path):
+    code = f"""
+import os, signal, trueno
+model = trueno.llm.load({str(write_random_model(tmp_path / "m.gguf"))!r}, trueno.open_device("cpu"))
+pieces = model.stream_sync("a", max_tokens=3000, ignore_eos=True)
+next(pieces)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    try:
+        model.generate_sync("b")
+    except trueno.TruenoError as error:
+        print(type(error).__name__, error, flush=True)
+    model.close()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+pieces.close()
+print(len(model.generate_sync("b", max_tokens=2, ignore_eos=True).tokens))
+"""
+    refusal, count = printed_by(code)
+    assert refusal.startswith("StateError a device does not survive fork()") and count == "2"

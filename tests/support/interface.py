@@ -20,6 +20,7 @@ from trueno.graph.numpy import table, ufuncs
 from trueno.graph.ops.elementwise import UFUNCS
 from trueno.llm.engine.scheduler import ModelStats
 from trueno.llm.model import ChatOptions, Options
+from trueno.llm.placement.report import Placement, Share
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.runtime.device import DeviceStats
 from trueno.runtime.dispatch import RecordingDispatch
@@ -32,7 +33,7 @@ RECORD, REFERENCE = ROOT / "tests/public_interface.txt", ROOT / "docs/reference/
 
 # Users meet these without naming them, and construct none of them.
 RETURNED = [DeviceList, DeviceInfo, DeviceStats, Profile, KernelTime, ModelStats, Tokenizer]
-RETURNED += [RecordingDispatch, Jitted]
+RETURNED += [Placement, Share, RecordingDispatch, Jitted]
 NOT_CONSTRUCTED = {"Buffer", "BufferId", "Device", "Program", "Model", "Encoder", "Network"}
 NOT_CONSTRUCTED |= {returned.__name__ for returned in RETURNED}
 #: Of these classes, only these members are for users.

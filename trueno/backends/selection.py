@@ -6,12 +6,20 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 from trueno.backends.cpu import is_native
 from trueno.core.config import Config, resolve_config
-from trueno.core.errors import DeviceError, InvalidTypeError, OutOfMemoryError, TruenoError
+from trueno.core.errors import (
+    DeviceError,
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfMemoryError,
+    TruenoError,
+)
 from trueno.core.host import has_no_gpu
 from trueno.runtime.device import Device
 from trueno.runtime.driver import DeviceInfo
@@ -113,18 +121,65 @@ def adopt_device(gpu_device: object, config: Config | None = None, **settings: A
 def given_or_default(device: Device | None, prefers_native: bool = True) -> Device:
     """`device`, or else the one that the environment configures, opened once and shared."""
     if device is None:
-        config = resolve_config()
-        with _default_lock:
-            # With a GPU or a named backend there is no choice, and so one device for all.
-            for (own, preferred), known in _default_devices.items():
-                is_same = preferred == prefers_native or not _is_fallback(own, known.info)
-                if own == config and is_same and not executor_of(known).worker.is_stopped:
-                    return known
-            opened = _default_devices[config, prefers_native] = _open(config, prefers_native)
-            return opened
+        return _shared(resolve_config(), prefers_native)
     if not isinstance(device, Device):
         raise InvalidTypeError(f"device must come from trueno.open_device, not be {device!r}")
     return device
+
+
+@dataclass(frozen=True)
+class DeviceChain:
+    """The devices that a model may fill, in order."""
+
+    first: Device
+    #: None stands for those that trueno adds by itself. They are opened only when they are needed.
+    further: tuple[Device, ...] | None = None
+
+    @classmethod
+    def of(cls, given: "Device | Sequence[Device] | DeviceChain | None") -> "DeviceChain":
+        """From the `device` of `load`."""
+        if isinstance(given, DeviceChain):
+            return given
+        if given is None:
+            return cls(given_or_default(None))
+        devices = list(given) if isinstance(given, list | tuple) else [given]
+        if not all(isinstance(device, Device) for device in devices):
+            raise InvalidTypeError(f"device must come from trueno.open_device, not be {given!r}")
+        if not devices or len(set(devices)) < len(devices):
+            raise InvalidValueError("a list of devices must have at least one, and none twice")
+        return cls(devices[0], tuple(devices[1:]))
+
+    def devices(self) -> tuple[Device, ...]:
+        return self.first, *(_beside(self.first) if self.further is None else self.further)
+
+
+def _beside(first: Device) -> Iterator[Device]:
+    """Under `auto`: the other cards of the same kind as `first`, and then the CPU."""
+    config, info = first.config, first.info
+    if config.backend != "auto" or info.is_software:
+        return
+    # wgpu lists a card once for each API, which ends its name.
+    api = info.name.rpartition(" on ")[2] if info.backend == "wgpu" else ""
+    for other in _look(info.backend, DeviceList()) if config.adapter is None else ():
+        if other.index != info.index and other.name.endswith(api) and not other.is_software:
+            with suppress(DeviceError):
+                card = _shared(replace(config, backend=info.backend, adapter=other.index))
+                # The CPU does as well with the host's memory as an integrated GPU would.
+                if not executor_of(card).limits.shares_host_memory:
+                    yield card
+    if not config.require_gpu:
+        yield _shared(replace(config, backend="cpu", adapter=None, memory_limit=None))
+
+
+def _shared(config: Config, prefers_native: bool = True) -> Device:
+    with _default_lock:
+        # With a GPU or a named backend there is no choice, and so one device for all.
+        for (own, preferred), known in _default_devices.items():
+            is_same = preferred == prefers_native or not _is_fallback(own, known.info)
+            if own == config and is_same and not executor_of(known).worker.is_stopped:
+                return known
+        opened = _default_devices[config, prefers_native] = _open(config, prefers_native)
+        return opened
 
 
 def _forget_default_devices() -> None:

@@ -24,6 +24,7 @@ from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
 from trueno.runtime.profile import Profile
 from trueno.runtime.program import Program
+from trueno.runtime.split import SplitPlan
 
 _AS_LOADED = ("decode", "prompt", "sequences", "host")
 #: The section, the field of `Config` that it switches, and what the table calls that.
@@ -61,7 +62,9 @@ def measure(device: Device, plan: Plan) -> Iterator[Figure | Skipped]:
 def profile_step(device: Device, file: ModelFile, context: int = 128) -> Profile:
     with load(file.path, device) as model:
         decode_step(model, min(context, model.context))()
-        return Program(engine_of(model).runner.plan_of(StepShape(1))).profile()
+        plan = engine_of(model).runner.plan_of(StepShape(1))
+        assert not isinstance(plan, SplitPlan), "a model that is given one device stays on it"
+        return Program(plan).profile()
 
 
 def decode_step(model: Model, context: int) -> Callable[[], object]:

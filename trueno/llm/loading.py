@@ -1,39 +1,44 @@
 """`load`: from a file to a `Model` on a device."""
 
+import gc
 import os
+import sys
+from collections.abc import Sequence
 from typing import Any
 
-from trueno.backends.selection import given_or_default
-from trueno.core.errors import InvalidValueError
+from trueno.backends.selection import DeviceChain
+from trueno.core.errors import InvalidValueError, OutOfMemoryError
 from trueno.core.numbers import whole_number
 from trueno.core.sizes import parse_size
 from trueno.graph.cache import CACHE_DTYPES, ROPE_POSITIONS
 from trueno.llm.encoder import Encoder
 from trueno.llm.engine.engine import Engine
+from trueno.llm.engine.plans import Planner
 from trueno.llm.engine.scheduler import Scheduler
 from trueno.llm.engine.sizes import (
-    DEFAULT_SEQUENCES,
     SHORT_CONTEXT,
     CacheBudget,
     default_host_bytes,
-    largest_budget,
     least_budget,
-    limits_for,
 )
 from trueno.llm.engine.states import DeviceState
 from trueno.llm.engine.steps import StepRunner
+from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.reading import blaming
 from trueno.llm.model import Model
-from trueno.llm.models.memory import Need, fitting
-from trueno.llm.models.network import read_network
+from trueno.llm.models.memory import Need
+from trueno.llm.models.network import Network, read_network
 from trueno.llm.opening import open_model
+from trueno.llm.placement.layout import Layout, Placer
+from trueno.llm.placement.parts import Parts
+from trueno.llm.placement.weights import Weights
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.runtime.device import Device
 
 
 def load(
     source: str | os.PathLike[str],
-    device: Device | None = None,
+    device: Device | Sequence[Device] | DeviceChain | None = None,
     *,
     context: int | None = None,
     kv_dtype: str = "f16",
@@ -50,31 +55,34 @@ def load(
 
     The result is a `Model`, or for BERT and XLM-RoBERTa an `Encoder`.
 
+    A list of devices is filled in its order, and one device is never left. Without `device`, under
+    `backend="auto"`, a model that is too large for the GPU spreads to other cards and the CPU.
+
     `context` limits each sequence. By default it is the model's own, or as much of that as memory
     holds. All sequences share a KV pool, which takes memory as it is used, or `cache_tokens` at
     once. Prefixes that leave a GPU's pool may take `host_cache` of the host's memory. Up to
     `max_sequences` (64) run at once, and up to `max_queue` more wait. `warm` compiles now all that
     requests can need. `draft` names the model's draft head, unless that is in or beside its file.
     """
-    for name, value, least in (
+    for name, value, lowest in (
         ("context", context, 1),
         ("cache_tokens", cache_tokens, 1),
         ("max_sequences", max_sequences, 1),
         ("max_queue", max_queue, 0),
     ):
-        if value is not None and not least <= whole_number(name, value) <= ROPE_POSITIONS:
-            raise InvalidValueError(f"{name} must be {least} to {ROPE_POSITIONS:,}, not {value}")
+        if value is not None and not lowest <= whole_number(name, value) <= ROPE_POSITIONS:
+            raise InvalidValueError(f"{name} must be {lowest} to {ROPE_POSITIONS:,}, not {value}")
     host_bytes = None if host_cache is None else _host_bytes(host_cache)
     if kv_dtype not in CACHE_DTYPES:
         raise InvalidValueError(f"kv_dtype is {kv_dtype!r}; use one of {', '.join(CACHE_DTYPES)}")
     file = open_model(source, quantize, progress, draft)
     network = read_network(file, context)
     if network.architecture.encodes:
-        return Encoder(file, network, device, context)
+        return Encoder(file, network, DeviceChain.of(device).first, context)
     with blaming(file.path):
         tokenizer = Tokenizer.from_metadata(file.metadata)
         network.check_vocabulary(tokenizer.vocab_size)
-    device = given_or_default(device)
+    chain = DeviceChain.of(device)
     if context is None and network.own_context > network.context:
         network = read_network(file, network.own_context)
     least = least_budget(
@@ -84,19 +92,49 @@ def load(
         max_sequences=max_sequences,
         kv_dtype=kv_dtype,
     )
-    limits = limits_for(network, device, max_sequences or DEFAULT_SEQUENCES, max_queue)
-    need = Need(network.weight_bytes, least.nbytes, least.context)
-    with fitting(need, device, _advice(least, max_sequences)):
-        weights = network.upload(device)
-        budget = largest_budget(device, least, network.context, limits.sequences)
-        pools = budget.pools(default_host_bytes(device) if host_bytes is None else host_bytes)
-        state = DeviceState(device, budget, [pool.allocated for pool in pools.all])
-        runner = StepRunner(network, weights, state, limits)
+    formats = {name: tensor.dtype for name, tensor in file.tensors.items()}
+    placer = Placer(Parts(network, formats), chain, least, max_sequences, max_queue)
+    try:
+        layout, weights, engine = _allocate(file, network, placer, host_bytes)
+        if progress and len(layout.devices) > 1:
+            print(f"Placed {layout.placement.summary}", file=sys.stderr, flush=True)
+        weights.read(progress)
         if warm:
-            runner.warm(progress)
+            engine.runner.warm(progress)
+    except OutOfMemoryError as error:
+        need = Need(network.weight_bytes, least.nbytes, least.context)
+        advice = _advice(least, max_sequences, chain)
+        raise OutOfMemoryError(f"the model needs {need}, but {error}; {advice}") from None
     name = str(file.metadata.get("general.name") or file.path.stem)
-    engine = Engine(runner, Scheduler(pools, limits))
-    return Model(name, tokenizer, budget.context, engine, file.metadata)
+    return Model(name, tokenizer, layout, engine, file.metadata)
+
+
+def _allocate(
+    file: GgufFile, network: Network, placer: Placer, host_bytes: int | None
+) -> tuple[Layout, Weights, Engine]:
+    """All that the model takes on its devices. A device may have less than it said."""
+    while True:
+        layout = placer.layout()
+        try:
+            return layout, *_allocate_as(layout, file, network, placer.parts, host_bytes)
+        except OutOfMemoryError as error:
+            cause = str(error)
+        gc.collect()  # The error's frames refer to each other, and hold all that was allocated.
+        if not placer.retreat(layout):
+            raise OutOfMemoryError(cause)
+
+
+def _allocate_as(
+    layout: Layout, file: GgufFile, network: Network, parts: Parts, host_bytes: int | None
+) -> tuple[Weights, Engine]:
+    first, weights = layout.devices[0], Weights(file, parts, layout)
+    pools = layout.budget.pools(default_host_bytes(first) if host_bytes is None else host_bytes)
+    state = DeviceState(first, layout.states, layout.budget, [x.allocated for x in pools.all])
+    planner = Planner(layout.devices, weights.visits(), layout.visits.rows)
+    runner = StepRunner(network, weights.buffers, state, layout.limits, planner)
+    if planner.is_split:
+        runner.reserve()
+    return weights, Engine(runner, Scheduler(pools, layout.limits))
 
 
 def _host_bytes(size: int | str) -> int:
@@ -106,9 +144,15 @@ def _host_bytes(size: int | str) -> int:
     return nbytes
 
 
-def _advice(least: CacheBudget, max_sequences: int | None) -> str:
+def _advice(least: CacheBudget, max_sequences: int | None, chain: DeviceChain) -> str:
     """Names the settings that made the need as large as it is."""
     settings = ["cache_tokens (--cache-tokens)" if least.is_reserved else "context"]
     if max_sequences and least.snapshot_bytes:
         settings.append("max_sequences (--max-sequences)")
-    return f"use a smaller {', '.join(settings)} or quantization"
+    advice = f"use a smaller {', '.join(settings)} or quantization"
+    if all(device.info.backend != "cpu" for device in chain.devices()):
+        advice += (
+            ', or let the CPU take the rest: device=[gpu, trueno.open_device("cpu")], '
+            f"or --device {chain.first.info.backend},cpu"
+        )
+    return advice

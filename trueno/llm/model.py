@@ -16,6 +16,7 @@ from trueno.llm.engine.engine import Engine
 from trueno.llm.engine.requests import Generation, GuessSource, Logits, Request, Scoring
 from trueno.llm.engine.sampling import Sampling
 from trueno.llm.engine.scheduler import ModelStats
+from trueno.llm.placement.layout import Layout
 from trueno.llm.text.abandonment import check_wanted, in_thread
 from trueno.llm.text.branches import branch_points
 from trueno.llm.text.grammars import KINDS, Grammars
@@ -98,12 +99,17 @@ class Model:
         self,
         name: str,
         tokenizer: Tokenizer,
-        context: int,
+        layout: Layout,
         engine: Engine,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        self.name, self.tokenizer, self.context = name, tokenizer, context
+        self.name, self.tokenizer, self.context = name, tokenizer, layout.budget.context
+        #: The first of `devices`.
         self.device = engine.device
+        #: Those that hold a part of it, in the order in which they were filled.
+        self.devices = layout.devices
+        #: Which weights and state lie where, and their sizes. Print it for a table.
+        self.placement = layout.placement
         #: The sampling options that the model's files suggest. They apply only if passed on.
         self.recommended: dict[str, Any] = {
             option: value
@@ -185,7 +191,8 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Model({self.name!r}, context {self.context}, on {self.device.info})"
+        devices = " and ".join(str(device.info) for device in self.devices)
+        return f"Model({self.name!r}, context {self.context}, on {devices})"
 
     @property
     def _engine(self) -> Engine:

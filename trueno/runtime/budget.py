@@ -54,13 +54,21 @@ class MemoryBudget:
         return None if limit is None else max(limit - self._ledger.bytes_in_use, 0)
 
     def _left_of_host(self, ask: bool) -> int | None:
-        """The system counts a page only once it is written, so what trueno holds counts too."""
-        if self._host_bytes is None:
-            return None
-        # A copy of the references, since another thread may open a device meanwhile.
-        ledgers = [reference() for reference in _host_ledgers.valuerefs()]
-        held = sum(ledger.bytes_in_use for ledger in ledgers if ledger)
-        return _least(max(self._host_bytes - held, 0), host_free_bytes() if ask else None)
+        return None if self._host_bytes is None else _left_of(self._host_bytes, ask)
+
+
+def host_bytes_left() -> int | None:
+    """What all devices that live in the host's memory could still take together."""
+    total = host_memory_bytes()
+    return None if total is None else _left_of(total, ask=True)
+
+
+def _left_of(host_bytes: int, ask: bool) -> int | None:
+    """The system counts a page only once it is written, so what trueno holds counts too."""
+    # A copy of the references, since another thread may open a device meanwhile.
+    ledgers = [reference() for reference in _host_ledgers.valuerefs()]
+    held = sum(ledger.bytes_in_use for ledger in ledgers if ledger)
+    return _least(max(host_bytes - held, 0), host_free_bytes() if ask else None)
 
 
 def _least(*sizes: int | None) -> int | None:

@@ -13,7 +13,7 @@ from trueno.runtime.driver import Copy
 
 class Carried(NamedTuple):
     source: Buffer
-    #: Each is a row of `source`, and the row of the input that it goes to.
+    #: Each is a row of `source`, cut into rows of the input's size, and the row that it goes to.
     moves: Sequence[tuple[int, int]]
 
     def copies_to(self, target: Buffer) -> list[Copy]:
@@ -32,7 +32,8 @@ class Carried(NamedTuple):
 
     def written_over(self, feed: Any) -> NDArray[Any]:
         """For an input on another device. This waits for the run that makes `source`."""
-        rows, patched = self.source.read_sync(), np.array(feed)
+        patched = np.array(feed)
+        rows = self.source.read_sync().reshape(-1, *patched.shape[1:])
         for source_row, row in self.moves:
             patched[row] = rows[source_row]
         return patched

@@ -12,12 +12,15 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trueno.core.numbers import ceil_div
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.methods.base import graph_of
 from trueno.graph.node import TensorNode
 from trueno.graph.passes.cut import Segment, cut
 from trueno.graph.passes.memory import share_memory
+from trueno.quant.formats import element_type
 from trueno.quant.tensor import HostTensor
 from trueno.runtime.buffer import Buffer, pieces_of
 from trueno.runtime.carried import Carried
@@ -114,7 +117,9 @@ class SplitPlan:
         started, outcomes = time.perf_counter(), list[_Outcome]()
         arrays = {name: _on_host(data) for name, data in feeds.items()}
         for name, rows in (carried or {}).items():
-            arrays[name] = rows.written_over(arrays[name])
+            if rows.moves:
+                unfed = np.zeros(self.inputs[name].shape, element_type(rows.source.dtype).numpy)
+                arrays[name] = rows.written_over(arrays.get(name, unfed))
         wanted = defaultdict(set, {n: set(stage.sent) for n, stage in enumerate(self._stages)})
         for number, own in map(self._outputs.__getitem__, names):
             wanted[number].add(own)
@@ -210,7 +215,7 @@ class SplitPlan:
         uses: list[Collection[Buffer]] = []
         kept = [buffer for buffer in self.outputs.values() if buffer.device is device]
         for stage in stages:
-            uses.append([buffer for buffer, *_ in (*stage.fetched, *stage.received)])
+            uses.append([entry[0] for entry in (*stage.fetched, *stage.received)])
             uses += [launch.buffers.values() for launch in stage.plan.launches]
             uses.append(stage.plan.outputs.values())
             kept += stage.plan.faults

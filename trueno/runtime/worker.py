@@ -46,6 +46,15 @@ class Worker:
         """Whether jobs are waiting, for which a long one should make way."""
         return not self._jobs.empty()
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that has the thread."""
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise StateError("a device does not survive fork(); open it in the child, or use spawn")
+
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         is_errand = hasattr(_this_thread, "errands") and not self.is_current
         future: Future[T] = _ErrandFuture() if is_errand else InterruptibleFuture()
@@ -53,8 +62,7 @@ class Worker:
         if self.is_current:
             _settle(future, function, args)
             return future
-        if os.getpid() != self._process:
-            raise StateError("a device does not survive fork(); open it in the child, or use spawn")
+        self.check_process()
         with self._lock:
             if self._stopped:
                 raise StateError("the device is closed")
@@ -73,13 +81,15 @@ class Worker:
 
     def stop(self, last: Callable[[], object]) -> None:
         """Finish the jobs that are queued, then `last`."""
+        if self.is_inherited:
+            return
         with self._lock:
             if self._stopped:
                 return
             self._stopped = True
             self._jobs.put(last)
             self._jobs.put(None)
-        if not self.is_current and os.getpid() == self._process:
+        if not self.is_current:
             self._thread.join()
 
     def _run_errands(self) -> None:

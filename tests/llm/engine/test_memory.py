@@ -146,7 +146,9 @@ def test_a_window_and_a_recurrent_state_do_not_grow_with_the_context():
     states = [Kv(2, 128, LARGE.states[0].rotary, window=64), Recurrent((3, 96), (2, 16, 16))]
     short, long = (sizes.least_budget(states, context=context) for context in (1024, 65536))
     with trueno.open_device("cpu") as device:
-        kept = DeviceState(device, long, [pool.size for pool in long.pools().all])
+        kept = DeviceState(
+            device, [device] * len(long.states), long, [pool.size for pool in long.pools().all]
+        )
         assert short.nbytes == long.nbytes == kept.nbytes
 
 

@@ -62,10 +62,10 @@ def test_a_long_step_is_cut_into_submits_and_gives_the_same(gpu_target, path, mo
 
 def test_an_8b_model_takes_512_tokens_a_pass_and_one_submit_a_token():
     device = targets.shared_device("vulkan-gpu-tiles")
-    limits, most = sizes.limits_for(LARGE, device, 64, 0), 2**39
+    limits = sizes.limits_for(LARGE, [device], 64, 0)
     assert (limits.rows, limits.sequences) == (512, 64)
-    assert 512 * LARGE.products / sizes.submits_for(512, LARGE, 4096, most) <= most
-    assert sizes.submits_for(1, LARGE, 4096, executor_of(device).limits.products_per_submit) == 1
+    assert sizes.products_in(512, LARGE, 4096) >= 512 * LARGE.products
+    assert sizes.products_in(1, LARGE, 4096) <= executor_of(device).limits.products_per_submit
 
 
 @slow_on_cuda("vulkan", "cuda")

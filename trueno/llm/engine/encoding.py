@@ -7,16 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from trueno.core.numbers import ceil_div
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import PADDING
-from trueno.llm.engine.plans import Planner
+from trueno.llm.engine.plans import Planner, StepPlan
 from trueno.llm.engine.scheduler import bucket, bucket_below
 from trueno.llm.models.network import Network
 from trueno.llm.text.framing import Framed
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
-from trueno.runtime.plan import Plan
 
 #: Enough rows for a product to fill a large GPU.
 _MOST_TOKENS = 4096
@@ -49,9 +47,9 @@ class TextBatch:
 class EncoderRunner:
     def __init__(self, device: Device, network: Network) -> None:
         self.device, self._network, self._weights = device, network, network.upload(device)
-        self._executor, self._planner = executor_of(device), Planner(device)
+        self._executor, self._planner = executor_of(device), Planner([device])
         self._most_tokens = _most_tokens(device, network)
-        self._plans: dict[tuple[int, int], Plan] = {}
+        self._plans: dict[tuple[int, int], StepPlan] = {}
 
     def run(self, batch: TextBatch) -> Future[NDArray[np.float32]]:
         """A row for each of the batch's items."""
@@ -77,7 +75,7 @@ class EncoderRunner:
         most_texts = bucket_below(self._most_tokens // group_length)
         return 2 * length > group_length and len(group) < most_texts
 
-    def _plan_of(self, shape: tuple[int, int]) -> Plan:
+    def _plan_of(self, shape: tuple[int, int]) -> StepPlan:
         """Plans share their temporaries, so all are kept."""
         if shape not in self._plans:
             g, network = ComputeGraph(), self._network
@@ -88,8 +86,7 @@ class EncoderRunner:
             g.output("out", out)
             # Attention doubles the work when a text is as long as a layer is wide.
             work = tokens.size * network.products * (network.widest + shape[1]) // network.widest
-            submits = ceil_div(work, self._executor.limits.products_per_submit)
-            self._plans[shape] = self._planner.plan(g, submits)
+            self._plans[shape] = self._planner.plan(g, products=work)
         return self._plans[shape]
 
 

@@ -56,6 +56,7 @@ class Engine:
 
     @property
     def stats(self) -> ModelStats:
+        self._worker.check_process()
         with self._lock:
             return self._scheduler.stats
 
@@ -77,6 +78,7 @@ class Engine:
 
     def submit(self, request: Request, deliver: Callable[[Event], object]) -> None:
         """`deliver` gets each event on another thread, and must not block."""
+        self._worker.check_process()
         vocab_size = self.runner.network.vocab_size
         biased = max(request.sampler.sampling.logit_bias, default=0) if request.sampler else 0
         if biased >= vocab_size:
@@ -127,7 +129,9 @@ class Engine:
         return [draft.tokens[draft.prompt_length :] for draft in drafts]
 
     def close(self) -> None:
-        """Fail the requests that are under way, and free the model's memory on the device."""
+        """Fail the requests that are under way, and free the model's memory on its devices."""
+        if self._worker.is_inherited:
+            return
         with self._lock:
             self._closed, thread = True, self._thread
         # A finalizer may close the model in the middle of a round.
@@ -199,6 +203,7 @@ class Engine:
             step = self._scheduler.plan()
         previous, self._in_flight = self._in_flight, None
         prepared = self.runner.prepare(step) if step else None
+        submitted: _InFlight | Exception | None
         if prepared and not prepared.is_slow:
             submitted = self._submit(prepared)
             failure = self._collect(previous)
@@ -260,6 +265,8 @@ class Engine:
             self._closed = True
             for request in self._scheduler.requests:
                 request.fail(error)
+            with suppress(Exception):  # The fault may be the scheduler's own.
+                self._scheduler.retire()
         self._send_events()
 
     def _send_events(self) -> None:

@@ -13,13 +13,13 @@ from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import PADDING
 from trueno.graph.handle import NodeId
 from trueno.llm.engine.draws import DrawOperands, draw_inputs, draw_tokens
-from trueno.llm.engine.plans import TOKEN_BYTES, Planner, PlanSizes, StepShape, padded, row_copies
+from trueno.llm.engine.plans import Planner, PlanSizes, StepPlan, StepShape, padded, start_plan
 from trueno.llm.engine.requests import Chunk, DraftRequest, Request
 from trueno.llm.engine.scheduler import ScheduledStep, bucket
 from trueno.llm.engine.states import DeviceState
 from trueno.llm.models.heads import Head
 from trueno.runtime.buffer import Buffer
-from trueno.runtime.plan import Plan
+from trueno.runtime.carried import Carried
 
 #: The logit of a token that the head does not guess among. A grammar may still force it.
 _UNLIKELY = -1e4
@@ -47,9 +47,9 @@ class HeadRunner:
     ) -> None:
         self._head, self._vocab_size, self._weights = head, vocab_size, weights
         self._state, self._planner = state, planner
-        self._catch_up_plans: dict[StepShape, Plan] = {}
+        self._catch_up_plans: dict[StepShape, StepPlan] = {}
         #: By the number of sequences, and of guesses for each.
-        self._draft_plans: dict[tuple[int, int], Plan] = {}
+        self._draft_plans: dict[tuple[int, int], StepPlan] = {}
         self._latest: _Latest | None = None
         # For each token, the column of the head's logits. One more column stands for all others.
         columns = np.full(vocab_size, len(head.tokens), np.int32)
@@ -81,8 +81,8 @@ class HeadRunner:
             drawn += [(chunk.draw_row + n, first_row + n) for n in range(chunk.draws)]
         plan = self._catch_up_plan(shape, self._latest)
         feeds = {**feeds, "tokens": following, "hidden": outputs["hidden"]}
-        copies = row_copies(outputs["picks"], plan.inputs["tokens"], drawn, TOKEN_BYTES)
-        return [plan.start({name: feeds[name] for name in plan.inputs}, (), before=copies)]
+        carried = {"tokens": Carried(outputs["picks"], drawn)}
+        return [start_plan(plan, {name: feeds[name] for name in plan.inputs}, (), carried)]
 
     def draft(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
         latest = self._latest
@@ -95,17 +95,16 @@ class HeadRunner:
         moves = []
         for row, (request, _) in enumerate(possible):
             moves.append((latest.chunks[request].row_of(len(request.tokens) - 2), row))
-        row_bytes = latest.hidden.nbytes // latest.hidden.shape[0]
-        copies = row_copies(latest.hidden, plan.inputs["hidden"], moves, row_bytes)
+        carried = {"hidden": Carried(latest.hidden, moves)}
         feeds = self._draft_feeds(possible, rows, length, latest)
         feeds = {name: feed for name, feed in feeds.items() if name in plan.inputs}
-        tokens = plan.start(feeds, ["guesses"], before=copies)().outputs["guesses"]
+        tokens = start_plan(plan, feeds, ["guesses"], carried)().outputs["guesses"]
         guesses = {
             each.request: tokens[: each.length, n].tolist() for n, each in enumerate(possible)
         }
         return [guesses.get(request, []) for request, _ in wanted]
 
-    def warm(self, steps: Mapping[StepShape, Plan], sizes: PlanSizes) -> None:
+    def warm(self, steps: Mapping[StepShape, StepPlan], sizes: PlanSizes) -> None:
         """Have each kernel run once that can follow these steps. Call it before any request."""
         for shape, step in steps.items():
             latest = _Latest({}, step.outputs["hidden"], sizes)
@@ -118,7 +117,7 @@ class HeadRunner:
     def drop_plans(self) -> None:
         self._catch_up_plans, self._draft_plans = {}, {}
 
-    def _catch_up_plan(self, shape: StepShape, latest: _Latest) -> Plan:
+    def _catch_up_plan(self, shape: StepShape, latest: _Latest) -> StepPlan:
         """It has no outputs, so the head runs only as far as the write to its cache."""
         shape = StepShape(shape.rows, shape.draws)
         if shape not in self._catch_up_plans:
@@ -131,7 +130,7 @@ class HeadRunner:
             self._catch_up_plans[shape] = self._planner.plan(g)
         return self._catch_up_plans[shape]
 
-    def _draft_plan(self, rows: int, length: int, latest: _Latest) -> Plan:
+    def _draft_plan(self, rows: int, length: int, latest: _Latest) -> StepPlan:
         if (rows, length) not in self._draft_plans:
             g, guesses = ComputeGraph(), []
             tokens, hidden = self._inputs(g, rows, latest)

@@ -1,24 +1,25 @@
 """What the runners of decoders, draft heads and encoders share."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trueno.core.numbers import ceil_div
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.methods.base import graph_of
 from trueno.llm.engine.pages import pages_for
-from trueno.runtime.buffer import Buffer, memory_of
+from trueno.runtime.buffer import Buffer
+from trueno.runtime.carried import Carried
 from trueno.runtime.device import Device
-from trueno.runtime.driver import Copy
 from trueno.runtime.executor import executor_of
 from trueno.runtime.memory import ScratchPool
-from trueno.runtime.plan import Plan
+from trueno.runtime.plan import GraphExecResult, Plan
+from trueno.runtime.split import SplitPlan, Visit
 
-TOKEN_BYTES = 4
+StepPlan: TypeAlias = Plan | SplitPlan
 
 
 class StepShape(NamedTuple):
@@ -52,31 +53,38 @@ class PlanSizes(NamedTuple):
 class Planner:
     """Makes the plans of one model. They never run at once, so they share their temporaries."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._scratch = device, ScratchPool()
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        visits: Mapping[Buffer, Visit] | None = None,
+        visiting_rows: int = 0,
+    ) -> None:
+        """`visits` apply to steps of `visiting_rows` or more."""
+        self._first, self.is_split = devices[0], len(devices) > 1
+        self._pools = {device: ScratchPool() for device in devices}
+        self._visits, self._visiting_rows = visits, visiting_rows
 
-    def plan(self, g: ComputeGraph, submits: int = 1) -> Plan:
-        dispatcher, built = self._device.dispatcher_type(self._device), graph_of(g)
-        make = partial(Plan, submits=submits, pool=self._scratch)
-        worker = executor_of(self._device).worker
-        return worker.call(make, dispatcher, g.nodes, built.inputs, built.outputs)
+    def plan(self, g: ComputeGraph, rows: int = 0, products: int = 0) -> StepPlan:
+        """A run of many `products` is several submits, so that none trips a watchdog."""
+        first, executor = self._first, executor_of(self._first)
+        if self.is_split:
+            visits = self._visits if rows >= self._visiting_rows else None
+            return executor.worker.call(SplitPlan, g, first, self._pools, products, visits)
+        submits = max(ceil_div(products, executor.limits.products_per_submit), 1)
+        make, built = partial(Plan, submits=submits, pool=self._pools[first]), graph_of(g)
+        dispatcher = first.dispatcher_type(first)
+        return executor.worker.call(make, dispatcher, g.nodes, built.inputs, built.outputs)
+
+
+def start_plan(
+    plan: StepPlan, feeds: Mapping[str, Any], names: Collection[str], carried: Mapping[str, Carried]
+) -> Callable[[], GraphExecResult]:
+    """`plan.start`, with rows of earlier results for some of its inputs."""
+    if isinstance(plan, SplitPlan):
+        return plan.start(feeds, names, carried=carried)
+    copies = [copy for name, rows in carried.items() for copy in rows.copies_to(plan.inputs[name])]
+    return plan.start(feeds, names, before=copies)
 
 
 def padded(values: Sequence[int], length: int, filler: int) -> NDArray[np.int32]:
     return np.array([*values, *[filler] * (length - len(values))], np.int32)
-
-
-def row_copies(
-    source: Buffer, target: Buffer, moves: Iterable[tuple[int, int]], row_bytes: int
-) -> list[Copy]:
-    """Copies on the device, each from a row of `source` to a row of `target`. Neighbours merge."""
-    copies: list[Copy] = []
-    adjoining = None
-    for source_row, target_row in moves:
-        if (source_row, target_row) == adjoining:
-            copies[-1] = replace(copies[-1], nbytes=copies[-1].nbytes + row_bytes)
-        else:
-            handles = memory_of(source).handle, memory_of(target).handle
-            copies.append(Copy(*handles, row_bytes, source_row * row_bytes, target_row * row_bytes))
-        adjoining = source_row + 1, target_row + 1
-    return copies

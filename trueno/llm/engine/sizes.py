@@ -1,12 +1,13 @@
 """How much a loaded model may keep of its sequences, and how large its steps may be."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from trueno.core.errors import OutOfMemoryError
 from trueno.core.host import host_memory_bytes
-from trueno.core.numbers import ceil_div, round_up
+from trueno.core.numbers import round_up
 from trueno.core.sizes import size_text
 from trueno.graph.cache import PAGE_TOKENS
 from trueno.graph.ops.sampling import TILE
@@ -37,7 +38,7 @@ _SNAPSHOT_SHARE = 1 / 3
 #: Recurrent states that get memory at first: a sequence's own, one for its guesses, and snapshots.
 _FIRST_SLOTS = 4
 #: One chat has use for this many: those, and snapshots at each of its branch points.
-_FEWEST_SNAPSHOTS = 8
+FEWEST_SNAPSHOTS = 8
 #: Snapshots beyond one for each running sequence.
 _SPARE_SNAPSHOTS = 32
 #: By default, evicted prefixes get this share of the host's memory, up to this size.
@@ -92,8 +93,14 @@ class CacheBudget:
 
     @property
     def nbytes(self) -> int:
-        caches = sum(self.pages(window) * self.page_bytes(window) for window in self.windows)
-        return caches + self.snapshots * self.slot_bytes
+        return sum(map(self.bytes_of_layer, range(len(self.states))))
+
+    def bytes_of_layer(self, layer: int) -> int:
+        state = self.states[layer]
+        if isinstance(state, Kv):
+            tokens = self.pages(self.window_of(state)) * PAGE_TOKENS
+            return tokens * state.bytes_per_token(self.kv_dtype)
+        return self.snapshots * state.nbytes if isinstance(state, Recurrent) else 0
 
     def pools(self, host_bytes: int = 0) -> Pools:
         """Empty ones. They divide `host_bytes` as they divide the device's memory."""
@@ -130,33 +137,43 @@ def state_bytes(states: Sequence[LayerState], *, context: int, kv_dtype: str) ->
     return least_budget(states, context=context, kv_dtype=kv_dtype).nbytes
 
 
-def largest_budget(device: Device, least: CacheBudget, context: int, sequences: int) -> CacheBudget:
+def largest_budget(
+    device: Device, least: CacheBudget, context: int, sequences: int, weight_bytes: int = 0
+) -> CacheBudget:
     """As much as the device can spare, for up to `sequences` of up to `context` tokens each.
 
-    Call it once the weights are there.
+    `weight_bytes` are yet to be allocated there.
     """
     _check_pool_sizes(device, least)
     free = usable_bytes(device)
+    free = None if free is None else max(free - weight_bytes, 0)
     if free is not None and least.nbytes > free:
         raise OutOfMemoryError(f"{device.info.name} has {size_text(free)} free after the weights")
     spare = int((_UNKNOWN_FREE_BYTES if free is None else free) * _CACHE_SHARE)
+    if least.nbytes > spare:  # A pool that doubled up to that size might not find the room.
+        least = replace(least, is_reserved=True)
     spare = min(spare, executor_of(device).limits.cache_bytes or spare)
     budget = replace(least, context=context)
     if budget.snapshot_bytes:
         affordable = int(spare * _SNAPSHOT_SHARE) // budget.snapshot_bytes
-        snapshots = min(max(affordable, _FEWEST_SNAPSHOTS), sequences + _SPARE_SNAPSHOTS)
+        snapshots = min(max(affordable, FEWEST_SNAPSHOTS), sequences + _SPARE_SNAPSHOTS)
         snapshots = min(max(snapshots, least.snapshots), _most_slots(device, least.states))
         budget = replace(budget, snapshots=snapshots)
     if least.is_reserved:
         return replace(budget, context=least.context)
 
-    caches = (state for state in least.states if isinstance(state, Kv))
-    addressable = [KvCache.most_tokens(device, kv.head_dim, least.kv_dtype) for kv in caches]
-    most = min([sequences * round_up(context, PAGE_TOKENS), *addressable])
+    most = min(sequences * round_up(context, PAGE_TOKENS), addressable_tokens(device, least))
     choices = range(round_up(least.tokens, PAGE_TOKENS), most + 1, PAGE_TOKENS)
     fitting = bisect_right(choices, spare, key=lambda tokens: replace(budget, tokens=tokens).nbytes)
     tokens = choices[fitting - 1] if fitting else least.tokens
     return replace(budget, context=min(context, tokens), tokens=tokens)
+
+
+def addressable_tokens(device: Device, budget: CacheBudget) -> int:
+    """The largest KV pool that the device's buffers allow."""
+    caches = (state for state in budget.states if isinstance(state, Kv))
+    most = (KvCache.most_tokens(device, kv.head_dim, budget.kv_dtype) for kv in caches)
+    return min(most, default=sys.maxsize)
 
 
 def default_host_bytes(device: Device) -> int:
@@ -166,9 +183,12 @@ def default_host_bytes(device: Device) -> int:
     return min(int((host_memory_bytes() or 0) * _HOST_SHARE), _MOST_HOST_BYTES)
 
 
-def limits_for(network: Blueprint, device: Device, sequences: int, queue: int) -> StepLimits:
-    """Steps as large as the device's buffers allow."""
-    binding = executor_of(device).limits.binding_bytes
+def limits_for(
+    network: Blueprint, devices: Sequence[Device], sequences: int, queue: int
+) -> StepLimits:
+    """Steps as large as the buffers of all these devices allow."""
+    limits = [executor_of(device).limits for device in devices]
+    binding = min(own.binding_bytes for own in limits)
 
     def most_rows(columns: int) -> int:
         return min(bucket_below(binding // (4 * columns)), MOST_ROWS)
@@ -182,20 +202,19 @@ def limits_for(network: Blueprint, device: Device, sequences: int, queue: int) -
         rows=rows,
         logit_rows=logit_rows,
         draws=min(max(bucket(sequences), _FEWEST_DRAWS), logit_rows),
-        cheap_rows=executor_of(device).limits.cheap_rows,
+        cheap_rows=min(own.cheap_rows for own in limits),
         expert_share=network.expert_products / network.products,
     )
 
 
-def submits_for(rows: int, network: Blueprint, reach: int, products_per_submit: int) -> int:
-    """Into how many submits to cut a step, so that none trips a watchdog at `reach` tokens."""
+def products_in(rows: int, network: Blueprint, reach: int) -> int:
+    """About how many multiply-adds a step has, when its sequences have `reach` tokens."""
     attention = sum(
         min(kv.window or reach, reach) * kv.kv_heads * kv.head_dim
         for kv in network.states
         if isinstance(kv, Kv)
     )
-    products = network.products + 2 * _HEADS_PER_KV * attention
-    return ceil_div(rows * products, products_per_submit)
+    return rows * (network.products + 2 * _HEADS_PER_KV * attention)
 
 
 def _check_pool_sizes(device: Device, budget: CacheBudget) -> None:

@@ -28,8 +28,15 @@ _Store = KvCache | RecurrentState
 class DeviceState:
     """The memory behind a scheduler's pools, which are numbered as in `Pools.all`."""
 
-    def __init__(self, device: Device, budget: CacheBudget, allocated: Sequence[int]) -> None:
-        self.device, self.budget = device, budget
+    def __init__(
+        self,
+        device: Device,
+        places: Sequence[Device],
+        budget: CacheBudget,
+        allocated: Sequence[int],
+    ) -> None:
+        """`places` has the device of each layer, and `device` is the model's first."""
+        self.device, self._places, self.budget = device, places, budget
         #: The pages of each pool that all its layers have.
         self.allocated = list(allocated)
         self._kv_pools, self._is_recurrent = len(budget.windows), budget.slot_bytes > 0
@@ -107,11 +114,14 @@ class DeviceState:
             batch = sorted(group, key=lambda transfer: transfer.page)
             pages, copies = [t.page for t in batch], [t.copy for t in batch]
             for number, paged in enumerate(self._buffers_in(pool)):
+                worker = executor_of(paged.buffer.device).worker
                 if to_host:
-                    for copy, part in zip(copies, self._host.read(paged, pages), strict=True):
+                    parts = worker.call(self._host.read, paged, pages)
+                    for copy, part in zip(copies, parts, strict=True):
                         copy.parts.append(part)
                 else:
-                    self._host.write(paged, pages, [copy.parts[number] for copy in copies])
+                    parts = [copy.parts[number] for copy in copies]
+                    worker.call(self._host.write, paged, pages, parts)
 
     def close(self) -> None:
         self._stores, self._host = {}, HostLink()
@@ -125,16 +135,18 @@ class DeviceState:
     def _move(self, layer: int, larger: _Store, pages: int) -> None:
         for old, new in zip(_paged(self._stores[layer]), _paged(larger), strict=True):
             copies = copies_between(old, range(pages), new)
-            executor_of(new.buffer.device).submit(None, copies, (), ())()
+            executor = executor_of(new.buffer.device)
+            wait = executor.worker.call(executor.submit, None, copies, (), ())
+            executor.worker.call(wait)
         self._stores[layer] = larger
 
     def _allocate(self, layer: int, pages: int) -> _Store:
         state = self.budget.states[layer]
         if isinstance(state, Recurrent):
-            return RecurrentState(self.device, pages, conv=state.conv, memory=state.memory)
+            return RecurrentState(self._places[layer], pages, conv=state.conv, memory=state.memory)
         assert isinstance(state, Kv)
         return KvCache(
-            self.device,
+            self._places[layer],
             pages * PAGE_TOKENS,
             kv_heads=state.kv_heads,
             head_dim=state.head_dim,

@@ -13,17 +13,17 @@ from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import PADDING
 from trueno.llm.engine.draws import Draws, add_draws, sampling_feeds, wanted_outputs
 from trueno.llm.engine.head import HeadRunner
-from trueno.llm.engine.plans import TOKEN_BYTES, Planner, PlanSizes, StepShape, padded, row_copies
+from trueno.llm.engine.plans import Planner, PlanSizes, StepPlan, StepShape, padded, start_plan
 from trueno.llm.engine.rollback import Rollback
 from trueno.llm.engine.sampling import MOST_BIASES
 from trueno.llm.engine.scheduler import ScheduledStep, StepLimits, bucket
-from trueno.llm.engine.sizes import SHORT_CONTEXT, submits_for
+from trueno.llm.engine.sizes import SHORT_CONTEXT, products_in
 from trueno.llm.engine.speculation import MOST_GUESSES
 from trueno.llm.engine.states import DeviceState
 from trueno.llm.models.network import Network
 from trueno.runtime.buffer import Buffer
+from trueno.runtime.carried import Carried
 from trueno.runtime.executor import executor_of
-from trueno.runtime.plan import Plan
 
 #: Draws cost a pass of the output matrix each, so few are not padded to many.
 _DRAW_COUNTS = (1, 8, 64)
@@ -47,18 +47,23 @@ class StepRunner:
     """`submit`, `cut_back` and what `submit` returns need the device's worker."""
 
     def __init__(
-        self, network: Network, weights: dict[str, Buffer], state: DeviceState, limits: StepLimits
+        self,
+        network: Network,
+        weights: dict[str, Buffer],
+        state: DeviceState,
+        limits: StepLimits,
+        planner: Planner,
     ) -> None:
         self.device, self.network, self.weights = state.device, network, weights
         self.state, self.budget, self._limits = state, state.budget, limits
-        self._executor, self._planner = executor_of(self.device), Planner(self.device)
+        self._executor, self._planner = executor_of(self.device), planner
         reach = min(SHORT_CONTEXT, self.budget.context)
         self._sizes = PlanSizes(reach, edits_per_row=reach + MOST_BIASES)
         self.head: HeadRunner | None = None
         if network.head:
             self.head = HeadRunner(network.head, network.vocab_size, weights, state, self._planner)
-        self._plans: dict[StepShape, Plan] = {}
-        self._rollbacks: dict[StepShape, Plan] = {}
+        self._plans: dict[StepShape, StepPlan] = {}
+        self._rollbacks: dict[StepShape, StepPlan] = {}
         #: The tokens that the latest step draws.
         self._picks: Buffer | None = None
         #: Each waits for a submit that has no results. The next step that is read calls them.
@@ -73,7 +78,9 @@ class StepRunner:
             self._drop_plans()
         moves_pages = any(step.transfers) or self.state.must_grow(step.allocated)
         is_slow = moves_pages or shape not in self._plans or not self._executor.driver.queues
-        return PreparedStep(step, shape, feeds, is_slow)
+        # Between devices, a token goes through the host, and so the last step has to end first.
+        waits = self._planner.is_split and any(c.follows is not None for c in step.chunks)
+        return PreparedStep(step, shape, feeds, is_slow or waits)
 
     def submit(self, prepared: PreparedStep) -> Callable[[], Draws]:
         """Queue a step. The result waits for it; call that once."""
@@ -82,11 +89,9 @@ class StepRunner:
         plan = self.plan_of(prepared.shape)
         # A token that has not been read goes from the last step to this one on the device.
         unread = [(c.follows, c.row) for c in step.chunks if c.follows is not None]
-        copies = []
-        if unread and self._picks:
-            copies = row_copies(self._picks, plan.inputs["tokens"], unread, TOKEN_BYTES)
+        carried = {"tokens": Carried(self._picks, unread)} if unread and self._picks else {}
         earlier, self._unawaited = self._unawaited, []
-        wait = plan.start(prepared.feeds, wanted_outputs(step), before=copies)
+        wait = start_plan(plan, prepared.feeds, wanted_outputs(step), carried)
         self._picks = plan.outputs["picks"]
         if self.head:
             self._unawaited += self.head.follow(
@@ -137,17 +142,22 @@ class StepRunner:
             if self.head:
                 self._executor.worker.call(self.head.warm, self._plans, self._sizes)
 
+    def reserve(self) -> None:
+        """Take the temporaries of the largest step now, so that no request finds them missing."""
+        self.plan_of(StepShape(self._limits.rows, self._limits.draws))
+
     def close(self) -> None:
         self.state.close()
         self._drop_plans()
         self.weights, self.head, self._picks, self._unawaited = {}, None, None, []
+        self._planner = Planner([self.device])  # The old one knows of weights.
 
-    def plan_of(self, shape: StepShape) -> Plan:
+    def plan_of(self, shape: StepShape) -> StepPlan:
         if shape not in self._plans:
-            g, most_work = self._graph(shape), self._executor.limits.products_per_submit
+            g = self._graph(shape)
             rollback = Rollback(g, self.state.recurrent_buffers) if shape.has_rollback else None
-            submits = submits_for(shape.rows, self.network, self._sizes.reach, most_work)
-            plan = self._planner.plan(g, submits)
+            products = products_in(shape.rows, self.network, self._sizes.reach)
+            plan = self._planner.plan(g, shape.rows, products)
             if rollback:
                 self._rollbacks[shape] = self._planner.plan(rollback.graph(plan.outputs))
             self._plans[shape] = plan

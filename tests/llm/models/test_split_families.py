@@ -1,0 +1,46 @@
+"""Every family meets the limits of Numerics when its layers lie on two devices."""
+
+import numpy as np
+import pytest
+
+from tests.llm.families import FAMILIES, IDS, exact
+from tests.llm.placement.support import split_model
+from tests.support import targets
+from tests.support.reference import mean_kl
+
+PAIRS = [("vulkan", "native"), ("cuda", "native"), ("cuda", "cuda"), ("cuda", "vulkan")]
+
+
+def _cases():
+    """Each family always runs on two CPUs. Each other pair has one family that always runs."""
+    usable = [pair for pair in PAIRS if all(x == "native" or targets.select(x) for x in pair)]
+    for family in FAMILIES:
+        yield pytest.param(family, ("native", "cpu"), [0.5, 0.85], id=f"{family}-native-cpu")
+        for pair in usable:
+            is_quick = family == "mistral" and pair == ("cuda", "vulkan")
+            marks = [] if is_quick else [pytest.mark.slow]
+            yield pytest.param(family, pair, [0.7], marks=marks, id="-".join([family, *pair]))
+
+
+@pytest.mark.parametrize(("family", "pair", "shares"), list(_cases()))
+def test_logits_match_transformers_across_the_cut(checkpoint, family, pair, shares):
+    saved = checkpoint(family)
+    expected = saved.logits(IDS[:20])
+    for share in shares:
+        with split_model(saved.converted(), pair, share) as model:
+            np.testing.assert_allclose(model.logits_sync(IDS[:3]), expected[:3], atol=2e-3)
+            np.testing.assert_allclose(model.logits_sync(IDS[:20], chunk=16), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "pair", [("native", "native"), *(pytest.param(x, marks=pytest.mark.slow) for x in PAIRS)]
+)
+def test_the_default_settings_meet_the_limit_of_divergence_across_the_cut(checkpoint, pair):
+    if not all(name == "native" or targets.select(name) for name in pair):
+        pytest.skip("this run does not cover that GPU")
+    path = checkpoint("smollm3").converted("q4_k_m")
+    with exact(path) as model:
+        expected = model.logits_sync(IDS, chunk=len(IDS))
+    with split_model(path, pair, activations="int8", kv_dtype="f16") as model:
+        for chunk in (1, 27):
+            assert 0 < mean_kl(expected, model.logits_sync(IDS, chunk)) <= 6e-3
