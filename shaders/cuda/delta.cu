@@ -1,5 +1,7 @@
 // The gated delta rule. For each token and value head, with q and k of unit length:
 //   S *= decay;  S += outer(k, (v - k . S) * gate);  out = q . S / sqrt(KEY_DIM)
+// Without DELTA it is Mamba-2's rule, which takes q and k as they are:
+//   S *= decay;  S += outer(k, v * gate);  out = q . S
 // A row of `mixed` has the heads of q, of k and of v. `memory` is [slot][head][key quad][column].
 //
 // A block owns COLUMNS columns of one head's S for one sequence, in registers. LANES threads share
@@ -17,7 +19,9 @@ __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(__expf(-fabsf(x
 
 #buffer const float4* mixed
 #buffer const float* a
+#if DELTA
 #buffer const float* b
+#endif
 #buffer const float* a_bias
 #buffer const float* a_scale
 #buffer float4* memory
@@ -45,9 +49,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta(${parameters()}) {
     for (u32 token = run.tokens + lane; token < run_rows && is_inside; token += LANES) out[token * HEADS * value_dim] = 0;
     if (!run.tokens) return;
 
-    const u32 row_quads = 2 * key_heads * QUADS + HEADS * value_dim / 4;
+    const u32 row_quads = channels / 4, key_head = head / key_stride % key_heads;
     mixed += first_row * row_quads;
-    const float* v = reinterpret_cast<const float*>(mixed + 2 * key_heads * QUADS) + head * value_dim + column;
+    const float* v = reinterpret_cast<const float*>(mixed) + v_offset + head * value_dim + column;
     const u32 slot_quads = HEADS * QUADS * value_dim;
     memory += (head * QUADS + slice) * value_dim + column;
     float4 state[SLICE];
@@ -58,12 +62,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta(${parameters()}) {
         // Tokens past the end have no k, and no decay.
         const u32 count = min(run.tokens - first, CHUNK);
         for (u32 item = threadIdx.x; item < 2 * CHUNK * QUADS; item += THREADS) {
-            const u32 token = item / QUADS % CHUNK, vector = head % key_heads + (item < CHUNK * QUADS ? key_heads : 0);
-            vectors[item / QUADS][item % QUADS] = token < count ? mixed[(first + token) * row_quads + vector * QUADS + item % QUADS] : float4{};
+            const u32 token = item / QUADS % CHUNK, start = (item < CHUNK * QUADS ? k_offset : q_offset) / 4 + key_head * QUADS;
+            vectors[item / QUADS][item % QUADS] = token < count ? mixed[(first + token) * row_quads + start + item % QUADS] : float4{};
         }
         if (threadIdx.x < count) {
             const u32 at = (first_row + first + threadIdx.x) * HEADS + head;
-            gates[threadIdx.x] = {expf(a_scale[head] * softplus(a[at] + a_bias[head])), __fdividef(1, 1 + __expf(fminf(-b[at], 80)))};
+            const float step = softplus(a[at] + a_bias[head]);
+#if DELTA
+            gates[threadIdx.x] = {expf(a_scale[head] * step), __fdividef(1, 1 + __expf(fminf(-b[at], 80)))};
+#else
+            gates[threadIdx.x] = {expf(a_scale[head] * step), step};
+#endif
         } else if (threadIdx.x < CHUNK) {
             gates[threadIdx.x] = {1, 0};
         }
@@ -111,10 +120,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta(${parameters()}) {
                 on_key += overlaps[t][earlier] * changes[earlier];
                 on_query += overlaps[CHUNK + t][earlier] * changes[earlier];
             }
+#if DELTA
             const float key_unit = rsqrtf(overlaps[t][CHUNK] + 1e-6f), query_unit = rsqrtf(overlaps[CHUNK + t][CHUNK] + 1e-6f);
             changes[t] = (values[t] - on_key * key_unit) * gates[t].y * key_unit;
+            const float output_scale = query_unit * ${KEY_DIM ** -0.5}f;
+#else
+            changes[t] = values[t] * gates[t].y;
+            const float output_scale = 1;
+#endif
             if (t < count && lane == t % LANES && is_inside) {
-                out[(first + t) * HEADS * value_dim] = (on_query + overlaps[CHUNK + t][t] * changes[t]) * query_unit * ${KEY_DIM ** -0.5}f;
+                out[(first + t) * HEADS * value_dim] = (on_query + overlaps[CHUNK + t][t] * changes[t]) * output_scale;
             }
         }
         #pragma unroll

@@ -1,5 +1,7 @@
 // The gated delta rule. For each token and value head, with q and k of unit length:
 //   S *= decay;  S += outer(k, (v - k . S) * gate);  out = q . S / sqrt(KEY_DIM)
+// Without DELTA it is Mamba-2's rule, which takes q and k as they are:
+//   S *= decay;  S += outer(k, v * gate);  out = q . S
 // A row of `mixed` has the heads of q, of k and of v. `memory` is [slot][head][key quad][column].
 //
 // A workgroup owns COLUMNS columns of one head's S for one sequence, in registers. LANES threads
@@ -9,7 +11,9 @@
 
 var<storage, read> mixed: array<vec4<f32>>;
 var<storage, read> a: array<f32>;
+#if DELTA
 var<storage, read> b: array<f32>;
+#endif
 var<storage, read_write> memory: array<vec4<f32>>;
 var<storage, read_write> out: array<f32>;
 // WebGPU promises eight storage buffers, so these are uniforms, and the launch before reports.
@@ -45,7 +49,12 @@ fn gates_of(row: u32, head: u32) -> vec2<f32> {
     // A GPU's logarithm is poor near 1, and an error in the decay grows with every token.
     let e = exp(-abs(x));
     let softplus = max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.01);
-    return vec2(exp(a_scale[head / 4u][head % 4u] * softplus), 1.0 / (1.0 + exp(min(-b[row * HEADS + head], 80.0))));
+#if DELTA
+    let gate = 1.0 / (1.0 + exp(min(-b[row * HEADS + head], 80.0)));
+#else
+    let gate = softplus;
+#endif
+    return vec2(exp(a_scale[head / 4u][head % 4u] * softplus), gate);
 }
 
 // A thread's slice of S times the same slice of one of the chunk's vectors.
@@ -84,8 +93,9 @@ fn run(group: u32, thread: u32) {
         return;
     }
 
-    let row_quads = 2u * params.key_heads * QUADS + HEADS * params.value_dim / 4u;
-    let value = 8u * params.key_heads * QUADS + head * params.value_dim + column;
+    let row_quads = params.channels / 4u;
+    let key_head = head / params.key_stride % params.key_heads;
+    let value = params.v_offset + head * params.value_dim + column;
     let slot_quads = HEADS * QUADS * params.value_dim;
     let mine = (head * QUADS + slice) * params.value_dim + column;
     var state: Slice;
@@ -100,9 +110,9 @@ fn run(group: u32, thread: u32) {
         let row = first_row + first;
         for (var item = thread; item < 2u * CHUNK * QUADS; item += THREADS) {
             let token = item / QUADS % CHUNK;
-            let vector = head % params.key_heads + select(0u, params.key_heads, item < CHUNK * QUADS);
+            let start = select(params.q_offset, params.k_offset, item < CHUNK * QUADS) / 4u + key_head * QUADS;
             var quad = vec4(0.0);
-            if token < count { quad = mixed[(row + token) * row_quads + vector * QUADS + item % QUADS]; }
+            if token < count { quad = mixed[(row + token) * row_quads + start + item % QUADS]; }
             vectors[item / QUADS][item % QUADS] = quad;
         }
         if thread < CHUNK {
@@ -143,11 +153,17 @@ fn run(group: u32, thread: u32) {
                 changes[earlier] *= decay;
                 projection += vec2(overlaps[t][earlier], overlaps[CHUNK + t][earlier]) * changes[earlier];
             }
+#if DELTA
             let to_unit = inverseSqrt(vec2(overlaps[t][CHUNK], overlaps[CHUNK + t][CHUNK]) + 1e-6);
             changes[t] = (values[t] - projection.x * to_unit.x) * gate * to_unit.x;
+            let output_scale = to_unit.y * OUTPUT_SCALE;
+#else
+            changes[t] = values[t] * gate;
+            let output_scale = 1.0;
+#endif
             if t < count && lane == t % LANES && is_inside {
                 let result = projection.y + overlaps[CHUNK + t][t] * changes[t];
-                out[((row + t) * HEADS + head) * params.value_dim + column] = result * to_unit.y * OUTPUT_SCALE;
+                out[((row + t) * HEADS + head) * params.value_dim + column] = result * output_scale;
             }
         }
         #pragma unroll

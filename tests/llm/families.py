@@ -29,6 +29,38 @@ SIZES = {
 }
 HEAD = {"head_dim": 64}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "first_k_dense_replace": 1,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_rope_head_dim": 32,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 32,
+}
+NEMOTRON = {
+    **HEAD,
+    "num_hidden_layers": 3,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 64,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 GRANITE = {
     "embedding_multiplier": 12.0,
     "attention_multiplier": 0.2,
@@ -119,6 +151,55 @@ FAMILIES = {
     },
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 64},
+    "muse_glimmer": {
+        **HEAD,
+        "sliding_window": WINDOW,
+        "output_multiplier": 0.8,
+        "qk_scale_factor": 1.5,
+    },
+    "glm4_moe": {**HEAD, **SIGMOID_EXPERTS, "attention_bias": True, "use_qk_norm": True},
+    "laguna": {
+        **HEAD,
+        **EXPERTS,
+        "layer_types": ALTERNATING[::-1],
+        "sliding_window": WINDOW,
+        "num_attention_heads_per_layer": [4, 6],
+        "shared_expert_intermediate_size": 64,
+        "moe_routed_scaling_factor": 1.5,
+    },
+    "deepseek_v3": {
+        **LATENT,
+        **SIGMOID_EXPERTS,
+        **rope("yarn", **YARN, mscale=1.0, mscale_all_dim=1.0),
+    },
+    "glm4_moe_lite": {**LATENT, **SIGMOID_EXPERTS, "n_group": 1, "topk_group": 1},
+    "qwen3_next": {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 64},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "lfm2_moe": {**EXPERTS, "layer_types": ["full_attention", "conv"], "num_dense_layers": 1},
+    "lfm3": {
+        **HEAD,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", *ALTERNATING],
+        "sliding_window": WINDOW,
+    },
+    "granitemoehybrid, Mamba": {
+        **GRANITE,
+        "layer_types": ["mamba", "attention"],
+        "intermediate_size": 96,
+        "shared_intermediate_size": 64,
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 32,
+        "mamba_chunk_size": 16,
+    },
+    "nemotron_h": {**NEMOTRON, "layers_block_type": ["linear_attention", "full_attention", "mlp"]},
+    "nemotron_h, experts": {
+        **NEMOTRON,
+        **SIGMOID_EXPERTS,
+        "layers_block_type": ["linear_attention", "moe", "full_attention"],
+        "moe_shared_expert_intermediate_size": 64,
+        "moe_latent_size": 128,
+    },
 }
 
 
@@ -154,6 +235,10 @@ class Checkpoint:
     @classmethod
     def of(cls, folder, family, **changes):
         settings = SIZES | FAMILIES.get(family, {}) | changes
+        if family == "muse_glimmer":  # It has no class without its encoder of images.
+            parts = {"text_config": settings, "vision_config": VISION, "projector_hidden_size": 32}
+            config = transformers.AutoConfig.for_model(family, **parts, out_hidden_size=128)
+            return cls.saved(folder, random_model(config, transformers.AutoModelForImageTextToText))
         config = transformers.AutoConfig.for_model(family.partition(",")[0], **settings)
         return cls.saved(folder, random_model(config))
 

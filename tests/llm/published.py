@@ -14,7 +14,7 @@ from tests.support.reference import PROSE
 
 #: The converter looks these up by name in GLM's vocabularies.
 GLM_TOKENS = ["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"]
-_WITH_HEAD = ("qwen3_5", "qwen3_next")
+_WITH_HEAD = ("qwen3_5", "qwen3_next", "glm4_moe")
 
 
 def published(folder, *flags):
@@ -32,6 +32,16 @@ def published(folder, *flags):
 
 def _spell_as_published(folder, config):
     """transformers renames some settings when it saves them, and the converter then misses them."""
+    if config["model_type"] == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[kind] for kind in config.pop("layers_block_type"))
+        if "E" not in pattern:
+            # The converter takes a model with this key for a mixture, and transformers would put it
+            # back if it knew the type.
+            del config["num_experts_per_tok"]
+            config["model_type"] = "unknown"
+        config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        (folder / "config.json").write_text(json.dumps(config))
     if config["model_type"] == "granitemoehybrid":
         kinds = ["attention" if "full" in kind else "mamba" for kind in config["layer_types"]]
         edit_json(folder / "config.json", layer_types=kinds)

@@ -8,17 +8,30 @@ variant, which always runs, has already checked.
 _SLOW_ON_OPENGL = ("tests/graph/ops/", "tests/graph/test_fusion.py", "tests/llm/", "tests/tracing/")
 _ALWAYS_ON_OPENGL = ("tests/graph/ops/test_records.py", "tests/graph/ops/test_elementwise.py")
 
-#: On a GPU backend, these families launch no kernel that the other families do not.
+#: On a GPU backend, these families launch no kernel that the other families, or the ops' own
+#: tests, do not.
 _FAMILIES_WITH_NO_NEW_KERNEL = (
+    "deepseek_v3",
     "gemma3_text",
     "glm4",
+    "glm4_moe",
+    "glm4_moe_lite",
     "granite",
     "granitemoehybrid",
+    "granitemoehybrid, Mamba",
+    "laguna",
+    "lfm2",
+    "lfm2_moe",
+    "lfm3",
     "ministral3",
     "mistral",
     "mixtral",
+    "muse_glimmer",
+    "nemotron_h",
+    "nemotron_h, experts",
     "phi3",
     "qwen3_moe",
+    "qwen3_next",
     "smollm3",
 )
 

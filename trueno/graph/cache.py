@@ -91,7 +91,7 @@ class StateView:
     """A recurrent state, and which of its slots the rows continue. See `RecurrentState.at`."""
 
     history: Resident
-    memory: Resident
+    memory: Resident | None
     positions: Value
     slots: Value | Resident
     starts: Value | None

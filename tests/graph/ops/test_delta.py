@@ -1,10 +1,10 @@
-"""Gated delta layers, against the recurrence over whole sequences in float64."""
+"""Recurrent layers, against the recurrence over whole sequences in float64."""
 
 import numpy as np
 import pytest
 
 import trueno
-from tests.support import targets
+from tests.support import oracles, targets
 from tests.support.guards import assert_close, compute
 
 
@@ -12,6 +12,11 @@ from tests.support.guards import assert_close, compute
 def target(request):
     """OpenGL would compile the same kernels again, so only one test runs on it."""
     return request.param
+
+
+def convolved(x, weight):
+    pairs = zip(x.T.astype(float), weight[:, ::-1], strict=True)
+    return np.transpose([np.convolve(*both)[: len(x)] for both in pairs])
 
 
 class Layer:
@@ -36,9 +41,7 @@ class Layer:
     def expected(self, sequence):
         (x, a, b), (conv, a_bias, a_scale) = self.inputs[sequence], self.weights
         (heads, key_dim, value_dim), x = self.memory, x.astype(float)
-        mixed = np.transpose(
-            [np.convolve(*both)[: len(x)] for both in zip(x.T, conv[:, ::-1], strict=True)]
-        )
+        mixed = convolved(x, conv)
         mixed *= (1 + np.tanh(mixed / 2)) / 2
         q, k, v = np.split(mixed, np.array([1, 2]) * self.key_heads * key_dim, 1)
         q, k = (y.reshape(len(x), -1, key_dim) for y in (q, k))
@@ -57,10 +60,12 @@ class Layer:
     def run(self, rows, *places):
         def build(b):
             view = self.state.at(*(b.upload(x, "i32") for x in places))
-            tensors = map(b.upload, (*rows, *self.weights))
-            return b.gated_delta(*tensors, key_heads=self.key_heads, state=view)
+            return self.apply(b, view, *map(b.upload, (*rows, *self.weights)))
 
         return compute(self.device, build, fused=True)
+
+    def apply(self, batch, view, *tensors):
+        return batch.gated_delta(*tensors, key_heads=self.key_heads, state=view)
 
     def check(self, *runs, padding=0, form="starts"):
         """One step of runs (sequence, start, stop). Padding names a slot that is in use."""
@@ -81,19 +86,65 @@ class Layer:
         assert_close(self.run(rows, positions, *places), np.pad(expected, pad))
 
 
+class Mamba(Layer):
+    def __init__(self, device, rng, *sizes):
+        super().__init__(device, rng, *sizes)
+        channels, heads = len(self.weights[0]), self.memory[0]
+        self.weights[0] /= 4
+        self.weights += [rng.standard_normal(size, np.float32) / 2 for size in (channels, heads)]
+
+    def expected(self, sequence):
+        """As attention, in which a key fades by the steps that have passed since."""
+        (x, dt, _), (conv, dt_bias, a, conv_bias, d) = self.inputs[sequence], self.weights
+        (heads, state_size, head_dim), groups = self.memory, self.key_heads
+        mixed = oracles.silu(convolved(x, conv) + conv_bias)
+        v, both = np.split(mixed, [heads * head_dim], 1)
+        v, both = v.reshape(len(x), heads, -1), both.reshape(len(x), 2, groups, state_size)
+        steps, out = np.log1p(np.exp(dt.astype(float) + dt_bias)), v * d[:, None]
+        for head in range(heads):
+            keys, queries = both[:, :, head * groups // heads].swapaxes(0, 1)
+            elapsed = np.cumsum(steps[:, head])
+            fading = np.tril(np.exp(a[head] * np.abs(elapsed[:, None] - elapsed)))
+            out[:, head] += (queries @ keys.T * fading * steps[:, head]) @ v[:, head]
+        return out.reshape(len(x), -1)
+
+    def apply(self, batch, view, x, dt, _, conv, dt_bias, a, conv_bias, d):
+        return batch.mamba2(
+            x, dt, conv, conv_bias, dt_bias, a, d, groups=self.key_heads, state=view
+        )
+
+
+class Convolution(Layer):
+    def __init__(self, device, rng, *sizes):
+        super().__init__(device, rng, *sizes)
+        channels, taps = self.weights[0].shape
+        self.state = trueno.RecurrentState(device, 4, conv=(taps - 1, channels))
+
+    def expected(self, sequence):
+        return convolved(self.inputs[sequence][0], self.weights[0])
+
+    def apply(self, batch, view, x, a, b, conv, *others):
+        return batch.causal_conv(x, conv, state=view)
+
+
 @pytest.mark.parametrize(
-    ("key_heads", "memory", "taps"),
+    ("kind", "key_heads", "memory", "taps"),
     [
-        (2, (4, 16, 12), 4),
-        (1, (3, 40, 36), 2),
-        pytest.param(1, (2, 128, 128), 4, marks=pytest.mark.slow),
-        pytest.param(1, (2, 256, 40), 8, marks=pytest.mark.slow),
-        pytest.param(3, (3, 44, 4), 3, marks=pytest.mark.slow),
+        (Layer, 2, (4, 16, 12), 4),
+        (Layer, 1, (3, 40, 36), 2),
+        (Mamba, 2, (4, 16, 12), 4),
+        (Convolution, 1, (3, 40, 36), 7),
+        pytest.param(Layer, 1, (2, 128, 128), 4, marks=pytest.mark.slow),
+        pytest.param(Layer, 1, (2, 256, 40), 8, marks=pytest.mark.slow),
+        pytest.param(Layer, 3, (3, 44, 4), 3, marks=pytest.mark.slow),
+        pytest.param(Mamba, 1, (3, 128, 64), 4, marks=pytest.mark.slow),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_chunks_and_single_tokens_continue_each_sequence(device, rng, key_heads, memory, taps):
-    layer = Layer(device, rng, key_heads, memory, taps)
+def test_chunks_and_single_tokens_continue_each_sequence(
+    device, rng, kind, key_heads, memory, taps
+):
+    layer = kind(device, rng, key_heads, memory, taps)
     layer.check((0, 0, 1), form="one")
     layer.check((1, 0, 19), form="default", padding=13)
     layer.check((2, 0, 35), (1, 19, 19), (0, 1, 3), padding=2)

@@ -75,6 +75,37 @@ def test_route_takes_the_largest_and_breaks_ties_by_id(device, normal, experts, 
     assert_close(weights, shares / shares.sum(-1, keepdims=True) if normalize else shares)
 
 
+def test_route_chooses_by_bias_and_groups_but_weighs_by_the_scores_alone(device, normal):
+    logits, bias = normal(9, 24), normal(24) / 4
+    options = {"score": "sigmoid", "groups": 4, "groups_used": 2, "scale": 2.5}
+
+    def build(b):
+        return list(b.route(b.upload(logits), 5, bias=b.upload(bias), **options))
+
+    for scores, ids, weights in zip(oracles.sigmoid(logits), *compute(device, build), strict=True):
+        ranked = scores + bias
+        groups = sorted(range(4), key=lambda g: -np.sort(ranked[6 * g : 6 * g + 6])[-2:].sum())
+        allowed = [expert for expert in range(24) if expert // 6 in groups[:2]]
+        expected = sorted(allowed, key=lambda expert: -ranked[expert])[:5]
+        assert ids.tolist() == expected
+        assert_close(weights, 2.5 * scores[expected] / scores[expected].sum())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"score": "tanh"}, "score is 'tanh'"),
+        ({"groups": 5}, "5 equal groups of 12"),
+        ({"groups": 6, "groups_used": 1}, "k is 3, but the groups in use have 2"),
+        ({"scale": np.inf}, "finite"),
+    ],
+)
+def test_route_names_a_setting_that_cannot_work(options, cause):
+    g = trueno.ComputeGraph()
+    with pytest.raises(ValueError, match=cause):
+        g.route(g.input("logits", (2, 12)), 3, **options)
+
+
 def test_a_nan_logit_reaches_the_weights_and_leaves_the_ids_valid(device, normal):
     logits = normal(2, 7)
     logits[1, 4] = -np.nan

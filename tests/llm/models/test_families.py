@@ -14,7 +14,9 @@ from tests.llm.families import (
     FAMILIES,
     IDS,
     SIZES,
+    VISION,
     WINDOW,
+    YARN,
     Checkpoint,
     assert_exact,
     exact,
@@ -48,6 +50,15 @@ def _rounding_cases():
             yield pytest.param(target, family, marks=[] if is_quick else [pytest.mark.slow])
 
 
+def with_all_experts(path, folder):
+    """A copy of a mixture in which no rounding can change a token's experts."""
+    metadata = GgufFile.open(path).metadata
+    if not (count := metadata.get(f"{metadata['general.architecture']}.expert_count")):
+        return path
+    no_groups = dict.fromkeys(("expert_group_count", "expert_group_used_count"))
+    return rewritten(path, folder / "all.gguf", expert_used_count=count, **no_groups)
+
+
 def divergences(path, target):
     """Of each token from exact mode, when they are fed one by one and when in chunks."""
     with exact(path) as model:
@@ -66,11 +77,9 @@ def test_the_default_settings_meet_the_limit_of_divergence(checkpoint, tmp_path,
     use, so that nothing can be swapped, their mean must.
     """
     path = checkpoint(family).converted("q4_k_m")
-    keys = {key.partition(".")[2]: value for key, value in GgufFile.open(path).metadata.items()}
-    if keys.get("expert_count"):
+    if (steady := with_all_experts(path, tmp_path)) != path:
         assert np.median(divergences(path, target), axis=1).max() <= 6e-3
-        path = rewritten(path, tmp_path / "m.gguf", expert_used_count=keys["expert_count"])
-    means = divergences(path, target).mean(axis=1)
+    means = divergences(steady, target).mean(axis=1)
     print(f"{family} on {target}: mean KL {means.max():.1e}")
     assert 0 < means.max() <= 6e-3
 
@@ -80,6 +89,12 @@ MOST_LAUNCHES = {
     **dict.fromkeys(("mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"), 12),
     "gemma4_text, shared KV": 12,
     "gemma4_text, experts": 16,
+    # These have parts in plain array ops: gates, sigmoid routing, latent attention.
+    **dict.fromkeys(("muse_glimmer", "lfm2_moe"), 9),
+    "nemotron_h, experts": 10,
+    **dict.fromkeys(("laguna", "qwen3_next"), 12),
+    **dict.fromkeys(("glm4_moe", "granitemoehybrid, Mamba"), 14),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), 24),
 }
 
 
@@ -92,11 +107,16 @@ def test_a_decode_step_is_one_submit_of_a_few_launches(checkpoint, device, famil
     with targets.tiled(device), trueno.llm.load(saved.converted("q8_0"), device) as model:
         plan = engine_of(model).runner.plan_of(StepShape(1))
     around = 9 if family == "gemma4_text, shared KV" else 5
-    most = saved.model.config.num_hidden_layers * MOST_LAUNCHES.get(family, 8) + around
+    layers = saved.model.config.get_text_config().num_hidden_layers
+    most = layers * MOST_LAUNCHES.get(family, 8) + around
     assert len(plan.recordings) == 1 and len(plan.launches) <= most
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+#: conda-forge's build is older than the others.
+KNOWN_TO_LLAMA_CPP = [name for name in FAMILIES if name not in ("laguna", "lfm3", "muse_glimmer")]
+
+
+@pytest.mark.parametrize("family", KNOWN_TO_LLAMA_CPP)
 def test_llama_cpp_agrees_on_the_converted_file(checkpoint, tmp_path, family):
     # llama.cpp ignores Mistral's window.
     is_mistral = family == "mistral"
@@ -108,10 +128,11 @@ def test_llama_cpp_agrees_on_the_converted_file(checkpoint, tmp_path, family):
     assert mean_kl(saved.logits(ids), logits) < 1e-3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KNOWN_TO_LLAMA_CPP)
 def test_what_llama_quantize_writes_is_read(checkpoint, tmp_path, family):
     """llama.cpp runs the unpacked copy, since it would round the activations of the packed one."""
-    llama_cpp.run("llama-quantize", checkpoint(family).converted(), tmp_path / "q.gguf", "Q4_K_M")
+    source = with_all_experts(checkpoint(family).converted(), tmp_path)
+    llama_cpp.run("llama-quantize", source, tmp_path / "q.gguf", "Q4_K_M")
     unpacked = rewritten(tmp_path / "q.gguf", tmp_path / "unpacked.gguf", "f32")
     assert "q4_k" in {
         tensor.dtype for tensor in GgufFile.open(tmp_path / "q.gguf").tensors.values()
@@ -120,6 +141,14 @@ def test_what_llama_quantize_writes_is_read(checkpoint, tmp_path, family):
     seen = WINDOW if family == "mistral" else len(ids)
     with exact(tmp_path / "q.gguf") as model:
         assert mean_kl(expected[:seen], model.logits_sync(ids[:seen], chunk=64)) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", targets.select("native", "vulkan", "vulkan-gpu-tiles", "cuda"))
+def test_latent_attention_works_at_its_real_size(tmp_path, target):
+    heads = {"num_attention_heads": 20, "num_key_value_heads": 20, "num_hidden_layers": 1}
+    saved = Checkpoint.of(tmp_path, "glm4_moe_lite", kv_lora_rank=512, qk_rope_head_dim=64, **heads)
+    assert_exact(saved, target=target)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "smollm3", "gpt_oss"])
@@ -147,6 +176,38 @@ VARIANTS = {
     "gemma2": {"query_pre_attn_scalar": 30, "attn_logit_softcapping": None},
     "gemma3_text": {"layer_types": ALTERNATING[::-1] * 3, "final_logit_softcapping": 5.0},
     "qwen3_moe": {"norm_topk_prob": False},
+    "qwen3_next": {"norm_topk_prob": False, "linear_value_head_dim": 64},
+    "glm4_moe": {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2},
+    "laguna": {
+        "gating": "per-element",
+        "moe_router_logit_softcapping": 1.5,
+        "mlp_layer_types": ["sparse", "dense"],
+        "rope_parameters": {
+            "full_attention": rope("yarn", **YARN, attention_factor=1.1)["rope_parameters"],
+            "sliding_attention": rope("default", partial_rotary_factor=0.5)["rope_parameters"],
+        },
+    },
+    "muse_glimmer": {"layer_rope_theta": [0, 1e4], "post_norm_eps": 0.1},
+    "deepseek_v3": {
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "attention_bias": True,
+        **rope("yarn", **YARN, mscale=1.0, mscale_all_dim=0.7),
+    },
+    "lfm2": {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 0.5},
+    "lfm3": {"use_sandwich_norm": False, "use_attention_gate": False},
+    "granitemoehybrid, Mamba": {
+        "num_local_experts": 0,
+        "mamba_conv_bias": False,
+        "mamba_proj_bias": True,
+        "position_embedding_type": "rope",
+    },
+    "nemotron_h, experts": {
+        "layers_block_type": ["linear_attention", "moe", "mlp"],
+        "moe_latent_size": None,
+        "mlp_bias": True,
+    },
     "qwen3_5_text": {
         "layer_types": ["full_attention", "linear_attention"],
         "linear_value_head_dim": 64,
@@ -161,19 +222,15 @@ def test_unusual_settings_match_transformers(tmp_path, family):
     assert_exact(saved)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen3_moe", "qwen3_5_moe_text", "lfm2_moe", "granitemoehybrid, Mamba"]
+)
 def test_experts_may_be_saved_fused(checkpoint, tmp_path, family):
     saved = Checkpoint.saved(tmp_path, checkpoint(family).model, save_original_format=False)
     assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
     assert_exact(saved)
 
 
-VISION = {
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
 WRAPPERS = {
     "gemma3": ("gemma3_text", VISION),
     "gemma4": ("gemma4_text, shared KV", VISION),
@@ -215,8 +272,9 @@ def test_gpt_oss_keeps_the_mxfp4_of_its_checkpoint(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba"),
-        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts is 4"),
+        ("granitemoehybrid, Mamba", {"time_step_limit": [0.01, 100]}, "time_step_limit"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act is 'silu'"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation is 'gelu'"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         (

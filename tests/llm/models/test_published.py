@@ -20,7 +20,10 @@ CHANGES = {
     "mistral": {"sliding_window": 4000},  # The converter leaves its window out.
 }
 #: The converter fails on `--fuse-gate-up-exps` for these.
-UNFUSED_EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss")
+UNFUSED_EXPERTS = (
+    *("mixtral", "qwen3_moe", "gpt_oss", "glm4_moe", "laguna", "lfm2_moe"),
+    *("granitemoehybrid, Mamba", "nemotron_h, experts"),
+)
 QUICK = ("qwen2", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text, shared KV")
 each_family = pytest.mark.parametrize(
     "family",
@@ -51,7 +54,7 @@ def test_the_converter_s_usual_layout_is_read(saved):
 def test_the_converter_s_merged_layout_is_read(saved, family):
     flags = ["--fuse-qkv"] if family in UNFUSED_EXPERTS else ["--fuse-qkv", "--fuse-gate-up-exps"]
     path = published(saved.folder, *flags)
-    assert "attn_qkv" in kinds_of_tensor(path)
+    assert "attn_k" not in kinds_of_tensor(path)
     assert "ffn_gate_exps" not in kinds_of_tensor(path) or family in UNFUSED_EXPERTS
     assert_exact(saved, path)
 

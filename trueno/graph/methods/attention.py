@@ -1,10 +1,17 @@
 """The methods for attention."""
 
+from typing import Any, cast
+
+import numpy as np
+
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.graph.cache import CacheView, StateView
 from trueno.graph.methods.base import Builder, Id, graph_of, queue
+from trueno.graph.ops.activations import silu
 from trueno.graph.ops.attention import Attention, Rope
-from trueno.graph.ops.delta import GatedDelta
+from trueno.graph.ops.delta import CausalConv, DeltaRule, SelectiveScan
+from trueno.graph.ops.elementwise import add
+from trueno.graph.rules import require
 from trueno.graph.value import Resident, Value
 
 
@@ -69,12 +76,14 @@ class AttentionMethods(Builder[Id]):
         *,
         key_heads: int,
         state: StateView,
+        grouped: bool = False,
     ) -> Id:
         """A gated delta layer, from (tokens, channels) to (tokens, value_heads * value_dim).
 
         A causal convolution of x by `conv_weight` (channels, taps), then SiLU, gives the heads of
         q, k and v. Those of q and k are scaled to length 1, and value head j uses key head
-        j % key_heads. `a` and `b` are (tokens, value_heads). For each token and value head:
+        j % key_heads. If they are `grouped`, neighbours share one instead. `a` and `b` are
+        (tokens, value_heads). For each token and value head:
 
             S *= exp(a_scale * softplus(a + a_bias))
             S += outer(k, (v - k @ S) * sigmoid(b))
@@ -82,15 +91,74 @@ class AttentionMethods(Builder[Id]):
 
         `state`, from `RecurrentState.at`, keeps S and the last inputs of each sequence.
         """
-        if not isinstance(state, StateView):
-            raise InvalidTypeError(
-                f"gated_delta: state is {state!r}; pass RecurrentState.at(positions)"
-            )
-        kept = self._handles(
+        history, memory, *places = self._state_handles("gated_delta", state)
+        convolution = CausalConv(silu=True, layer="gated_delta")
+        mixed = queue(self, convolution, x, conv_weight, history, *places)
+        rule = DeltaRule(key_heads, bool(grouped))
+        return queue(self, rule, mixed, a, b, a_bias, a_scale, memory, *places)
+
+    def mamba2(
+        self,
+        x: Id,
+        dt: Id,
+        conv_weight: Id,
+        conv_bias: Id | None,
+        dt_bias: Id,
+        a: Id,
+        d: Id,
+        *,
+        groups: int,
+        state: StateView,
+    ) -> Id:
+        """A Mamba-2 layer, from (tokens, channels) to (tokens, heads * head_dim).
+
+        A causal convolution of x, then SiLU, gives the heads of v, and then the `groups` of B and
+        of C, each of which serves a run of heads. `dt` is (tokens, heads). For each token and head:
+
+            step = softplus(dt + dt_bias)
+            S = S * exp(a * step) + outer(B, v * step)
+            out = C @ S + d * v
+
+        `state`, from `RecurrentState.at`, keeps S and the last inputs of each sequence.
+        """
+        history, memory, *places = self._state_handles("mamba2", state)
+        mixed = queue(self, CausalConv(layer="mamba2"), x, conv_weight, history, *places)
+        if conv_bias is not None:
+            mixed = queue(self, add, mixed, conv_bias)
+        mixed = queue(self, silu, mixed)
+        rule = SelectiveScan(groups, grouped=True)
+        recalled: Any = queue(self, rule, mixed, dt, dt_bias, a, memory, *places)
+        (tokens, size), heads = recalled.shape, dt.shape[1]
+        require(d.shape == (heads,), f"mamba2: d has shape {d.shape}, not ({heads},)")
+        # The bias gave values to rows of padding, which must stay zeros.
+        is_token = (places[0] >= 0)[:, None, None]
+        v = cast(Any, mixed)[:, :size].reshape(tokens, heads, -1)
+        skipped = np.where(is_token, v * cast(Any, d)[:, None], 0)
+        result: Id = recalled + skipped.reshape(tokens, size)
+        return result
+
+    def causal_conv(self, x: Id, weight: Id, *, state: StateView) -> Id:
+        """Each channel of (tokens, channels), convolved over time by its row of `weight`.
+
+        `weight` is (channels, taps), and its last tap multiplies the token's own value. `state`,
+        from `RecurrentState.at`, keeps the last inputs of each sequence.
+        """
+        _check_state("causal_conv", state)
+        kept = self._handles(state.history, state.positions, state.slots, state.starts)
+        return queue(self, CausalConv(), x, weight, *kept)
+
+    def _state_handles(self, layer: str, state: StateView) -> list[Any]:
+        _check_state(layer, state)
+        require(state.memory is not None, f"{layer}: the state was made without `memory`")
+        return self._handles(
             state.history, state.memory, state.positions, state.slots, state.starts
         )
-        return queue(self, GatedDelta(key_heads), x, a, b, conv_weight, a_bias, a_scale, *kept)
 
     def _handles(self, *parts: Value | Resident | None) -> list[object]:
         present = (x for x in parts if x is not None)
         return [graph_of(self).constant(x) if isinstance(x, Resident) else x for x in present]
+
+
+def _check_state(layer: str, state: object) -> None:
+    if not isinstance(state, StateView):
+        raise InvalidTypeError(f"{layer}: state is {state!r}; pass RecurrentState.at(positions)")

@@ -6,7 +6,7 @@ from trueno.graph.methods.base import Builder, Id, graph_of, queue
 from trueno.graph.methods.windows import Paddings, Setting, for_each_axis, paddings
 from trueno.graph.ops.convolution import Conv
 from trueno.graph.ops.elementwise import add
-from trueno.graph.ops.experts import Experts, Route
+from trueno.graph.ops.experts import Experts, Route, ScoredRoute
 from trueno.graph.ops.layout import Reshape, Transpose
 from trueno.graph.ops.products import GetRows, Matmul, MulMat
 from trueno.graph.rules import require
@@ -67,12 +67,31 @@ class ProductMethods(Builder[Id]):
         )
         return queue(self, add, result, queue(self, Reshape((filters, *[1] * axes)), bias))
 
-    def route(self, logits: Id, k: int, normalize: bool = True) -> tuple[Id, Id]:
-        """The ids of each token's `k` best experts, best first, and their softmax weights.
+    def route(
+        self,
+        logits: Id,
+        k: int,
+        normalize: bool = True,
+        *,
+        score: str = "softmax",
+        bias: Id | None = None,
+        groups: int = 1,
+        groups_used: int = 1,
+        scale: float = 1.0,
+    ) -> tuple[Id, Id]:
+        """The ids of each token's `k` best experts, best first, and their weights.
 
-        The softmax is over the chosen logits or, without `normalize`, over all.
+        An expert's score is the "softmax" or the "sigmoid" of the logits. The weights are the
+        chosen scores times `scale`, after `normalize` has made their sum 1. `bias` is added to the
+        scores for choosing only. With `groups`, the experts form so many equal runs, and only the
+        `groups_used` whose two best experts have the largest sum are chosen from.
         """
-        ids, weights = graph_of(self).add(Route(k, bool(normalize)), (logits,))
+        graph = graph_of(self)
+        if bias is None and (score, groups, groups_used, scale) == ("softmax", 1, 1, 1):
+            ids, weights = graph.add(Route(k, bool(normalize)), (logits,))
+        else:
+            op = ScoredRoute(k, bool(normalize), score, groups, groups_used, scale)
+            ids, weights = graph.add(op, (logits,) if bias is None else (logits, bias))
         return ids, weights
 
     def experts(
@@ -89,7 +108,7 @@ class ProductMethods(Builder[Id]):
         """Each token through the gated feed-forward networks that it chose, summed by `weights`.
 
         `gate`, `up` and `down` are (experts, rows, columns) in any weight format, and `biases`
-        has an (experts, rows) for each. `activation` is "silu", "gelu_tanh" or "gpt_oss".
+        has an (experts, rows) for each. `activation` is "silu", "gelu_tanh", "relu" or "gpt_oss".
         """
         return queue(self, Experts(activation), x, ids, weights, gate, up, down, *(biases or ()))
 

@@ -21,7 +21,7 @@ from trueno.graph.rules import (
 from trueno.graph.value import Result, Spec
 
 #: A head's values and a tile of keys must fit in the shared memory of a workgroup.
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 576
 _F16_MAX, _F32_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
 _Q8_0_BLOCK = np.dtype([("step", np.float16), ("levels", np.int8, 32)])
 

@@ -1,19 +1,28 @@
 """Mixtures of experts: the choice of a few for each token, and the products with those alone."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from trueno.graph.expr import Expr
 from trueno.graph.op import Array, Map, Op
-from trueno.graph.ops.activations import Clip, gelu_tanh, sigmoid, silu
+from trueno.graph.ops.activations import Clip, gelu_tanh, relu, sigmoid, silu
 from trueno.graph.ops.products import check_weights
+from trueno.graph.ops.rows import Softmax
 from trueno.graph.rules import check_range, floats, has_axes, integers, require
+from trueno.graph.tensor import Tensor
 from trueno.graph.value import Result, Spec
 
 #: What the kernels keep a count or a logit for in shared memory.
 MOST_EXPERTS = 1024
-_ACTIVATIONS = {"silu": silu, "gelu_tanh": gelu_tanh, "gpt_oss": None}
+_ACTIVATIONS = {"silu": silu, "gelu_tanh": gelu_tanh, "relu": relu, "gpt_oss": None}
+_SCORES = ("softmax", "sigmoid")
+#: A group is rated by the sum of this many of its best scores.
+_GROUP_LEADERS = 2
+#: Sigmoids can all be zero.
+_LEAST_TOTAL = 1e-20
 _GPT_OSS_GATE, _GPT_OSS_UP, _GPT_OSS_SLOPE = Clip(high=7), Clip(-7, 7), 1.702
 
 
@@ -45,6 +54,66 @@ class Route(Op):
         chosen = np.take_along_axis(shares, ids, -1)
         total = (chosen if self.normalize else shares).sum(-1, keepdims=True)
         return ids.astype(np.int32), chosen / total
+
+
+class ScoredRoute(Op):
+    """`Route` with all of its settings, which `ComputeGraph.route` describes.
+
+    The inputs are the logits, and perhaps a bias for each expert.
+    """
+
+    k: int = 1
+    normalize: bool = True
+    score: str = "sigmoid"
+    groups: int = 1
+    groups_used: int = 1
+    scale: float = 1.0
+    arity = (1, 2)
+
+    @property
+    def label(self) -> str:
+        return "route"
+
+    def rule(self, logits: Spec, bias: Spec | None = None) -> list[Result]:
+        results = Route(self.k).rule(logits)
+        experts = logits.shape[-1]
+        require(self.score in _SCORES, f"score is {self.score!r}; use {' or '.join(_SCORES)}")
+        require(math.isfinite(self.scale), f"scale must be finite, not {self.scale}")
+        if bias is not None:
+            floats(bias)
+            require(bias.shape == (experts,), f"bias has shape {bias.shape}, not ({experts},)")
+        require(
+            1 <= self.groups_used <= self.groups and experts % self.groups == 0,
+            f"cannot use {self.groups_used} of {self.groups} equal groups of {experts} experts",
+        )
+        usable = experts // self.groups * self.groups_used
+        require(self.k <= usable, f"k is {self.k}, but the groups in use have {usable} experts")
+        return results
+
+    def numpy(self, logits: Array, bias: Array | None = None) -> Any:
+        scores = (sigmoid if self.score == "sigmoid" else Softmax()).numpy(logits)
+        return self._choose(scores, bias, lambda x, count: Route(count).numpy(x)[0])
+
+    def decompose(self, logits: Tensor, bias: Tensor | None = None) -> Any:
+        scores = (sigmoid if self.score == "sigmoid" else Softmax())(logits)
+        return self._choose(scores, bias, lambda x, count: Route(count)(x)[0])
+
+    def _choose(self, scores: Any, bias: Any, best: Callable[[Any, int], Any]) -> Any:
+        """`best(x, count)` gives the places of the largest values in each row."""
+        ranked = scores if bias is None else scores + bias
+        if self.groups_used < self.groups:
+            size = ranked.shape[-1] // self.groups
+            grouped = ranked.reshape(*ranked.shape[:-1], self.groups, size)
+            leaders = np.take_along_axis(grouped, best(grouped, min(size, _GROUP_LEADERS)), -1)
+            used = best(leaders.sum(-1), self.groups_used)
+            numbers = np.arange(self.groups, dtype=np.int32)[:, None]
+            is_used = np.equal(used[..., None, :], numbers).any(-1, keepdims=True)
+            ranked = np.where(is_used, grouped, -np.inf).reshape(ranked.shape)
+        ids = best(ranked, self.k)
+        weights = np.take_along_axis(scores, ids, -1)
+        if self.normalize:
+            weights = weights / (weights.sum(-1, keepdims=True) + _LEAST_TOTAL)
+        return ids, weights * self.scale
 
 
 class Glu(Map):

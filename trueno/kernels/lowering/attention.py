@@ -104,7 +104,8 @@ class AttentionLowering(Part):
     def tile(self, heads: Heads, queries: int) -> AttentionTile:
         """The kernel for runs of tokens. `queries` counts the heads of all rows."""
         most_values = tiles_of(self.recorder.device).attention_slice
-        lanes = ceil_div(heads.head_dim, most_values)
+        # A tile has at least 16 queries, so a very large head gives each thread more values.
+        lanes = min(ceil_div(heads.head_dim, most_values), _MAX_THREADS // 16)
         values = 8 * ceil_div(heads.head_dim, 8 * lanes)
         size = min(max(64, SHARING_TOKENS * heads.sharing), _MAX_THREADS // lanes) // 16 * 16
         # Shared memory holds a tile of keys, one of values, and each thread's partial scores.

@@ -1,11 +1,11 @@
-"""Gated delta layers."""
+"""Recurrent layers: their convolution, and the rule of their heads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from trueno.core.numbers import ceil_div, round_up
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
-from trueno.graph.ops.delta import POSITION_FAULT, SLOT_FAULT, GatedDelta, slot_step
+from trueno.graph.ops.delta import CausalConv, DeltaRule, Recurrence, Stateful, slot_step
 from trueno.kernels.lowering.part import Lower, Part
 from trueno.kernels.lowering.sequences import Sequences
 from trueno.kernels.templates import Shader
@@ -19,35 +19,43 @@ _MAX_THREADS = 256
 
 class DeltaLowering(Part):
     def lowerings(self) -> Mapping[type[Op], Lower]:
-        return {GatedDelta: self._gated_delta}
+        return {CausalConv: self._convolve, Recurrence: self._recur}
 
-    def _gated_delta(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        recorder, given = self.recorder, node.operation.named(inputs)
-        (rows, channels), (slots, heads, key_dim, value_dim) = (
-            given["x"].shape,
-            given["memory"].shape,
-        )
-        step = slot_step(given["slots"].shape)
+    def _places(
+        self, op: Stateful, inputs: Sequence[Buffer]
+    ) -> tuple[Sequences, dict[str, Buffer], dict[str, int]]:
+        """The buffers and the parameters with which a kernel finds each sequence's run."""
+        recorder, given = self.recorder, op.named(inputs)
+        step, slots = slot_step(given["slots"].shape), given[op.tensors[-1]].shape[0]
+        rows = given["positions"].size
         sequences = Sequences(rows, given["slots"].size // step, given.get("starts"))
-        mixed = recorder.scratch((rows, channels))
-        given |= sequences.buffers(recorder)
-        params = sequences.params(recorder, "gated_delta") | {
-            "channels": channels,
-            "key_heads": node.operation.key_heads,
-            "value_dim": value_dim,
+        params = sequences.params(recorder, op.label) | {
             "slot_count": slots,
             "slot_step": step,
-            "slot_check": recorder.check(SLOT_FAULT, slots),
-            "position_check": recorder.check(POSITION_FAULT, None),
+            "slot_check": recorder.check(op.slot_fault, slots),
+            "position_check": recorder.check(op.position_fault, None),
         }
-        taps = given["weight"].shape[1]
-        recorder.launch(
-            Shader.of("delta_convolve", 64, TAPS=taps, TOKENS=_CONVOLVED_TOKENS),
+        return sequences, given | sequences.buffers(recorder), params
+
+    def _convolve(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
+        sequences, given, params = self._places(node.operation, inputs)
+        (channels, taps), silu = given["weight"].shape, node.operation.silu
+        self.recorder.launch(
+            Shader.of("causal_conv", 64, TAPS=taps, TOKENS=_CONVOLVED_TOKENS, SILU=silu),
             sequences.tiles(1, _CONVOLVED_TOKENS) * ceil_div(channels, 64),
-            given | {"out": mixed},
-            params,
-            nbytes=2 * mixed.nbytes + given["weight"].nbytes,
+            given | {"out": out},
+            params | {"channels": channels},
+            nbytes=2 * out.nbytes + given["weight"].nbytes,
         )
+
+    def _recur(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
+        recorder, op = self.recorder, node.operation
+        sequences, given, params = self._places(op, inputs)
+        rows, (slots, heads, key_dim, value_dim) = out.shape[0], given["memory"].shape
+        offsets = op.offsets(given["memory"])
+        params |= {f"{part}_offset": offsets[part] for part in "qkv"}
+        params |= {"channels": offsets["end"], "value_dim": value_dim}
+        params |= {"key_heads": op.key_heads, "key_stride": op.key_stride(heads)}
 
         quads, most_values = key_dim // 4, tiles_of(recorder.device).attention_slice
         lanes = next(n for n in range(ceil_div(key_dim, most_values), quads + 1) if quads % n == 0)
@@ -58,13 +66,19 @@ class DeltaLowering(Part):
         state_bytes = sequences.count * given["memory"].nbytes // slots
         recorder.launch(
             Shader.of(
-                "delta", columns * lanes, HEADS=heads, KEY_DIM=key_dim, LANES=lanes, CHUNK=chunk
+                "delta",
+                columns * lanes,
+                HEADS=heads,
+                KEY_DIM=key_dim,
+                LANES=lanes,
+                CHUNK=chunk,
+                DELTA=isinstance(op, DeltaRule),
             ),
             (sequences.count + 1) * heads * ceil_div(value_dim, columns),
-            given | {"mixed": mixed, "out": out},
+            given | {"out": out},
             params,
             iterations=rows + ceil_div(1 if is_decoding else rows, chunk) * 8 * (quads + 2),
-            nbytes=mixed.nbytes + out.nbytes + 2 * state_bytes,
+            nbytes=given["mixed"].nbytes + out.nbytes + 2 * state_bytes,
         )
 
     def _chunk(self, key_dim: int, lanes: int, threads: int) -> int:

@@ -17,7 +17,7 @@ from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.catalog import ARCHITECTURES
 from trueno.llm.models.names import gguf_name
 from trueno.llm.models.network import SUPPRESSED, Blueprint
-from trueno.llm.models.translation import Keys, Tensors
+from trueno.llm.models.translation import VARIANT, Keys, Tensors
 
 _BY_MODEL_TYPE = {kind: each for each in ARCHITECTURES.values() for kind in each.model_types}
 _WRAPPERS = {kind: each for each in ARCHITECTURES.values() for kind in each.wrappers}
@@ -55,6 +55,7 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
                 )
         vocab_size = config.count("vocab_size")
         vocabulary = translate_vocabulary(folder, dict(config.values), vocab_size)
+    architecture = ARCHITECTURES[keys.pop(VARIANT, architecture.name)]
     tables = {
         name: Tensor.of(packed_floats(keys.pop(name)))
         for name in [name for name, value in keys.items() if isinstance(value, np.ndarray)]
@@ -76,8 +77,9 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
         if architecture.may_hold_head and head in tensors:
             for key, value in _keys_with_head(keys).items():
                 metadata[f"{architecture.name}.{key}"] = value
-        blueprint = Blueprint(metadata, vocab_size, tensors.__contains__)
-        blueprint.check({name: tensor.shape for name, tensor in tensors.items()})
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        blueprint = Blueprint(metadata, vocab_size, shapes.__contains__, shapes=shapes)
+        blueprint.check(shapes)
         return {name: tensors[name] for name in blueprint.shapes}
 
     known = {*tables, *([] if config.get("tie_word_embeddings") else ["output.weight"])}

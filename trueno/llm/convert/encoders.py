@@ -52,8 +52,9 @@ def encoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
     def arrange(stored: Tensors) -> Tensors:
         architecture.rearrange(stored, config)
         tensors = under_gguf_names(stored, architecture)
-        blueprint = Blueprint(metadata, vocab_size, tensors.__contains__)
-        blueprint.check({name: tensor.shape for name, tensor in tensors.items()})
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        blueprint = Blueprint(metadata, vocab_size, shapes.__contains__, shapes=shapes)
+        blueprint.check(shapes)
         return tensors
 
     head = {"cls.weight", bert.SCORER} if reranks else set()

@@ -34,3 +34,5 @@ class Architecture:
     drafts_for: str | None = None
     #: The oldest version of trueno's converter whose files lack nothing.
     converted_since: int = 2
+    #: GGUF's other names for it. `translate` chooses one under the key `VARIANT`.
+    variants: tuple[str, ...] = ()

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+from gguf.constants import ExpertGatingFuncType as Gating
+
 from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
@@ -74,7 +77,12 @@ class Layer(Parameters):
         self, q: NodeId, k: NodeId, v: NodeId, rope: Rotary | None, **options: Any
     ) -> NodeId:
         """Attention over this layer's own cache. `options` are those of `g.attention`."""
-        return self.keep(self.cache(rope), q.shape, partial(self._attention, q, k, v, options))
+        return self.attend_in(self.cache(rope), q, k, v, **options)
+
+    def attend_in(self, cache: Kv, q: NodeId, k: NodeId, v: NodeId, **options: Any) -> NodeId:
+        """The same, for a cache whose sizes are not those that the file gives the heads."""
+        self._trace.widest = max(self._trace.widest, q.shape[-1])
+        return self.keep(cache, q.shape, partial(self._attention, q, k, v, options))
 
     def cache(self, rope: Rotary | None) -> Kv:
         return Kv(self.kv_heads, self.head_dim, rope or Rotary(()), self.window)
@@ -87,12 +95,18 @@ class Layer(Parameters):
     def keep(self, state: LayerState, shape: Shape, op: Callable[[Any], NodeId]) -> NodeId:
         """Declare what this layer remembers. `op` takes a view of it, and gives that `shape`."""
         self._trace.states.append(state)
+        self._trace.state_layers.append(self.number)
         if self._trace.buffers is None:
             return self.g.add_leaf(shape)
         return op(self._trace.views[len(self._trace.states) - 1])
 
     def output(self, attended: NodeId) -> NodeId:
         return self.linear(attended, "attn_output", self.width)
+
+    def gate_heads(self, attended: NodeId, gates: NodeId) -> NodeId:
+        """`gates` has a factor for each head, or for each of their values."""
+        parts = attended.reshape(*gates.shape, -1)
+        return self.g.reshape(parts * gates[..., None], attended.shape)
 
     def mlp(self, h: NodeId, gelu: bool = False, fused: bool = False) -> NodeId:
         """down(silu(gate(h)) * up(h)). A `fused` file has the gate's rows in front of up's."""
@@ -104,48 +118,101 @@ class Layer(Parameters):
         hidden = self.g.gelu(gate, "tanh") * up if gelu else self.g.swiglu(gate, up)
         return self.linear(hidden, "ffn_down", self.width)
 
-    def mixture(self, h: NodeId, activation: str = "silu") -> NodeId:
-        """The weighted sum of the MLPs that a router chooses for each token."""
-        scores = self.linear(h, "ffn_gate_inp", self.settings.count("expert_count"))
-        return self.experts(h, *self.route(scores), activation)
+    def feed_forward(self, h: NodeId, normalize: bool = True) -> NodeId:
+        """An MLP in a dense layer. In the others a mixture, and the shared expert if it has one."""
+        if self.is_dense:
+            return self.mlp(h)
+        routed = self.mixture(h, normalize=normalize)
+        return self.g.add(routed, self.shared_expert(h)) if self.shared_size else routed
 
-    def route(self, scores: NodeId) -> tuple[NodeId, NodeId]:
-        """The ids of each token's experts, and their weights."""
-        if self.settings.number_or_none("expert_weights_scale"):
-            self.settings.insist("expert_weights_scale", 1, "a scale on the experts' weights")
-        normalize = bool(self.settings.get("expert_weights_norm", True))
-        return self.g.route(scores, self.settings.count("expert_used_count"), normalize=normalize)
+    @property
+    def is_dense(self) -> bool:
+        is_leading = self.number < self.settings.count_or_zero("leading_dense_block_count")
+        return not self.expert_count or is_leading or self.has("ffn_up.weight")
+
+    @property
+    def expert_size(self) -> int:
+        usual = self.settings.get("feed_forward_length")
+        return self.settings.count("expert_feed_forward_length", usual)
+
+    @property
+    def shared_size(self) -> int:
+        size = self.settings.count_or_zero("expert_shared_feed_forward_length")
+        return size or self.settings.count_or_zero("expert_shared_count") * self.expert_size
+
+    def shared_expert(self, h: NodeId) -> NodeId:
+        """The MLP that every token uses beside those that the router chooses."""
+        gate = self.linear(h, "ffn_gate_shexp", self.shared_size)
+        up = self.linear(h, "ffn_up_shexp", self.shared_size)
+        return self.linear(self.g.swiglu(gate, up), "ffn_down_shexp", self.width)
+
+    def mixture(self, h: NodeId, activation: str = "silu", normalize: bool = True) -> NodeId:
+        """The weighted sum of the MLPs that a router chooses for each token."""
+        logits = self.linear(h, "ffn_gate_inp", self.settings.count("expert_count"))
+        return self.experts(h, *self.route(logits, normalize), activation)
+
+    def route(self, logits: NodeId, normalize: bool = True) -> tuple[NodeId, NodeId]:
+        """The ids of each token's experts, and their weights. The file may overrule `normalize`."""
+        settings, bias = self.settings, None
+        if self.has("exp_probs_b.bias"):
+            bias = self.tensor("exp_probs_b.bias", self.expert_count)
+        # Some files name no function. Every family that has a bias takes the sigmoid.
+        usual = Gating.SOFTMAX if bias is None else Gating.SIGMOID
+        function = settings.count_or_zero("expert_gating_func") or usual
+        if function not in (Gating.SOFTMAX, Gating.SIGMOID):
+            settings.refuse(f"the experts' gating function {function} is not supported")
+        groups = settings.count_or_zero("expert_group_count") or 1
+        if groups > 1 and function != Gating.SIGMOID:
+            settings.refuse("groups of experts are supported only with sigmoid scores")
+        return self.g.route(
+            capped(logits, settings.number_or_none("router_logit_softcapping")),
+            settings.count("expert_used_count"),
+            normalize=bool(settings.get("expert_weights_norm", normalize)),
+            score="sigmoid" if function == Gating.SIGMOID else "softmax",
+            bias=bias,
+            groups=groups,
+            groups_used=settings.count_or_zero("expert_group_used_count") or groups,
+            scale=settings.number_or_none("expert_weights_scale") or 1.0,
+        )
 
     def experts(self, h: NodeId, ids: NodeId, weights: NodeId, activation: str) -> NodeId:
-        count, used = self.expert_count, ids.shape[-1]
-        usual = self.settings.get("feed_forward_length")
-        size = self.settings.count("expert_feed_forward_length", usual)
+        """With the activation "relu2" they have no gate, and square the ReLU of `up`."""
+        count, used, size, width = self.expert_count, ids.shape[-1], self.expert_size, h.shape[-1]
         self.allow_merged("ffn_gate_up_exps", ffn_gate_exps=size, ffn_up_exps=size)
 
         def stacked(name: str, rows: int, *columns: int) -> NodeId:
             return self.parts(name, [rows], *columns, stack=(count,))[0]
 
-        gate = stacked("ffn_gate_exps.weight", size, self.width)
-        up = stacked("ffn_up_exps.weight", size, self.width)
-        down = stacked("ffn_down_exps.weight", self.width, size)
+        if activation == "relu2":
+            gate = up = stacked("ffn_up_exps.weight", size, width)
+            activation = "relu"
+        else:
+            gate = stacked("ffn_gate_exps.weight", size, width)
+            up = stacked("ffn_up_exps.weight", size, width)
+        down = stacked("ffn_down_exps.weight", width, size)
         biases = None
         if activation == "gpt_oss":
             biases = (
                 stacked("ffn_gate_exps.bias", size),
                 stacked("ffn_up_exps.bias", size),
-                stacked("ffn_down_exps.bias", self.width),
+                stacked("ffn_down_exps.bias", width),
             )
-        self._trace.products += 3 * used * size * self.width
-        self._trace.expert_products += 3 * used * size * self.width
-        self._trace.widest = max(self._trace.widest, used * max(size, self.width))
+        self._trace.products += 3 * used * size * width
+        self._trace.expert_products += 3 * used * size * width
+        self._trace.widest = max(self._trace.widest, used * max(size, width))
         return self.g.experts(h, ids, weights, gate, up, down, activation=activation, biases=biases)
 
     def _attention(
         self, q: NodeId, k: NodeId | None, v: NodeId | None, options: dict[str, Any], view: Any
     ) -> NodeId:
+        kv_heads = view.settings.kv_heads
         return self.g.attention(
-            q, k, v, self.heads, self.kv_heads, cache=view, window=self.window, **options
+            q, k, v, self.heads, kv_heads, cache=view, window=self.window, **options
         )
+
+
+def capped(x: NodeId, cap: float | None) -> NodeId:
+    return np.tanh(x / cap) * cap if cap else x
 
 
 def head_dim_of(settings: Settings, sliding: bool = False) -> int:

@@ -18,6 +18,7 @@ USUAL_NAMES = {
     "mlp.gate_up_proj": "ffn_up",
     "mlp.gate": "ffn_gate_inp",
     "mlp.gate.e_score_correction": "exp_probs_b",
+    "mlp.experts.e_score_correction": "exp_probs_b",
     **{
         f"mlp.{owner}.{part}_proj": f"ffn_{part}_{kind}"
         for owner, kind in {

@@ -69,10 +69,16 @@ class Net(Parameters):
             flags = [number % every != odd_one for number in range(self.depth)]
         return flags + [False] * (self._blocks - len(flags))
 
-    def rope(self, style: str, whole_pairs: bool = True, head_dim: int | None = None) -> Rotary:
+    def rope(
+        self,
+        style: str,
+        whole_pairs: bool = True,
+        head_dim: int | None = None,
+        magnitude: float | None = None,
+    ) -> Rotary:
         """The style "normal" pairs a head's neighbours, and "neox" its two halves."""
         head_dim = head_dim or head_dim_of(self._settings_of(0))
-        return scaled_rope(self._trace, style, head_dim, whole_pairs)
+        return scaled_rope(self._trace, style, head_dim, whole_pairs, magnitude)
 
     def logits(self, x: NodeId, norm: str = "output_norm") -> NodeId:
         """The last norm, and the output matrix, for which the embedding may stand in."""

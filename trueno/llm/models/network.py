@@ -39,6 +39,7 @@ class Blueprint:
     """What a model is made of, found by running its forward pass once without any weights.
 
     `has` tells which optional tensors there are. `tables` are those that RoPE is made from.
+    `shapes` are those of the tensors, if they are at hand.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Blueprint:
         has: Callable[[str], bool],
         tables: Mapping[str, Floats] | None = None,
         context: int | None = None,
+        shapes: Mapping[str, Shape] | None = None,
     ) -> None:
         if "general.architecture" not in metadata:
             raise InvalidValueError("general.architecture is missing")
@@ -60,7 +62,9 @@ class Blueprint:
             self.own_context = min(DEFAULT_CONTEXT, self.trained_context)
         self.context = context or min(DEFAULT_CONTEXT, self.trained_context)
         types = Settings(metadata).count("tokenizer.ggml.token_type_count", 1)
-        self._model = Description(settings, vocab_size, self.context, has, tables or {}, types)
+        self._model = Description(
+            settings, vocab_size, self.context, has, tables or {}, types, shapes=shapes or {}
+        )
         self._suppressed = _suppressed_tokens(metadata, vocab_size)
 
         with gathering() as refusals:
@@ -72,6 +76,8 @@ class Blueprint:
         self.shapes, self.weights, self._spare = trace.shapes, trace.weights, tuple(trace.spare)
         #: What the layers remember, in their order, and then the head's layers.
         self.states = tuple(trace.states)
+        #: The block that keeps each of the `states`. A head's come after the model's `depth`.
+        self.state_layers, self.depth = tuple(trace.state_layers), depth_of(settings)
         self.widest = trace.widest
 
     def _survey(self, settings: Settings) -> Trace:
@@ -106,6 +112,9 @@ class Blueprint:
         hidden = g.add_leaf((1, self._model.settings.count("embedding_length")))
         with blaming("the draft head"):
             head.run(own, Step(g.add_leaf(1, "i32"), g.add_leaf(1, "i32")), hidden, hidden)
+        # The blocks of a head in a file of its own count from 0 again.
+        first, depth = len(head.model_states), depth_of(self._model.settings)
+        trace.state_layers[first:] = range(depth, depth + len(trace.states) - first)
         head.keeps_state = not isinstance(trace.states[-1], SharedKv)
         head.products, trace.widest = own.products, own.widest
         return head
@@ -123,7 +132,7 @@ class Blueprint:
         if unused := [n for n in shapes.keys() - self.shapes if not n.startswith(self._spare)]:
             self._model.settings.refuse(
                 f"tensor {quoted(min(unused))} has no place in trueno's "
-                f"{depth_of(self._model.settings)}-layer {self.architecture.name} model"
+                f"{self.depth}-layer {self.architecture.name} model"
             )
 
     def check_vocabulary(self, tokens: int) -> None:
@@ -192,7 +201,9 @@ class Network(Blueprint):
         blocks = file.metadata.get(f"{file.metadata.get('general.architecture')}.block_count")
         if isinstance(blocks, int) and len(shapes) < blocks <= MAX_LAYERS:
             raise InvalidValueError(f"block_count is {blocks}, but there are {len(shapes)} tensors")
-        super().__init__(file.metadata, vocab_size_of(shapes), shapes.__contains__, tables, context)
+        super().__init__(
+            file.metadata, vocab_size_of(shapes), shapes.__contains__, tables, context, shapes
+        )
         self.check(shapes)
         self.weight_bytes = self.bytes_in({name: t.dtype for name, t in file.tensors.items()})
         self._file = file

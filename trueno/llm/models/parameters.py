@@ -31,6 +31,11 @@ class Parameters:
             stem, _ = self._merged[stem]
         return self._trace.model.has(self._prefix + stem + dot + suffix)
 
+    def rows_of(self, name: str, default: int) -> int:
+        """Those of a matrix whose size the file's keys do not tell."""
+        shape = self._trace.model.shapes.get(self._prefix + name)
+        return shape[0] if shape else default
+
     def ignore(self, *starts: str) -> None:
         """Files may hold tensors whose names start so, to no purpose."""
         self._trace.spare += [self._prefix + start for start in starts]
@@ -73,6 +78,14 @@ class Parameters:
         self._trace.widest = max(self._trace.widest, groups * max(sizes))
         return results
 
+    def linear_by_head(self, x: NodeId, name: str, size: int) -> NodeId:
+        """(tokens, heads, size): each head of (tokens, heads, columns) has its own matrix."""
+        _, heads, columns = x.shape
+        matrices = self.tensor(f"{name}.weight", heads, size, columns)
+        self._trace.products += heads * size * columns
+        result: NodeId = (x.transpose(1, 0, 2) @ matrices.mT).transpose(1, 0, 2)
+        return result
+
     def norm(self, x: NodeId, name: str, size: int | None = None, eps: float = 0) -> NodeId:
         """RMSNorm over each row, or over each head of `size` values. `eps` replaces the model's."""
         return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]), size, eps)
@@ -80,7 +93,9 @@ class Parameters:
     def norm_by(
         self, x: NodeId, gain: NodeId | None, size: int | None = None, eps: float = 0
     ) -> NodeId:
-        eps = eps or self._trace.model.settings.number("attention.layer_norm_rms_epsilon")
+        settings = self._trace.model.settings
+        usual = settings.get("attention.layer_norm_epsilon")  # Some files have only this one.
+        eps = eps or settings.number("attention.layer_norm_rms_epsilon", usual)
         if gain is None:
             gain = self.g.constant(np.ones(size or x.shape[-1], np.float32))
         if size is None:

@@ -46,8 +46,13 @@ def local_rope(settings: Settings, style: str, head_dim: int) -> Rotary:
     return Rotary(tuple(plain_frequencies(base, size).tolist()), style)
 
 
-def scaled_rope(trace: Trace, style: str, head_dim: int, whole_pairs: bool) -> Rotary:
-    """`whole_pairs` says if YaRN's ramp starts and ends on a pair, where the file does not."""
+def scaled_rope(
+    trace: Trace, style: str, head_dim: int, whole_pairs: bool, magnitude_given: float | None = None
+) -> Rotary:
+    """`whole_pairs` says if YaRN's ramp starts and ends on a pair, where the file does not.
+
+    `magnitude_given` is for a family whose files state YaRN's magnitude in a way of their own.
+    """
     settings = trace.model.settings
     size = _turned_size(settings, "rope.dimension_count", head_dim)
     base = settings.number("rope.freq_base", DEFAULT_BASE, above=1)
@@ -69,11 +74,12 @@ def scaled_rope(trace: Trace, style: str, head_dim: int, whole_pairs: bool) -> R
         case "yarn":
             # llama.cpp ignores these two, and the configs that they come from disagree on them.
             settings.insist("rope.scaling.yarn_ext_factor", 1, "a partly applied YaRN ramp")
-            settings.insist("rope.scaling.yarn_attn_factor", 1, "an ambiguous YaRN magnitude")
+            if magnitude_given is None:
+                settings.insist("rope.scaling.yarn_attn_factor", 1, "an ambiguous YaRN magnitude")
             slowed = _yarn_ramp(settings, base, size, whole_pairs)
             frequencies *= 1 - slowed + slowed / factor
             damping = settings.number_or_none("rope.scaling.yarn_log_multiplier") or 0
-            magnitude *= yarn_magnitude(factor) / yarn_magnitude(factor, damping)
+            magnitude *= magnitude_given or yarn_magnitude(factor) / yarn_magnitude(factor, damping)
         case other:
             settings.refuse(
                 f"the RoPE scaling {quoted(other)} is not supported; "

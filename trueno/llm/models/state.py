@@ -28,16 +28,16 @@ class SharedKv:
 
 @dataclass(frozen=True)
 class Recurrent:
-    """A gated delta layer's float32 state, whose size does not grow with the sequence."""
+    """A recurrent layer's float32 state, whose size does not grow with the sequence."""
 
     #: The convolution's last inputs: (taps - 1, channels).
     conv: tuple[int, int]
-    #: (value heads, key size, value size).
-    memory: tuple[int, int, int]
+    #: (value heads, key size, value size), unless the layer is only a convolution.
+    memory: tuple[int, int, int] | None = None
 
     @property
     def nbytes(self) -> int:
-        return 4 * (prod(self.conv) + prod(self.memory))
+        return 4 * (prod(self.conv) + (prod(self.memory) if self.memory else 0))
 
 
 LayerState = Kv | SharedKv | Recurrent

@@ -36,6 +36,8 @@ class Description:
     token_types: int = 1
     #: How the names of its tensors start, if they come from a file beside the model's.
     prefix: str = ""
+    #: Those of the file's tensors, where they are known. A few sizes have no key.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
 
 
 class Cut(NamedTuple):
@@ -107,6 +109,8 @@ class Trace:
     #: How the names of tensors begin that files may hold to no purpose.
     spare: list[str] = field(default_factory=list)
     states: list[LayerState] = field(default_factory=list)
+    #: The number of the layer that keeps each.
+    state_layers: list[int] = field(default_factory=list)
     #: For one token: the multiply-adds, and those of them that are in routed experts.
     products: int = 0
     expert_products: int = 0

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
+from gguf.constants import ExpertGatingFuncType
 
 from trueno.core.errors import InvalidValueError
 from trueno.llm.files.reading import Settings, quoted
@@ -18,6 +19,8 @@ from trueno.llm.models.net import MAX_LAYERS
 #: GGUF's keys without the architecture's name. An array among them becomes a tensor.
 Keys = dict[str, Any]
 Tensors = dict[str, Tensor]
+#: Among the keys, which of an architecture's `variants` the file is.
+VARIANT = "variant"
 
 _ROPE_KEYS = {
     "default": (),
@@ -69,14 +72,19 @@ def size_keys(config: Settings, ffn: str = "intermediate_size", activation: str 
     }
 
 
-def layers_of(config: Settings, kind: str, usual: Callable[[int], object]) -> list[bool]:
-    """Which layers are of `kind`, not full attention. `usual` tells where there is no list."""
+def layers_of(
+    config: Settings, kind: str, usual: Callable[[int], object], others: Collection[str] = ()
+) -> list[bool]:
+    """Which layers are of `kind`. The rest are full attention, or of the `others` kinds.
+
+    `usual` tells where there is no list.
+    """
     kinds = config.get("layer_types")
     if kinds is None:
         return [bool(usual(number)) for number in range(depth(config))]
     if len(kinds) != depth(config):
         raise InvalidValueError(f"layer_types lists {len(kinds)} of {depth(config)} layers")
-    for other in sorted(set(kinds) - {kind, "full_attention", "attention"}):
+    for other in sorted(set(kinds) - {kind, *others, "full_attention", "attention"}):
         config.refuse(f"layers of the type {quoted(other)} are not supported")
     return [each == kind for each in kinds]
 
@@ -107,6 +115,43 @@ def expert_keys(config: Settings, size: str, used: str = "num_experts_per_tok") 
         "expert_used_count": config.count(used),
         "expert_feed_forward_length": config.count(size),
     }
+
+
+def sigmoid_expert_keys(config: Settings) -> Keys:
+    """The mixture of DeepSeek-V3, which several other families took over with its names."""
+    config.insist("scoring_func", "sigmoid", "another score for the experts")
+    config.insist("moe_layer_freq", 1, "a mixture in only some layers")
+    return {
+        "expert_count": config.count("n_routed_experts", config.get("num_local_experts")),
+        "expert_used_count": config.count("num_experts_per_tok"),
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+        "expert_shared_count": config.count_or_zero("n_shared_experts"),
+        "expert_gating_func": ExpertGatingFuncType.SIGMOID.value,
+        "expert_group_count": config.count("n_group", 1),
+        "expert_group_used_count": config.count("topk_group", 1),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1),
+        "expert_weights_norm": bool(config.get("norm_topk_prob", True)),
+    }
+
+
+def leading_dense_layers(config: Settings, key: str) -> int:
+    """From the list of the layers' kinds if there is one, and else from `key`."""
+    if (kinds := config.get("mlp_layer_types")) is None:
+        return config.count_or_zero(key)
+    return len(list(takewhile(lambda kind: kind == "dense", kinds)))
+
+
+def kv_heads_where(attends: Sequence[bool], keys: Keys) -> Keys:
+    """A hybrid's file marks its other kinds of layer by giving them no KV heads."""
+    heads = keys["attention.head_count_kv"]
+    return {"attention.head_count_kv": [heads if flag else 0 for flag in attends]}
+
+
+def local_rope_keys(config: Settings, partial: bool = False) -> Keys:
+    """Those of the windowed layers, in the families that give them a RoPE of their own."""
+    given = rope_settings(config, "sliding_attention")
+    given.insist("rope_type", "default", "scaled RoPE in windowed layers")
+    return {f"{key}_swa": value for key, value in rope_keys(config, given, partial=partial).items()}
 
 
 def rope_settings(config: Settings, layer_type: str | None = None) -> Settings:
@@ -228,6 +273,17 @@ def add_one(tensors: Tensors, pattern: str) -> None:
     """For norms that a checkpoint stores as their gain less one."""
     for name, tensor in matching(tensors, pattern):
         tensors[name] = tensor.map(lambda gain: gain + 1)
+
+
+def drop(tensors: Tensors, pattern: str) -> None:
+    for name, _ in matching(tensors, pattern):
+        del tensors[name]
+
+
+def flatten_kernels(tensors: Tensors, pattern: str) -> None:
+    """A convolution of each channel alone is (channels, 1, taps), and in GGUF (channels, taps)."""
+    for name, tensor in matching(tensors, pattern):
+        tensors[name] = tensor.reshaped((tensor.shape[0], tensor.shape[-1]))
 
 
 def split_gate_up(tensors: Tensors) -> None:

@@ -20,6 +20,7 @@ class Split(NamedTuple):
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LINES = r"[^\n]+|[\n]+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
@@ -47,15 +48,16 @@ _DEEPSEEK = (
 SPLITS = {
     name: split
     for names, split in (
-        ("gpt-2 phi-2 mpt olmo granite-docling", Split((_GPT2_WORDS,))),
+        ("gpt-2 phi-2 mpt olmo granite-docling modern-bert", Split((_GPT2_WORDS,))),
         ("smollm starcoder refact command-r", Split((_DIGIT, _GPT2_WORDS))),
         ("qwen2 deepseek-r1-qwen stablelm2 megrez", Split((_words(_DIGIT),))),
         ("qwen35", Split((_words(_DIGIT, letter=r"\p{L}\p{M}"),))),
-        ("llama-bpe llama3 llama-v3 falcon3", Split((_words(_DIGITS),), True, True)),
+        ("llama-bpe llama3 llama-v3 falcon3 lfm2", Split((_words(_DIGITS),), True, True)),
         ("dbrx smaug-bpe chatglm-bpe", Split((_words(_DIGITS),))),
         ("glm4", Split((_words(_DIGITS),), True)),
         ("gpt-4o llama4", Split((_cased_words(_DIGITS, _CONTRACTION + "?"),))),
         ("tekken pixtral", Split((_cased_words(_DIGIT),), True, True)),
+        ("laguna", Split((_LINES, _words(_DIGIT)))),
         ("deepseek-v3", Split(_DEEPSEEK)),
     )
     for name in names.split()

@@ -1,6 +1,6 @@
 from tests.graph.ops.samples import sample
 from trueno.graph.ops.convolution import Conv
-from trueno.graph.ops.experts import Experts, Route
+from trueno.graph.ops.experts import Experts, Route, ScoredRoute
 from trueno.graph.ops.products import GetRows, Matmul, MulMat
 
 
@@ -32,6 +32,15 @@ def conv(draw):
 def route(draw):
     logits = draw.array(draw.shape(1))
     return Route(min(logits.shape[-1], 3), draw.of(False, True)), [logits]
+
+
+@sample(ScoredRoute)
+def scored_route(draw):
+    groups, size = draw.of(1, 3, 8), draw.of(2, 5, 33)
+    logits, bias = draw.array((*draw.shape(0, 1), groups * size)), draw.array((groups * size,))
+    used, score = draw.of(1, groups), draw.of("softmax", "sigmoid")
+    op = ScoredRoute(2, draw.of(False, True), score, groups, used, 2.5)
+    return op, [logits, bias] if draw.of(False, True) else [logits]
 
 
 @sample(Experts, tolerance=5e-5)

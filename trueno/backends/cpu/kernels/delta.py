@@ -1,10 +1,10 @@
-"""Gated delta layers: a kernel for the convolution, and one for the rule.
+"""Recurrent layers: a kernel for the convolution, and one for the rule.
 
 Both go through a sequence's rows in order. A task has one sequence, and some channels or a head.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from trueno.graph.cache import PADDING
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.activations import sigmoid, silu
-from trueno.graph.ops.delta import POSITION_FAULT, SLOT_FAULT, GatedDelta, slot_step
+from trueno.graph.ops.delta import CausalConv, DeltaRule, Recurrence, Stateful, slot_step
 from trueno.graph.ops.functions import logaddexp
 from trueno.graph.ops.sequences import default_starts, start_fault
 from trueno.kernels.lowering.part import Lower
@@ -88,9 +88,9 @@ def _checked_sequence(code: Code, number: Value) -> _Sequence:
 
 
 @cache
-def _convolve(processor: Processor, past: int) -> Routine:
-    """From `x` to `mixed`. `history` is (slots, past, channels): the last rows before these."""
-    code, lanes = Code("delta_convolve", processor), processor.lanes
+def _convolve(processor: Processor, past: int, has_silu: bool) -> Routine:
+    """`history` is (slots, past, channels): the last rows before these."""
+    code, lanes = Code("causal_conv", processor), processor.lanes
     channels, pieces = code.integer("channels"), code.integer("pieces")
 
     def convolve_vector(sequence: _Sequence, at: Value) -> None:
@@ -107,8 +107,9 @@ def _convolve(processor: Processor, past: int) -> Routine:
             newest = (code.buffer("x") + row * channels + at).load(lanes)
             window = [*(x.value for x in earlier), newest]
             mixed = total([tap * x for tap, x in zip(taps, window, strict=True)])
-            out = code.buffer("mixed") + row * channels + at
-            code.store(out, computed(code, silu.formula, mixed), channels - at)
+            if has_silu:
+                mixed = computed(code, silu.formula, mixed)
+            code.store(code.buffer("out") + row * channels + at, mixed, channels - at)
             for variable, value in zip(earlier, window[1:], strict=True):
                 variable.value = value
         for n, variable in enumerate(earlier):
@@ -117,9 +118,12 @@ def _convolve(processor: Processor, past: int) -> Routine:
     for task in code.tasks():
         check_starts(code, task)
         sequence, start = _checked_sequence(code, task // pieces), task % pieces * _CHANNELS
-        with code.when(sequence.has_tokens):
-            for at in code.range(start, (start + _CHANNELS).min(channels), lanes):
+        for at in code.range(start, (start + _CHANNELS).min(channels), lanes):
+            with code.when(sequence.has_tokens):
                 convolve_vector(sequence, at)
+            for row in code.range(sequence.end, sequence.limit):
+                out = code.buffer("out") + row * channels + at
+                code.store(out, code.zeros(lanes), channels - at)
     return code.finish()
 
 
@@ -136,13 +140,13 @@ class _Token(NamedTuple):
     gate: Value
 
 
-def _token(code: Code, row: Value, head: Value) -> _Token:
-    """A row of `mixed` has all heads of q, then those of k, and then those of v."""
-    key_heads, key_dim = code.integer("key_heads"), code.integer("key_dim")
+def _token(code: Code, row: Value, head: Value, is_delta: bool) -> _Token:
+    key_dim = code.integer("key_dim")
     mixed = code.buffer("mixed") + row * code.integer("channels")
-    q = mixed + head % key_heads * key_dim
-    k = q + key_heads * key_dim
-    v = mixed + 2 * key_heads * key_dim + head * code.integer("value_dim")
+    key_head = head // code.integer("key_stride") % code.integer("key_heads")
+    q = mixed + code.integer("q_offset") + key_head * key_dim
+    k = mixed + code.integer("k_offset") + key_head * key_dim
+    v = mixed + code.integer("v_offset") + head * code.integer("value_dim")
 
     def inverse_length(x: Pointer) -> Value:
         return 1 / (sum_of_squares(code, key_dim, reader(code, x)) + 1e-6).sqrt()
@@ -150,21 +154,25 @@ def _token(code: Code, row: Value, head: Value) -> _Token:
     index = row * code.integer("heads") + head
     rate = code.buffer("a")[index] + code.buffer("a_bias")[head]
     softplus = computed(code, logaddexp.formula, rate, code.number(0, "f32"))
+    decay = exp(code.buffer("a_scale")[head] * softplus)
+    if not is_delta:
+        one = code.number(1, "f32")
+        return _Token(q, k, v, q_scale=one, k_scale=one, decay=decay, gate=softplus)
     return _Token(
         q,
         k,
         v,
         q_scale=inverse_length(q) / key_dim.to("f32").sqrt(),
         k_scale=inverse_length(k),
-        decay=exp(code.buffer("a_scale")[head] * softplus),
+        decay=decay,
         gate=computed(code, sigmoid.formula, code.buffer("b")[index]),
     )
 
 
 @cache
-def _rule(processor: Processor, width: int) -> Routine:
+def _rule(processor: Processor, width: int, is_delta: bool) -> Routine:
     """`memory` is (slots, heads, key_dim, value_dim). For each token, a head's state S becomes
-    decay * S + k (v - decay * k S) * gate, and the result is q S.
+    decay * S + k (v - decay * k S) * gate, and the result is q S. Mamba-2's rule lacks the k S.
 
     It takes `width` of the head's values at a time, whose state stays cached for both passes.
     """
@@ -172,10 +180,12 @@ def _rule(processor: Processor, width: int) -> Routine:
     heads, key_dim, value_dim = map(code.integer, ("heads", "key_dim", "value_dim"))
 
     def step(token: _Token, before: Pointer, after: Pointer, at: Value) -> Value:
-        recalled = code.variable(code.zeros(width))
-        for dim in code.range(0, key_dim):
-            recalled.value += (before + dim * value_dim + at).load(width) * token.k[dim]
-        surprise = (token.v + at).load(width) - recalled.value * (token.decay * token.k_scale)
+        surprise = (token.v + at).load(width)
+        if is_delta:
+            recalled = code.variable(code.zeros(width))
+            for dim in code.range(0, key_dim):
+                recalled.value += (before + dim * value_dim + at).load(width) * token.k[dim]
+            surprise = surprise - recalled.value * (token.decay * token.k_scale)
         change = surprise * (token.gate * token.k_scale)
         result = code.variable(code.zeros(width))
         for dim in code.range(0, key_dim):
@@ -199,7 +209,7 @@ def _rule(processor: Processor, width: int) -> Routine:
             for at in code.range(0, key_dim * value_dim, width):
                 state[at] = code.zeros(width)
         for row in code.range(sequence.first, sequence.end):
-            token = _token(code, row, head)
+            token = _token(code, row, head, is_delta)
             before = state_in(row.equals(sequence.first).where(sequence.source, sequence.slot))
             for at in code.range(0, value_dim, width):
                 out(row)[at] = step(token, before, state, at)
@@ -211,34 +221,46 @@ def _rule(processor: Processor, width: int) -> Routine:
 
 class DeltaKernels(NativePart):
     def lowerings(self) -> Mapping[type[Op], Lower]:
-        return {GatedDelta: self._lower}
+        return {CausalConv: self._convolve, Recurrence: self._recur}
 
-    def _lower(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
-        named, check = node.operation.named(inputs), self.recorder.check
-        (rows, channels), step = named["x"].shape, slot_step(named["slots"].shape)
+    def _arguments(
+        self, op: Stateful, out: Buffer, inputs: Sequence[Buffer]
+    ) -> tuple[int, Arguments]:
+        """The number of sequences, and what both kernels take."""
+        named, check = op.named(inputs), self.recorder.check
+        rows, channels = inputs[0].shape
+        step, slot_count = slot_step(named["slots"].shape), named[op.tensors[-1]].shape[0]
         sequences = named["slots"].size // step
-        slot_count, heads, key_dim, value_dim = named["memory"].shape
-        past, pieces = named["history"].shape[1], ceil_div(channels, _CHANNELS)
-        arguments: Arguments = {
+        return sequences, {
             "starts": self.recorder.table(default_starts(rows, sequences)),
             **named,
             "out": out,
-            "mixed": self.recorder.scratch((rows, channels)),
-            "pieces": pieces,
             "rows": rows,
             "channels": channels,
             "sequences": sequences,
             "slot_count": slot_count,
             "slot_step": step,
-            "heads": heads,
-            "key_dim": key_dim,
-            "value_dim": value_dim,
-            "key_heads": node.operation.key_heads,
-            "start_check": check(start_fault("gated_delta"), None),
-            "position_check": check(POSITION_FAULT, None),
-            "slot_check": check(SLOT_FAULT, slot_count),
+            "start_check": check(start_fault(op.label), None),
+            "position_check": check(op.position_fault, None),
+            "slot_check": check(op.slot_fault, slot_count),
         }
-        kernel = _convolve(self.processor, past)
-        self.launch(kernel, arguments, tasks=sequences * pieces, task_values=(past + 1) * _CHANNELS)
-        kernel = _rule(self.processor, math.gcd(value_dim, _VALUE_REGISTERS * self.processor.lanes))
+
+    def _convolve(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
+        op = node.operation
+        sequences, arguments = self._arguments(op, out, inputs)
+        channels, taps = op.named(inputs)["weight"].shape
+        arguments["pieces"] = pieces = ceil_div(channels, _CHANNELS)
+        kernel = _convolve(self.processor, taps - 1, op.silu)
+        self.launch(kernel, arguments, tasks=sequences * pieces, task_values=taps * _CHANNELS)
+
+    def _recur(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
+        op = node.operation
+        sequences, arguments = self._arguments(op, out, inputs)
+        memory = op.named(inputs)["memory"]
+        (_, heads, key_dim, value_dim), offsets = memory.shape, op.offsets(memory)
+        arguments |= {f"{part}_offset": offsets[part] for part in "qkv"}
+        arguments |= {"heads": heads, "key_dim": key_dim, "value_dim": value_dim}
+        arguments |= {"key_heads": op.key_heads, "key_stride": op.key_stride(heads)}
+        width = math.gcd(value_dim, _VALUE_REGISTERS * self.processor.lanes)
+        kernel = _rule(self.processor, width, isinstance(op, DeltaRule))
         self.launch(kernel, arguments, tasks=sequences * heads, task_values=key_dim * value_dim)

@@ -2,12 +2,10 @@
 
 import math
 
-import numpy as np
-
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
-from trueno.llm.models.layers import Layer
+from trueno.llm.models.layers import Layer, capped
 from trueno.llm.models.names import SANDWICH_NAMES
 from trueno.llm.models.net import Net
 from trueno.llm.models.translation import (
@@ -50,10 +48,6 @@ def score_scale(layer: Layer, is_27b: bool) -> float:
     """Published files lack the key. Only the 27B models do not go by the size of a head."""
     size = layer.width / layer.heads if is_27b else layer.head_dim
     return layer.settings.number("attention.scale", 1 / math.sqrt(size))
-
-
-def capped(logits: NodeId, cap: float | None) -> NodeId:
-    return np.tanh(logits / cap) * cap if cap else logits
 
 
 def common_keys(config: Settings, period: int) -> Keys:

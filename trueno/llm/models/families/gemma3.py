@@ -7,12 +7,14 @@ from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import gemma2
+from trueno.llm.models.layers import capped
 from trueno.llm.models.names import SANDWICH_NAMES
 from trueno.llm.models.net import Net
 from trueno.llm.models.rope import local_rope
 from trueno.llm.models.translation import (
     Keys,
     head_dim,
+    local_rope_keys,
     rope_keys,
     rope_settings,
 )
@@ -33,15 +35,15 @@ def forward(net: Net) -> NodeId:
         attended = layer.attend(q, k, v, rope, scale=scale)
         x = x + layer.norm(layer.output(attended), "post_attention_norm")
         x = x + layer.norm(layer.mlp(layer.norm(x, "ffn_norm"), gelu=True), "post_ffw_norm")
-    return gemma2.capped(net.logits(x), net.settings.number_or_none("final_logit_softcapping"))
+    return capped(net.logits(x), net.settings.number_or_none("final_logit_softcapping"))
 
 
 def both_ropes(config: Settings, global_head_dim: int) -> Keys:
     values = {**config.values, "rope_theta": config.get("rope_local_base_freq")}
-    given = rope_settings(replace(config, values=values), "sliding_attention")
-    given.insist("rope_type", "default", "scaled RoPE in windowed layers")
-    local = {f"{key}_swa": value for key, value in rope_keys(config, given).items()}
-    return local | rope_keys(config, rope_settings(config, "full_attention"), size=global_head_dim)
+    given = rope_settings(config, "full_attention")
+    return local_rope_keys(replace(config, values=values)) | rope_keys(
+        config, given, size=global_head_dim
+    )
 
 
 def translate(config: Settings) -> Keys:

@@ -7,7 +7,7 @@ from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import gemma2, gemma3
-from trueno.llm.models.layers import Layer
+from trueno.llm.models.layers import Layer, capped
 from trueno.llm.models.names import SANDWICH_NAMES
 from trueno.llm.models.net import Net
 from trueno.llm.models.rope import local_rope
@@ -81,7 +81,7 @@ def forward(net: Net) -> NodeId:
             x = x + layer.norm(y, "post_norm")
         if layer.has("layer_output_scale.weight"):
             x = x * layer.tensor("layer_output_scale.weight", 1)
-    return gemma2.capped(net.logits(x), net.settings.number_or_none("final_logit_softcapping"))
+    return capped(net.logits(x), net.settings.number_or_none("final_logit_softcapping"))
 
 
 def layer_inputs(net: Net, x: NodeId) -> NodeId | None:

@@ -11,7 +11,7 @@ from trueno.llm.models.families import gemma4
 from trueno.llm.models.heads import HeadNet
 from trueno.llm.models.net import Net
 from trueno.llm.models.rope import local_rope, turned
-from trueno.llm.models.translation import Keys, Tensors, depth, matching
+from trueno.llm.models.translation import Keys, Tensors, depth, drop
 
 NAMES = gemma4.NAMES | {f"{end}_projection": f"nextn.{end}_projection" for end in ("pre", "post")}
 
@@ -46,8 +46,7 @@ def translate(config: Settings) -> Keys:
 
 def rearrange(tensors: Tensors, config: Settings) -> None:
     gemma4.rearrange(tensors, config)
-    for name, _ in matching(tensors, "masked_embedding"):
-        del tensors[name]
+    drop(tensors, "masked_embedding")
 
 
 ARCHITECTURE = Architecture(

@@ -17,6 +17,8 @@ from trueno.llm.models.translation import (
     Tensors,
     add_one,
     depth,
+    drop,
+    flatten_kernels,
     layers_of,
     matching,
     period_of,
@@ -25,6 +27,8 @@ from trueno.llm.models.translation import (
     rope_settings,
     size_keys,
 )
+
+Branch = Callable[[Layer, NodeId], NodeId]
 
 DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
 DELTA_KEYS = {
@@ -56,19 +60,23 @@ NAMES = {
 }
 
 
-def forward(net: Net, feed_forward: Callable[[Layer, NodeId], NodeId] = Layer.mlp) -> NodeId:
+def forward(net: Net, feed_forward: Branch = Layer.mlp, delta: Branch | None = None) -> NodeId:
     x, rope = net.embed(), net.rope("neox")
-    is_listed = net.settings.get("attention.recurrent_layers") is not None
-    key = "attention.recurrent_layers" if is_listed else "full_attention_interval"
-    recurrent = net.pattern(key, period=4)
+    recurrent = recurrent_layers(net)
     for layer in net.layers():
         h = layer.norm(x, "attn_norm")
         if recurrent[layer.number]:
-            x = x + gated_delta(layer, h)
+            x = x + (delta or gated_delta)(layer, h)
         else:
             x = x + gated_attention(layer, h, rope)
         x = x + feed_forward(layer, layer.norm(x, "post_attention_norm"))
     return net.logits(x)
+
+
+def recurrent_layers(net: Net) -> list[bool]:
+    is_listed = net.settings.get("attention.recurrent_layers") is not None
+    key = "attention.recurrent_layers" if is_listed else "full_attention_interval"
+    return net.pattern(key, period=4)
 
 
 def gated_attention(layer: Layer, h: NodeId, rope: Rotary) -> NodeId:
@@ -80,23 +88,45 @@ def gated_attention(layer: Layer, h: NodeId, rope: Rotary) -> NodeId:
 
 
 def gated_delta(layer: Layer, h: NodeId) -> NodeId:
-    taps, key_heads, key_size, heads = map(layer.settings.count, DELTA_KEYS)
+    heads = layer.settings.count("ssm.time_step_rank")
+    layer.allow_merged("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+    qkv, gate = delta_inputs(layer, h)
+    decay, strength = layer.linear(h, "ssm_alpha", heads), layer.linear(h, "ssm_beta", heads)
+    return delta_output(layer, qkv, gate.silu(), decay, strength)
+
+
+def delta_inputs(layer: Layer, h: NodeId) -> tuple[NodeId, NodeId]:
+    """The queries, keys and values in one, and the gate on the result."""
+    _, key_heads, key_size, _ = map(layer.settings.count, DELTA_KEYS)
     inner = layer.settings.count("ssm.inner_size")
     channels = 2 * key_heads * key_size + inner
     layer.allow_merged("attn_qkv_gate", attn_qkv=channels, attn_gate=inner)
-    layer.allow_merged("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-    qkv, gate = layer.linear(h, "attn_qkv", channels), layer.linear(h, "attn_gate", inner)
-    decay, strength = layer.linear(h, "ssm_alpha", heads), layer.linear(h, "ssm_beta", heads)
+    return layer.linear(h, "attn_qkv", channels), layer.linear(h, "attn_gate", inner)
+
+
+def delta_output(
+    layer: Layer, qkv: NodeId, gate: NodeId, decay: NodeId, strength: NodeId, grouped: bool = False
+) -> NodeId:
+    taps, key_heads, key_size, heads = map(layer.settings.count, DELTA_KEYS)
+    channels, inner = qkv.shape[-1], gate.shape[-1]
     kernel = layer.tensor("ssm_conv1d.weight", channels, taps)
     bias, rate = layer.tensor("ssm_dt.bias", heads), layer.tensor("ssm_a", heads)
     recalled = layer.keep(
         Recurrent((taps - 1, channels), (heads, key_size, inner // heads)),
         gate.shape,
         lambda state: layer.g.gated_delta(
-            qkv, decay, strength, kernel, bias, rate, key_heads=key_heads, state=state
+            qkv,
+            decay,
+            strength,
+            kernel,
+            bias,
+            rate,
+            key_heads=key_heads,
+            state=state,
+            grouped=grouped,
         ),
     )
-    recalled, gate = (x.reshape(-1, inner // heads) for x in (recalled, gate.silu()))
+    recalled, gate = (x.reshape(-1, inner // heads) for x in (recalled, gate))
     gated = (layer.norm(recalled, "ssm_norm") * gate).reshape(-1, inner)
     return layer.linear(gated, "ssm_out", layer.width)
 
@@ -121,14 +151,20 @@ def translate(config: Settings, ffn: str = "intermediate_size") -> Keys:
     }
 
 
-def rearrange(tensors: Tensors, config: Settings) -> None:
+def rearrange_values(tensors: Tensors, config: Settings) -> None:
+    """All but the order of the heads."""
     head = f"model.layers.{depth(config)}"
     for name, new in HEAD_NAMES.items():
         rename(tensors, rf"^model\.mtp\.{name}\.", f"{head}.{new}")
-    for name, _ in matching(tensors, r"^model\.mtp\."):  # Only its first layer is used.
-        del tensors[name]
+    drop(tensors, r"^model\.mtp\.")  # Only its first layer is used.
     add_one(tensors, r"(?<!linear_attn\.)norm\.weight$")
+    flatten_kernels(tensors, r"linear_attn\.conv1d")
+    for name, tensor in matching(tensors, "A_log$"):
+        tensors[name] = tensor.map(lambda logarithm: -np.exp(logarithm))
 
+
+def rearrange(tensors: Tensors, config: Settings) -> None:
+    rearrange_values(tensors, config)
     # A checkpoint keeps together the value heads of each key head. GGUF takes one of each in turn.
     key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
     size = config.count("linear_value_head_dim")
@@ -142,10 +178,6 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
         ]
 
     for name, tensor in matching(tensors, r"linear_attn\.(?!norm)"):
-        if "conv1d" in name:
-            tensor = tensor.reshaped((tensor.shape[0], tensor.shape[-1]))
-        elif "A_log" in name:
-            tensor = tensor.map(lambda logarithm: -np.exp(logarithm))
         if "out_proj" in name:
             tensors[name] = tensor.columns(reordered(tensor.shape[1], value_order))
         else:

@@ -19,11 +19,8 @@ def forward(net: Net) -> NodeId:
 
 
 def experts(layer: Layer, h: NodeId) -> NodeId:
-    size = layer.settings.count("expert_shared_feed_forward_length")
-    gate, up = (layer.linear(h, f"ffn_{name}_shexp", size) for name in ("gate", "up"))
-    shared = layer.linear(layer.g.swiglu(gate, up), "ffn_down_shexp", layer.width)
     share = layer.linear(h, "ffn_gate_inp_shexp", 1).sigmoid()
-    return layer.g.add(layer.mixture(h), share * shared)
+    return layer.g.add(layer.mixture(h), share * layer.shared_expert(h))
 
 
 def translate(config: Settings) -> Keys:

@@ -1,5 +1,5 @@
-// The first half of a gated delta layer: a causal convolution of TAPS tokens along each channel,
-// then SiLU. A thread slides over up to TOKENS tokens of one channel of one sequence.
+// A causal convolution of TAPS tokens along each channel, and then perhaps SiLU. A thread slides
+// over up to TOKENS tokens of one channel of one sequence.
 //
 // `history` is [slot][TAPS - 1][channel], the inputs before a run. The thread that starts a run
 // is the only one to read them, and so also replaces them.
@@ -47,7 +47,13 @@ fn run(group: u32, thread: u32) {
         }
     }
     let found = run_of(tile.sequence, tile.first_row, tile.rows);
-    if tile.first >= found.tokens || channel >= params.channels {
+    if channel >= params.channels {
+        return;
+    }
+    for (var token = max(tile.first, found.tokens); token < min(tile.first + TOKENS, tile.rows); token++) {
+        out[(tile.first_row + token) * params.channels + channel] = 0.0;
+    }
+    if tile.first >= found.tokens {
         return;
     }
 
@@ -65,7 +71,10 @@ fn run(group: u32, thread: u32) {
         var sum = 0.0;
         #pragma unroll
         for (var i = 0u; i < TAPS; i++) { sum += taps[i] * inputs[i]; }
-        out[at] = sum / (1.0 + exp(min(-sum, 80.0)));
+#if SILU
+        sum /= 1.0 + exp(min(-sum, 80.0));
+#endif
+        out[at] = sum;
         #pragma unroll
         for (var i = 0u; i < PAST; i++) { inputs[i] = inputs[i + 1u]; }
     }

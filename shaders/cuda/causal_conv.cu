@@ -1,5 +1,5 @@
-// The first half of a gated delta layer: a causal convolution of TAPS tokens along each channel,
-// then SiLU. A thread slides over up to TOKENS tokens of one channel of one sequence.
+// A causal convolution of TAPS tokens along each channel, and then perhaps SiLU. A thread slides
+// over up to TOKENS tokens of one channel of one sequence.
 //
 // `history` is [slot][TAPS - 1][channel], the inputs before a run. The thread that starts a run
 // is the only one to read them, and so also replaces them.
@@ -8,13 +8,14 @@
 #include "include/runs.cu"
 
 constexpr u32 TOKENS = ${TOKENS}, TAPS = ${TAPS}, PAST = TAPS - 1;
+constexpr bool SILU = ${int(SILU)};
 
 #buffer const float* x
 #buffer const float* weight
 #buffer float* history
 #buffer float* out
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(${parameters()}) {
+extern "C" __global__ void __launch_bounds__(THREADS) causal_conv(${parameters()}) {
     follow_earlier_kernels();
     const auto runs = THE_RUNS;
     const u32 across = ceil_div(channels, THREADS), channel = blockIdx.x % across * THREADS + threadIdx.x;
@@ -30,10 +31,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(${parameter
         }
     }
     const Run run = runs.of(tile.sequence, tile.first_row, tile.rows);
-    if (tile.first >= run.tokens || channel >= channels) return;
+    if (channel >= channels) return;
 
     x += tile.first_row * channels + channel;
     out += tile.first_row * channels + channel;
+    for (u32 token = max(tile.first, run.tokens); token < min(tile.first + TOKENS, tile.rows); token++) out[token * channels] = 0;
+    if (tile.first >= run.tokens) return;
+
     history += channel;
     // `index` counts from the oldest of the history.
     const auto input_at = [=](u32 index) {
@@ -50,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_convolve(${parameter
         float sum = 0;
         #pragma unroll
         for (u32 i = 0; i < TAPS; i++) sum = fmaf(weight[channel * TAPS + i], inputs[token + i], sum);
-        out[(tile.first + token) * channels] = __fdividef(sum, 1 + __expf(fminf(-sum, 80)));
+        out[(tile.first + token) * channels] = SILU ? __fdividef(sum, 1 + __expf(fminf(-sum, 80))) : sum;
     }
     if (tile.first == 0) {
         #pragma unroll
