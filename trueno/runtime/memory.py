@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -27,6 +26,7 @@ class Ledger:
         self._keys = itertools.count()
         # A finalizer may interrupt any thread, so it only appends here and takes no lock.
         self._changes: deque[int] = deque()
+        self._dropped: deque[int] = deque()
         self._total = 0
         self._lock = threading.Lock()
 
@@ -43,6 +43,11 @@ class Ledger:
         self._changes.append(nbytes)
         return Held(self, key, nbytes)
 
+    def release_dropped(self) -> None:
+        """On the worker. It does this between jobs anyway, but a long job may need the memory."""
+        while self._dropped:
+            self._resources.pop(self._dropped.popleft(), None)
+
     def clear(self) -> None:
         self._resources.clear()
 
@@ -52,7 +57,6 @@ class Held:
 
     def __init__(self, ledger: Ledger, key: int, nbytes: int) -> None:
         self._ledger, self._key, self.nbytes = ledger, key, nbytes
-        self._release = partial(ledger._resources.pop, key, None)
 
     @property
     def value(self) -> Any:
@@ -63,7 +67,8 @@ class Held:
 
     def __del__(self) -> None:
         self._ledger._changes.append(-self.nbytes)
-        self._ledger._worker.post(self._release)
+        self._ledger._dropped.append(self._key)
+        self._ledger._worker.post(self._ledger.release_dropped)
 
 
 class Memory:

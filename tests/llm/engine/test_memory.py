@@ -1,5 +1,6 @@
 """The context that a model gets, and the memory that its sequences take."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,7 @@ from trueno.llm.model import engine_of
 from trueno.llm.models.network import Blueprint
 from trueno.llm.models.state import Kv, Recurrent
 from trueno.llm.synthetic import write_random_model
+from trueno.runtime.buffer import memory_of
 
 LARGE = Blueprint(SHAPE_8B.metadata, SHAPE_8B.vocab_size, lambda name: False)
 GIB = 2**30
@@ -67,7 +69,9 @@ def test_longrope_keeps_the_context_at_which_its_results_are_those_of_short_text
         (None, 8192, 8192),
     ],
 )
-def test_the_context_is_what_half_of_the_free_memory_holds(monkeypatch, free, context, tokens):
+def test_the_context_is_what_half_of_the_host_s_free_memory_holds(
+    monkeypatch, free, context, tokens
+):
     monkeypatch.setattr(sizes, "usable_bytes", lambda device: free)
     least = sizes.least_budget(LARGE.states, context=4096)
     budget = sizes.largest_budget(targets.shared_device("cpu"), least, 131_072, 64)
@@ -86,6 +90,33 @@ def test_pools_grow_as_they_are_used_and_keep_what_they_held(target, path_of, ki
             assert model.generate_sync(ids, **ANSWER) == done
             taken.append(state.allocated[-1] if kind != "recurrent" else state.allocated[0])
         assert taken == [2, 8, 16, 16, 32] and model.stats.shared_tokens == 64
+
+
+def test_large_windows_leave_room_for_a_long_context(monkeypatch):
+    """Gemma 4 31B's layers, on a card where its weights leave 6 GiB."""
+    rotary, device = LARGE.states[0].rotary, targets.shared_device("cpu")
+    states = [Kv(16, 256, rotary, window=1024)] * 50 + [Kv(4, 512, rotary)] * 10
+    monkeypatch.setattr(sizes, "usable_bytes", lambda device: 6 * GIB)
+    with_limits(monkeypatch, device, shares_host_memory=False)
+    budget = sizes.largest_budget(device, sizes.least_budget(states, context=4096), 262_144, 64)
+    assert budget.context > 40_000 and budget.nbytes <= 4.5 * GIB
+
+
+def test_a_pool_grows_in_little_more_memory_than_it_then_takes(tmp_path, small_start, monkeypatch):
+    path = write_random_model(tmp_path / "m.gguf", replace(SMALL, layers=6), dtype="f32")
+    with targets.open_target("cpu") as device:
+        model, alive = trueno.llm.load(path, device, context=256), []
+        model.generate_sync(prompt(0, 100), **ANSWER)
+        runner, allocate = engine_of(model).runner, DeviceState._allocate
+        old = [weakref.ref(memory_of(x.buffer).handle) for x in runner.state._buffers_in(0)]
+
+        def watched(*arguments):
+            alive.append(sum(handle() is not None for handle in old))
+            return allocate(*arguments)
+
+        monkeypatch.setattr(DeviceState, "_allocate", watched)
+        model.generate_sync(prompt(0, 120), max_tokens=20, ignore_eos=True)
+        assert alive == [6, 5, 4, 3, 2, 1]
 
 
 @pytest.mark.parametrize("kind", KINDS)

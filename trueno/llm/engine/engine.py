@@ -201,15 +201,14 @@ class Engine:
             self._fail_all(StateError("the model was closed during this request"))
         with self._lock:
             step = self._scheduler.plan()
-        previous, self._in_flight = self._in_flight, None
         prepared = self.runner.prepare(step) if step else None
         submitted: _InFlight | Exception | None
         if prepared and not prepared.is_slow:
             submitted = self._submit(prepared)
-            failure = self._collect(previous)
+            failure = self._collect()
         else:
             # A token that is ready should not wait for a slow submit.
-            failure = self._collect(previous)
+            failure = self._collect()
             submitted = self._submit(prepared) if prepared and not failure else failure
         if isinstance(submitted, _InFlight) and failure:  # It was built on what has failed.
             with suppress(Exception):
@@ -227,8 +226,9 @@ class Engine:
         except Exception as error:
             return error
 
-    def _collect(self, in_flight: _InFlight | None) -> Exception | None:
-        """Hand a step's results to its requests. The result is why the step failed."""
+    def _collect(self) -> Exception | None:
+        """Hand the results of the step in flight to its requests. The result is why it failed."""
+        in_flight, self._in_flight = self._in_flight, None
         if in_flight is None:
             return None
         step = in_flight.prepared.step

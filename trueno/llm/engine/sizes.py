@@ -28,11 +28,11 @@ _FEWEST_DRAWS = 64
 #: Enough for an estimate of attention's work: few models have more.
 _HEADS_PER_KV = 8
 
-#: The share of the free memory that sequences may grow to. While a pool doubles it exists twice,
-#: steps need their temporaries, and others use the device too.
-_CACHE_SHARE = 1 / 2
-#: What counts as free on a device that does not tell.
-_UNKNOWN_FREE_BYTES = 2**31
+#: The share of the free memory that sequences may grow to, on a device with memory of its own and
+#: on one that uses the host's. Steps need their temporaries, and other programs need the rest.
+_CACHE_SHARE, _HOST_CACHE_SHARE = 3 / 4, 1 / 2
+#: What they may grow to on a device that does not tell what is free.
+_UNKNOWN_SPARE_BYTES = 2**30
 #: The share of the sequences' memory that windows and recurrent states may take.
 _SNAPSHOT_SHARE = 1 / 3
 #: Recurrent states that get memory at first: a sequence's own, one for its guesses, and snapshots.
@@ -128,7 +128,9 @@ def least_budget(
     kv_dtype: str = "f16",
 ) -> CacheBudget:
     """What `load` with these arguments cannot do without."""
-    snapshots = max((max_sequences or 1) + 1, _FIRST_SLOTS)
+    snapshots = max_sequences or 1
+    if any(isinstance(state, Recurrent) for state in states):
+        snapshots = max(snapshots + 1, _FIRST_SLOTS)
     tokens = cache_tokens or context
     return CacheBudget(states, kv_dtype, context, tokens, snapshots, bool(cache_tokens))
 
@@ -149,14 +151,18 @@ def largest_budget(
     free = None if free is None else max(free - weight_bytes, 0)
     if free is not None and least.nbytes > free:
         raise OutOfMemoryError(f"{device.info.name} has {size_text(free)} free after the weights")
-    spare = int((_UNKNOWN_FREE_BYTES if free is None else free) * _CACHE_SHARE)
-    if least.nbytes > spare:  # A pool that doubled up to that size might not find the room.
+    limits = executor_of(device).limits
+    share = _HOST_CACHE_SHARE if limits.shares_host_memory else _CACHE_SHARE
+    spare = _UNKNOWN_SPARE_BYTES if free is None else int(free * share)
+    if least.nbytes > spare:  # So much memory might not be there any more when it is needed.
         least = replace(least, is_reserved=True)
-    spare = min(spare, executor_of(device).limits.cache_bytes or spare)
+    spare = min(spare, limits.cache_bytes or spare)
     budget = replace(least, context=context)
     if budget.snapshot_bytes:
         affordable = int(spare * _SNAPSHOT_SHARE) // budget.snapshot_bytes
-        snapshots = min(max(affordable, FEWEST_SNAPSHOTS), sequences + _SPARE_SNAPSHOTS)
+        # A window can be so large that a few would cost most of the context.
+        fewest = FEWEST_SNAPSHOTS if budget.slot_bytes else 1
+        snapshots = min(max(affordable, fewest), sequences + _SPARE_SNAPSHOTS)
         snapshots = min(max(snapshots, least.snapshots), _most_slots(device, least.states))
         budget = replace(budget, snapshots=snapshots)
     if least.is_reserved:

@@ -1,5 +1,6 @@
 """What the layers keep of each sequence, on a device, and the inputs that say where."""
 
+import gc
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -100,10 +101,16 @@ class DeviceState:
         return any(wanted > own for wanted, own in zip(allocated, self.allocated, strict=False))
 
     def grow(self, allocated: Sequence[int]) -> None:
-        """Move to larger buffers. Graphs that were built before then must not run again."""
+        """Move to larger buffers. Drop all plans first: they hold the old ones.
+
+        Each layer's old buffers are freed before the next layer moves.
+        """
+        gc.collect()
         for pool, pages in enumerate(allocated):
             if pages > self.allocated[pool]:
                 for layer in self._layers_in(pool):
+                    executor = executor_of(self._places[layer])
+                    executor.worker.call(executor.ledger.release_dropped)
                     self._move(layer, self._allocate(layer, pages), self.allocated[pool])
                 self.allocated[pool] = pages
 

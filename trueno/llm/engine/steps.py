@@ -180,6 +180,8 @@ class StepRunner:
 
     def _move_pages(self, step: ScheduledStep) -> None:
         if self.state.must_grow(step.allocated):
+            while self._unawaited:
+                self._unawaited.pop(0)()
             self._drop_plans()
             try:
                 self.state.grow(step.allocated)
