@@ -103,3 +103,19 @@ def test_only_the_header_of_a_gguf_on_the_hub_is_read(hub, monkeypatch):  # noqa
     assert inspect("acme/model:Q4_K_M").need == inspect(path).need
     assert hub.requests == ["acme/model"]
     assert 1000 < Remote.positions[0] < 2 * gguf.GGUFReader(path).data_offset
+
+
+def test_the_placement_is_shown_and_is_the_one_that_run_takes(cli, tmp_path):
+    shape = ModelShape("llama", 12, 256, 512, 4, 2, 64, 512)
+    path = write_random_model(tmp_path / "m.gguf", shape, dtype="f32")
+    flags = ["--device", "CPU:native, cpu", "--memory-limit", "24MiB", "--context", 64]
+    shown, ran = (
+        cli("inspect", path, *flags),
+        cli("run", path, "-p", "a", "--max-tokens", 2, *flags),
+    )
+    assert (shown.status, ran.status) == (0, 0), ran.err
+    (line,) = [line for line in ran.err.splitlines() if line.startswith("Placed")]
+    holdings = re.findall(r"layers \d+-11, the output|the embedding, layers 0-\d+", line)
+    assert len(holdings) == 2 and all(held in shown.out for held in holdings)
+    assert "'gpu' is not one of wgpu, cuda, cpu" in cli("run", path, "--device", "gpu,cpu").err
+    assert "takes the place of --backend" in cli("inspect", path, *flags, "--backend", "cpu").err

@@ -70,6 +70,11 @@ def open_fastest(config: Config | str | None = None, **settings: Any) -> Device:
     return _open(resolve_config(config, **settings), prefers_native=True)
 
 
+def open_exactly(config: Config) -> Device:
+    """With these settings and no others: the environment fills in none that is None."""
+    return _open(config, prefers_native=True)
+
+
 def first_choice(config: Config, prefers_native: bool = True) -> DeviceInfo:
     """The device that `open_fastest` tries first, or `open_device` without `prefers_native`."""
     found = DeviceList()

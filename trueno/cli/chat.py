@@ -45,7 +45,8 @@ def run(arguments: Namespace) -> int:
     ):
         if not model.tokenizer.has_chat_template:
             raise InvalidValueError(f"{model.name} has no chat template; use trueno run --raw")
-        note(f"{model.name} on {model.device.info}, with a context of {model.context:,} tokens.")
+        devices = options.devices_of(model)
+        note(f"{model.name} on {devices}, with a context of {model.context:,} tokens.")
         note("Ctrl-C stops an answer, /help lists the commands, and /exit or Ctrl-D leaves.")
         Chat(model, arguments.system, settings).run()
     return 0

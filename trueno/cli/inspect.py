@@ -4,13 +4,11 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
-from trueno.backends.selection import open_fastest
 from trueno.cli import options
-from trueno.core.sizes import size_text
-from trueno.llm.inspection import inspect
-from trueno.llm.models.memory import Need
+from trueno.core.errors import OutOfMemoryError
+from trueno.llm.inspection import Report, inspect
 from trueno.llm.models.state import Kv, LayerState, SharedKv
-from trueno.runtime.executor import usable_bytes
+from trueno.llm.placement.layout import Layout
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,28 +28,31 @@ def run(arguments: Namespace) -> int:
     if report.parameters:
         facts["weights"] = f"{report.parameters:,} in {', '.join(report.formats)}"
     facts["memory"] = report.need
-    if report.need:
-        _check_fit(report.need, arguments, report.problems)
+    layout = _layout(report, arguments)
+    if layout:
+        facts["context here"] = f"{layout.budget.context:,} tokens"
     for name, value in facts.items():
         if value:
             print(f"{name:17}{value}")
+    if layout:
+        print(f"\n{layout.placement}\n")
     print(f"{arguments.model} {'will not run:' if report.problems else 'will run.'}")
     for problem in report.problems:
         print(f"- {problem}")
     return 1 if report.problems else 0
 
 
-def _check_fit(need: Need, arguments: Namespace, problems: list[str]) -> None:
-    with (
-        warnings.catch_warnings(action="ignore"),
-        open_fastest(options.configuration(arguments)) as device,
-    ):
-        free = usable_bytes(device)
-    if free is not None and need.weights + need.state > free:
-        problems.append(
-            f"it will not fit here: {device.info.name} has {size_text(free)} free; "
-            "use a smaller --context or quantization"
-        )
+def _layout(report: Report, arguments: Namespace) -> Layout | None:
+    """Where the model would lie on this machine. If nowhere, that joins the report's problems."""
+    if report.placer is None:
+        return None
+    with warnings.catch_warnings(action="ignore"), options.opened_devices(arguments) as chain:
+        try:
+            return report.placer(chain).layout()
+        except OutOfMemoryError as error:
+            advice = "use a smaller --context or quantization, or name more devices with --device"
+            report.problems.append(f"it will not fit here: {error}; {advice}")
+            return None
 
 
 def _kind(state: LayerState) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from trueno.backends.selection import DeviceChain
 from trueno.cli import generation, options
 from trueno.core.errors import InvalidValueError, OutOfMemoryError
 from trueno.core.sizes import size_text
@@ -67,23 +68,29 @@ class FileOffer:
     name: str
     file: Path
     kind: type[Model | Encoder]
-    device: Device
+    chain: DeviceChain
     arguments: Namespace
 
     def fits_now(self) -> bool:
-        need, free = self._report.need, usable_bytes(self.device)
-        if need is None or free is None:
+        """Unloading other models goes before leaving the GPUs, which would slow this one down."""
+        need, first = self._report.need, self.chain.first
+        if need is None or (free := usable_bytes(first)) is None:
             return True  # Then only loading can tell.
-        if need.weights + need.state > (most := free + self.device.stats.bytes_in_use):
+        nbytes = need.weights + need.state
+        if nbytes <= free:
+            return True
+        devices = [first] if self.kind is Encoder else self.chain.devices()
+        if nbytes > (most := _free_bytes(devices) + _held_bytes(devices)):
             raise OutOfMemoryError(f"{self.name} needs {need}, but has at most {size_text(most)}")
-        return need.weights + need.state <= free
+        fast = [device for device in devices if device is first or device.info.backend != "cpu"]
+        return nbytes <= _free_bytes(fast) or not _held_bytes(fast)
 
     @contextmanager
     def open(self) -> Iterator[Served[Any]]:
         settings = {key: value for key, value in self._own.loading.items() if key != "quantize"}
         if self.kind is Encoder and "context" in settings and self._report.blueprint:
             settings["context"] = min(settings["context"], self._report.blueprint.trained_context)
-        with load(self.file, self.device, progress=True, warm=True, **settings) as model:
+        with load(self.file, self.chain, progress=True, warm=True, **settings) as model:
             if isinstance(model, Encoder):
                 yield Served(self.name, model, {"truncate": self._own.truncate})
                 return
@@ -119,22 +126,30 @@ def fetch_named(arguments: Namespace) -> dict[str, Path]:
 
 
 def named_offers(
-    files: dict[str, Path], device: Device, arguments: Namespace
+    files: dict[str, Path], chain: DeviceChain, arguments: Namespace
 ) -> dict[str, FileOffer]:
     offers = {}
     for name, file in files.items():
         blueprint = inspect(file).blueprint
         kind = Encoder if blueprint and blueprint.architecture.encodes else Model
-        offers[name] = FileOffer(name, file, kind, device, arguments)
+        offers[name] = FileOffer(name, file, kind, chain, arguments)
     return offers
 
 
-def pulled_offers(device: Device, arguments: Namespace) -> dict[str, FileOffer]:
+def pulled_offers(chain: DeviceChain, arguments: Namespace) -> dict[str, FileOffer]:
     offers = {}
     for model in all_pulled():
         kind = Encoder if model.is_encoder else Model
-        offers[model.name] = FileOffer(model.name, Path(model.file), kind, device, arguments)
+        offers[model.name] = FileOffer(model.name, Path(model.file), kind, chain, arguments)
     return offers
+
+
+def _free_bytes(devices: Iterable[Device]) -> int:
+    return sum(usable_bytes(device) or 0 for device in devices)
+
+
+def _held_bytes(devices: Iterable[Device]) -> int:
+    return sum(device.stats.bytes_in_use for device in devices)
 
 
 def _by_name(given: list[str]) -> dict[str, str]:

@@ -3,11 +3,12 @@
 import json
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
-from trueno.backends.selection import open_fastest
+from trueno.backends.selection import DeviceChain, open_exactly, open_fastest
 from trueno.cli.console import warn
 from trueno.core.config import BACKENDS, Config, resolve_config
 from trueno.core.errors import InvalidValueError
@@ -20,6 +21,7 @@ T = TypeVar("T")
 MODEL_HELP = (
     "a pulled model, a GGUF file, a safetensors folder, or OWNER/NAME[:Q4_K_M] on Hugging Face"
 )
+_NAMED_BACKENDS = [name for name in BACKENDS if name != "auto"]
 _KV_DTYPES = ("f16", "f32", "q8_0")
 #: The arguments of `load` that a command may have flags for.
 _LOAD_SETTINGS = (
@@ -54,16 +56,29 @@ def literal(text: str) -> object:
         return text
 
 
+def device_list(text: str) -> list[tuple[str, str]]:
+    """Each device's backend and its adapter, which may be empty."""
+    devices = []
+    for device in text.split(","):
+        backend, _, adapter = device.partition(":")
+        if word(backend) not in _NAMED_BACKENDS:
+            raise ArgumentTypeError(f"{backend!r} is not one of {', '.join(_NAMED_BACKENDS)}")
+        devices.append((word(backend), adapter))
+    return devices
+
+
 def add_device_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("device").add_argument
     add("--backend", metavar="NAME", help=", ".join(BACKENDS))
     add("--adapter", metavar="NAME", help="an index or part of a name, from `trueno devices`")
-    add("--config", metavar="FILE", help="a TOML file of settings, which the two above override")
+    add("--memory-limit", metavar="SIZE", help="the most to hold on the device, such as 6GiB")
+    add("--config", metavar="FILE", help="a TOML file of settings, which the flags above override")
 
 
 def configuration(arguments: Namespace) -> Config:
     from_file = None if arguments.config is None else Config.from_file(arguments.config)
-    return resolve_config(from_file, backend=arguments.backend, adapter=arguments.adapter)
+    flags = {name: getattr(arguments, name) for name in ("backend", "adapter", "memory_limit")}
+    return resolve_config(from_file, **flags)
 
 
 def add_quantize_option(parser: ArgumentParser) -> None:
@@ -84,6 +99,13 @@ def add_load_options(parser: ArgumentParser) -> None:
         help="the most tokens in a sequence (default: the model's own, if memory holds it)",
     )
     add("--kv-dtype", type=word, choices=_KV_DTYPES, default="f16", help="the KV cache's type")
+    add(
+        "--device",
+        dest="devices",
+        type=device_list,
+        metavar="LIST",
+        help="the devices to fill, in order, each as BACKEND[:ADAPTER]: cuda:0,cuda:1,cpu",
+    )
 
 
 def add_model_options(parser: ArgumentParser) -> None:
@@ -93,26 +115,41 @@ def add_model_options(parser: ArgumentParser) -> None:
 
 
 @contextmanager
+def opened_devices(arguments: Namespace) -> Iterator[DeviceChain]:
+    """Those that `--device` names, or else the one that the settings choose."""
+    config = configuration(arguments)
+    with ExitStack() as stack:
+        if arguments.devices is None:
+            yield DeviceChain(stack.enter_context(open_fastest(config)))
+            return
+        if arguments.backend or arguments.adapter:
+            raise InvalidValueError("--device takes the place of --backend and --adapter")
+        devices = []
+        for number, (backend, adapter) in enumerate(arguments.devices, start=1):
+            own = replace(config, backend=backend, adapter=adapter)
+            if backend == "cpu" and 1 < number == len(arguments.devices):
+                own = replace(own, memory_limit=None)  # It takes what the others cannot.
+            devices.append(stack.enter_context(open_exactly(own)))
+        yield DeviceChain.of(devices)
+
+
+@contextmanager
 def opened(arguments: Namespace, kind: type[T], warm: bool = False) -> Iterator[T]:
-    with opened_all(arguments, [arguments.model], warm) as (model,):
+    settings = {n: v for n in _LOAD_SETTINGS if (v := getattr(arguments, n, None)) is not None}
+    with ExitStack() as stack:
+        # A missing model should be one line, not a remark on the device and then the error.
+        with warnings.catch_warnings(record=True) as remarks:
+            chain = stack.enter_context(opened_devices(arguments))
+        model = stack.enter_context(
+            load(arguments.model, chain, progress=True, warm=warm, **settings)
+        )
+        for remark in remarks:
+            warn(remark.message)
         if not isinstance(model, kind):
             use = "generates text; use trueno run" if isinstance(model, Model) else _IS_ENCODER
             raise InvalidValueError(f"{model.name} {use}")
         yield model
 
 
-@contextmanager
-def opened_all(arguments: Namespace, sources: Iterable[str], warm: bool) -> Iterator[list[Any]]:
-    """The models, on one device."""
-    # A missing model should be one line, not a remark on the device and then the error.
-    with warnings.catch_warnings(record=True) as remarks:
-        device = open_fastest(configuration(arguments))
-    settings = {n: v for n in _LOAD_SETTINGS if (v := getattr(arguments, n, None)) is not None}
-    with device, ExitStack() as stack:
-        models = [
-            stack.enter_context(load(source, device, progress=True, warm=warm, **settings))
-            for source in sources
-        ]
-        for remark in remarks:
-            warn(remark.message)
-        yield models
+def devices_of(model: Model) -> str:
+    return " and ".join(str(device.info) for device in model.devices)

@@ -97,7 +97,7 @@ def _answer_one(arguments: Namespace, flags: generation.Settings) -> int:
         answer = Answer(model.tokenizer, settings, arguments.prompt is None and not arguments.raw)
         answer.show(model.stream_sync(_framing(model, arguments)(prompt), **settings))
         cut = ", cut at --max-tokens or --context" if answer.finish_reason == "length" else ""
-        note(f"{model.device.info}: {answer.speed()}{cut}")
+        note(f"{options.devices_of(model)}: {answer.speed()}{cut}")
     return 0
 
 
@@ -125,7 +125,7 @@ def _answer_file(arguments: Namespace, flags: generation.Settings) -> int:
         rate = tally.tokens / (time.perf_counter() - started)
         kept = f", {tally.kept} kept from before" if tally.kept else ""
         note(
-            f"{model.device.info}: {tally.answered} answered, {tally.failed} failed{kept}, "
+            f"{options.devices_of(model)}: {tally.answered} answered, {tally.failed} failed{kept}, "
             f"{rate:.1f} tokens/s"
         )
     return 1 if tally.failed else 0

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from trueno.backends.selection import open_fastest
 from trueno.cli import generation, options
 from trueno.cli.console import note, warn
 from trueno.core.errors import InvalidValueError
@@ -60,9 +59,9 @@ def run(arguments: Namespace) -> int:
     with ExitStack() as stack:
         listener = stack.enter_context(_bound(arguments.host, arguments.port))
         files = offers.fetch_named(arguments)
-        device = stack.enter_context(open_fastest(options.configuration(arguments)))
-        named = offers.named_offers(files, device, arguments)
-        models = Models(lambda: named or offers.pulled_offers(device, arguments))
+        chain = stack.enter_context(options.opened_devices(arguments))
+        named = offers.named_offers(files, chain, arguments)
+        models = Models(lambda: named or offers.pulled_offers(chain, arguments))
         stack.callback(models.close)
         if named:
             models.load_those_that_fit()
@@ -74,7 +73,8 @@ def run(arguments: Namespace) -> int:
         # It stops gracefully, and then raises the signal again for the handler that it found.
         signal.signal(signal.SIGTERM, server.handle_exit)
         _log_requests()
-        _listen(listener, key, f"{_described(models.offers(), models.loaded)} on {device.info}")
+        offered = _described(models.offers(), models.loaded)
+        _listen(listener, key, f"{offered} on {chain.first.info}")
         server.run([listener])
     return 0
 

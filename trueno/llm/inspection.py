@@ -1,17 +1,19 @@
 """Tells whether a model will run and what it needs, from its settings or its header alone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
+from trueno.backends.selection import DeviceChain
 from trueno.core.errors import InvalidValueError, MissingFileError
 from trueno.graph.cache import ROPE_POSITIONS
 from trueno.llm.convert.mixes import choose_formats, file_type
 from trueno.llm.convert.weights import read_recipe
-from trueno.llm.engine.sizes import state_bytes
+from trueno.llm.engine.sizes import least_budget
 from trueno.llm.files.checkpoint import read_tensors
 from trueno.llm.files.companions import check_is_model
 from trueno.llm.files.gguf_file import split_names
@@ -20,6 +22,8 @@ from trueno.llm.files.hub import Repository, Source, hub_name, is_gguf, local_pa
 from trueno.llm.files.reading import Refusals, map_file
 from trueno.llm.models.memory import Need
 from trueno.llm.models.network import Blueprint, vocab_size_of
+from trueno.llm.placement.layout import Placer
+from trueno.llm.placement.parts import Parts
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.quant.host import Shape
 
@@ -33,6 +37,8 @@ class Report:
     parameters: int = 0
     formats: Sequence[str] = ()
     need: Need | None = None
+    #: Of a model that generates text: what `load` would place it on some devices with.
+    placer: Callable[[DeviceChain], Placer] | None = None
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -104,10 +110,18 @@ def _examine(contents: _Contents, context: int | None, kv_dtype: str, report: Re
     report.formats = sorted(set(contents.formats.values()))
     blueprint = None
     with report.noting():
-        blueprint = Blueprint(metadata, vocab_size_of(shapes), shapes.__contains__, context=context)
+        survey = partial(
+            Blueprint, metadata, vocab_size_of(shapes), shapes.__contains__, shapes=shapes
+        )
+        blueprint = survey(context=context)
         blueprint.check(shapes)
-        state = state_bytes(blueprint.states, context=blueprint.context, kv_dtype=kv_dtype)
-        report.need = Need(blueprint.bytes_in(contents.formats), state, blueprint.context)
+        shortest = blueprint.context
+        if context is None and blueprint.own_context > shortest:
+            blueprint = survey(context=blueprint.own_context)
+        least = least_budget(blueprint.states, context=shortest, kv_dtype=kv_dtype)
+        report.need = Need(blueprint.bytes_in(contents.formats), least.nbytes, shortest)
+        if not blueprint.architecture.encodes:
+            report.placer = partial(Placer, Parts(blueprint, contents.formats), least=least)
     with report.noting():
         tokenizer = Tokenizer.from_metadata(metadata)
         if blueprint:

@@ -1,5 +1,7 @@
 """Every family meets the limits of Numerics when its layers lie on two devices."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -8,18 +10,24 @@ from tests.llm.placement.support import split_model
 from tests.support import targets
 from tests.support.reference import mean_kl
 
-PAIRS = [("vulkan", "native"), ("cuda", "native"), ("cuda", "cuda"), ("cuda", "vulkan")]
+#: Each pair of devices, and the family that stands for all on it, since they compile many kernels.
+PAIRS = {
+    ("vulkan", "native"): "qwen3_5_moe_text",
+    ("cuda", "native"): "gpt_oss",
+    ("cuda", "cuda"): "mistral",
+    ("cuda", "vulkan"): "gemma4_text, shared KV",
+}
 
 
 def _cases():
-    """Each family always runs on two CPUs. Each other pair has one family that always runs."""
+    """With TRUENO_TEST_EVERY_PAIR=1, every family meets every pair."""
     usable = [pair for pair in PAIRS if all(x == "native" or targets.select(x) for x in pair)]
     for family in FAMILIES:
-        yield pytest.param(family, ("native", "cpu"), [0.5, 0.85], id=f"{family}-native-cpu")
+        yield pytest.param(family, ("cpu", "cpu"), [0.5, 0.85], id=f"{family}-cpu-cpu")
         for pair in usable:
-            is_quick = family == "mistral" and pair == ("cuda", "vulkan")
-            marks = [] if is_quick else [pytest.mark.slow]
-            yield pytest.param(family, pair, [0.7], marks=marks, id="-".join([family, *pair]))
+            if family == PAIRS[pair] or os.environ.get("TRUENO_TEST_EVERY_PAIR") == "1":
+                name = "-".join([family, *pair])
+                yield pytest.param(family, pair, [0.5, 0.85], marks=pytest.mark.slow, id=name)
 
 
 @pytest.mark.parametrize(("family", "pair", "shares"), list(_cases()))
@@ -33,7 +41,7 @@ def test_logits_match_transformers_across_the_cut(checkpoint, family, pair, shar
 
 
 @pytest.mark.parametrize(
-    "pair", [("native", "native"), *(pytest.param(x, marks=pytest.mark.slow) for x in PAIRS)]
+    "pair", [("native", "native"), pytest.param(("cuda", "vulkan"), marks=pytest.mark.slow)]
 )
 def test_the_default_settings_meet_the_limit_of_divergence_across_the_cut(checkpoint, pair):
     if not all(name == "native" or targets.select(name) for name in pair):

@@ -2,17 +2,19 @@ from contextlib import ExitStack, contextmanager
 
 import trueno
 from tests.support import targets
+from trueno.backends.selection import DeviceChain
+from trueno.llm.inspection import inspect
 from trueno.llm.model import engine_of
 
 EXACT = {"kv_dtype": "f32", "context": 128}
 
 
-def limit_for(path, share, **options):
+def limit_for(path, share, context, kv_dtype, **_):
     """A `memory_limit` that leaves room for about this share of a model's weights and state."""
-    options |= {"cache_tokens": options.get("cache_tokens", options["context"])}
-    with trueno.llm.load(path, targets.shared_device("native"), **options) as model:
-        (whole,) = model.placement.shares
-    return int((whole.temporaries + share * (whole.weights + whole.state)) * 16 / 15)
+    report = inspect(path, context, kv_dtype)
+    chain = DeviceChain.of(targets.shared_device("native"))
+    (whole,) = report.placer(chain).layout().placement.shares
+    return int((whole.temporaries + share * (whole.weights + report.need.state)) * 16 / 15)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from math import prod
 
 from trueno.core.numbers import round_up
@@ -33,7 +33,7 @@ class Parts:
         """`formats` are those of the file's tensors, by name."""
         self.network, self._formats = network, formats
         #: The layers of a draft head follow these, and lie with the model's head.
-        self.depth = len(network.head.model_states if network.head else network.states)
+        self.depth = network.depth
         self.tables: list[str] = []
         self.head: list[str] = []
         #: By layer.
@@ -73,12 +73,16 @@ class Parts:
             keys = [key for group in groups for key in group]
             return tuple(self.bytes_on(device, keys) for device in devices)
 
+        def state_of(layers: Container[int]) -> int:
+            owners = enumerate(self.network.state_layers)
+            return sum(budget.bytes_of_layer(number) for number, own in owners if own in layers)
+
         blocks = tuple(
             Block(
                 layers,
                 dense=sizes(*(self.dense[layer] for layer in layers)),
                 experts=sizes(*(self.experts[layer] for layer in layers)),
-                state=sum(map(budget.bytes_of_layer, layers)),
+                state=state_of(layers),
             )
             for layers in self.blocks
         )
@@ -91,7 +95,7 @@ class Parts:
             sizes(self.tables),
             blocks,
             sizes(self.head),
-            head_state=sum(map(budget.bytes_of_layer, range(self.depth, len(network.states)))),
+            head_state=state_of([layer for layer in network.state_layers if layer >= self.depth]),
             step=limits.rows * row * _FLOAT_BYTES,
             logits=limits.draws * (logits + edits),
         )
@@ -107,17 +111,20 @@ class Parts:
         return places
 
     def state_places(self, assignment: Assignment) -> list[int]:
-        """The number of each layer's device."""
+        """The number of each state's device."""
         pairs = zip(self.blocks, assignment.dense, strict=True)
-        places = [device for layers, device in pairs for _ in layers]
-        return places + [assignment.head] * (len(self.network.states) - self.depth)
+        places = {layer: device for layers, device in pairs for layer in layers}
+        return [places.get(layer, assignment.head) for layer in self.network.state_layers]
 
     def _blocks(self) -> list[range]:
         """A layer that reads another's keys and values joins it, and all between them."""
+        layers = self.network.state_layers
+        pairs = zip(layers, self.network.states, strict=True)
+        owners = {own: layers[state.layer] for own, state in pairs if isinstance(state, SharedKv)}
         blocks: list[range] = []
-        for layer, state in enumerate(self.network.states[: self.depth]):
+        for layer in range(self.depth):
             first = layer
-            while isinstance(state, SharedKv) and first > state.layer:
+            while first > owners.get(layer, layer):
                 first = blocks.pop().start
             blocks.append(range(first, layer + 1))
         return blocks
