@@ -4,6 +4,7 @@ python -m benchmarks.numpy_programs [--backend cpu] [--samples 3] [NAME ...]
 """
 
 import copy
+import itertools
 import statistics
 import time
 from argparse import ArgumentParser
@@ -16,9 +17,10 @@ import numpy as np
 import trueno
 from benchmarks.programs import PROGRAMS
 from trueno.bench.report import Engine, Figure
+from trueno.core.dtypes import DTYPES
 
 STENCIL = "stencil"
-_STEPS, _SIDE = 1000, 512
+_STEPS, _SIDES = 1000, (512, 1024)
 
 
 def diffuse(u: Any, dt: float) -> None:
@@ -39,8 +41,8 @@ def stencil(device: trueno.Device, samples: int, steps: int = _STEPS) -> Iterato
         for dt in np.linspace(0.01, 0.2, steps).tolist():
             step(u, dt)
 
-    for dtype, name in ((np.float32, "f32"), (np.float64, "f64")):
-        grid = np.random.default_rng(0).random((_SIDE, _SIDE)).astype(dtype)
+    for side, name in itertools.product(_SIDES, ("f32", "f64")):
+        grid = np.random.default_rng(0).random((side, side)).astype(DTYPES[name].numpy)
         kept, step = device.upload(grid, name), trueno.jit(diffuse)
         step(kept, 0.0)
         trials = [
@@ -48,7 +50,7 @@ def stencil(device: trueno.Device, samples: int, steps: int = _STEPS) -> Iterato
             for _ in range(samples)
         ]
         np.testing.assert_allclose(kept.read_sync(), grid, 1e-3)
-        yield _figure(device, f"{STENCIL}, {name}", f"{steps:,} steps", trials)
+        yield _figure(device, f"{STENCIL}, {side} x {side}, {name}", f"{steps:,} steps", trials)
 
 
 def program(device: trueno.Device, name: str, samples: int) -> Iterator[Figure]:

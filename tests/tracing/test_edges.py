@@ -9,7 +9,11 @@ from tests.tracing.support import assert_as_numpy, has_wide_types
 
 #: The last of them has no 64-bit types.
 on_each_backend = pytest.mark.parametrize(
-    "name", targets.select("cpu", "native", "vulkan", "vulkan-gpu-tiles")
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name == "vulkan" else [])
+        for name in targets.select("cpu", "native", "vulkan", "vulkan-gpu-tiles")
+    ],
 )
 in_both_precisions = pytest.mark.parametrize("float32", [False, True])
 
@@ -128,3 +132,19 @@ def test_an_index_past_32_bits_does_not_wrap_into_range():
     jitted = trueno.jit(lambda x, i: x[i], device=targets.shared_device("native"))
     with pytest.raises(trueno.TruenoError, match="out of range"):
         jitted(np.ones(3), np.array([2**32 + 1]))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32, np.float64])
+@pytest.mark.parametrize("name", targets.select("native"))
+def test_a_sort_keeps_ties_in_order_at_the_edges_of_a_type(name, dtype, rng):
+    if np.dtype(dtype).kind == "i":
+        edges = [np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).max - 1, -1, 0]
+    else:
+        edges = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, 1 + np.finfo(dtype).eps, -2]
+
+    def orders(x):
+        few = np.argsort(x[:, 1:], kind="stable")[:, :70]
+        return np.argsort(x, kind="stable"), few, np.sort(x[:, :9])
+
+    x = rng.choice(np.array(edges, dtype), (3, 257))
+    assert_as_numpy(targets.shared_device(name), orders, x, tolerance=0)

@@ -64,6 +64,8 @@ EXPRESSIONS = """
 [f(abs(x)) for f in (np.log, np.log2, np.log1p, np.arcsinh)] + [np.arccosh(1 + x * x), abs(x) ** x]
 (np.arcsin(x / 9), np.arccos(x / 9), np.arctanh(x / 9), np.arctan2(x, x[0]), np.hypot(x, n), np.fmod(x, 0.3))
 (np.histogram(n, 3, weights=abs(n)), np.histogram(x, 2, weights=x), np.linspace(v[0], v[1], 4, False))
+(round(x[0, 0]), round(x[0, 1], 1), n.astype(np.uint8) == 300, n.astype(np.uint32) - 9, (n + 10) ** 40)
+(np.sum([x[0, 0], x[1, 1]]), np.mean([x, x * 2], 0), np.max([v[0], 2]), x.real)
 (np.histogram(x, 4), np.histogram(n, [-3, 0, 9]), np.histogram(v, 3, (-1, 1)), np.linspace(0, x[0], 3))
 """.strip().splitlines()  # noqa: E501
 

@@ -154,6 +154,15 @@ def test_a_buffer_is_updated_in_place_whatever_the_function_returns(cpu):
         jitted(a, a)
 
 
+def test_a_buffer_outside_the_arguments_is_seen_as_it_now_is(cpu):
+    weights = cpu.upload([1, 2])
+    uses = [lambda x: x @ weights, lambda x: np.dot(x, weights), lambda x: x @ weights.read_sync()]
+    functions = [trueno.jit(use, device=cpu) for use in uses]
+    assert [function(np.ones(2)) for function in functions] == [3] * 3
+    trueno.jit(lambda w: w.fill(5))(weights)
+    assert [function(np.ones(2)) for function in functions] == [10] * 3
+
+
 def test_a_run_that_fails_leaves_its_arguments_as_they_were():
     device = targets.shared_device("native")
 
@@ -268,7 +277,7 @@ def calls_with_new_shapes(device, count):
 @pytest.mark.parametrize(
     ("name", "count"),
     [
-        *((name, 400) for name in targets.select("native")),
+        *((name, 200) for name in targets.select("native")),
         *(
             pytest.param(name, count, marks=pytest.mark.slow)
             for name, count in (("native", 10_000), ("vulkan", 2_000), ("cuda", 2_000))

@@ -9,6 +9,7 @@ from numpy import zeros
 import trueno
 from tests.support import targets
 from tests.tracing.support import assert_as_numpy
+from trueno.tracing import trace
 from trueno.tracing.jit import KEPT_TRACES
 
 TABLE = np.linspace(0, 1, 11) ** 2
@@ -206,10 +207,26 @@ REFUSED = {
     "expected real numbers": lambda x: x * 1j,
     r"an assignment to \.shape": lambda x: setattr(x, "shape", (3, 1)),
     r"\.strides has no op": lambda x: x.strides,
+    "np.subtract.at has no op": lambda x: np.subtract.at(x, [0], 1),
+    "np.add.reduceat has no op": lambda x: np.add.reduceat(x, [0, 1]),
     "read-only": lambda x: np.broadcast_to(x, (2, 3)).fill(0),
     "keeps a result in 'STATE'": carries_a_result_to_the_next_call,
     "may share memory": writes_beside_an_unknown_view,
 }
+
+
+def test_a_loop_that_unrolls_without_end_is_refused_once(cpu, monkeypatch):
+    monkeypatch.setattr(trace, "MOST_OPS", 100)
+    starts = []
+
+    def endless(x, rate):
+        starts.append(1)
+        while True:
+            x = x * rate
+
+    with pytest.raises(trueno.TruenoError, match="in endless: the function unrolls to more than"):
+        trueno.jit(endless, device=cpu)(np.ones(1), 0.5)
+    assert starts == [1]
 
 
 @pytest.mark.parametrize("message", REFUSED)

@@ -34,4 +34,4 @@ def test_a_program_that_cannot_run_is_refused_with_its_cause(name):
 
 def test_the_stencils_benchmark_runs():
     figures = list(stencil(targets.shared_device("native"), samples=1, steps=3))
-    assert len(figures) == 2 and all("NumPy" in str(figure) for figure in figures)
+    assert len(figures) == 4 and all("NumPy" in str(figure) for figure in figures)

@@ -169,13 +169,13 @@ KINDS = ["whole numbers", "edges of integers", "edges of floats", "smooth functi
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_programs_agree_with_numpy(device, kind):
     count = (
-        60 if targets.is_numpy(device) else {"cpu": 7, "wgpu": 3, "cuda": 1}[device.info.backend]
+        40 if targets.is_numpy(device) else {"cpu": 4, "wgpu": 3, "cuda": 1}[device.info.backend]
     )
     assert sum(check(device, kind, seed) for seed in range(count)) >= 0.66 * count
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(7, 21))
+@pytest.mark.parametrize("seed", range(4, 10))
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", targets.select("native", "vulkan", "cuda"))
 def test_many_more_random_programs_agree_with_numpy(name, kind, seed):

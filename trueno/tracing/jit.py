@@ -5,7 +5,6 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any, overload
 
@@ -16,7 +15,7 @@ from trueno.runtime.worker import finished
 from trueno.tracing import trees
 from trueno.tracing.arguments import Arguments
 from trueno.tracing.code import located
-from trueno.tracing.trace import Trace
+from trueno.tracing.trace import TooLongError, Trace
 from trueno.tracing.traced import Traced
 
 #: For each function. The one that was used longest ago makes way.
@@ -82,16 +81,8 @@ class Jitted:
         types = types_on(arguments.device)
         if self._float32:
             types -= {"f64"}
-        make = partial(
-            Trace, self.traced_function, arguments, types=types, on_device=self._on_device
-        )
-        trace = None
-        if arguments.numbers:
-            # Some code takes only a real number, and some branches on an array made from one.
-            with suppress(Exception):
-                trace = make(numbers_vary=True)
         try:
-            trace = trace or make(numbers_vary=False)
+            trace = self._trace(arguments, types)
         except Exception as error:
             raise located(error) from None
         if trace.narrowed and not (self._float32 or self._has_warned):
@@ -103,6 +94,17 @@ class Jitted:
                 stacklevel=5,
             )
         return trace, trace.first_numbers
+
+    def _trace(self, arguments: Arguments, types: frozenset[str]) -> Trace:
+        function, on_device = self.traced_function, self._on_device
+        make = partial(Trace, function, arguments, types=types, on_device=on_device)
+        try:
+            return make(numbers_vary=True)
+        except Exception as error:
+            if not arguments.numbers or isinstance(error, TooLongError):
+                raise
+        # Some code takes only a real number, and some branches on an array made from one.
+        return make(numbers_vary=False)
 
 
 @overload

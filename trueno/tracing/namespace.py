@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from trueno.core.errors import UnsupportedError
+from trueno.graph.numpy import table
 from trueno.tracing.contents import Alias
 from trueno.tracing.traced import Traced, as_array, call_function, on_the_host
 from trueno.tracing.typed import is_known
@@ -42,6 +43,8 @@ def stand_in_for(thing: Any) -> Any:
             return _CONVERSIONS[thing](*args, **options)
         if thing in (np.take, np.take_along_axis):  # The first dispatches on its table alone.
             return call_function(thing, args, options)
+        if args and table.takes_one_array_first(thing):  # It may come as a list.
+            args = (as_array(args[0]), *args[1:])
         return thing(*args, **options)
 
     return call

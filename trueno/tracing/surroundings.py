@@ -20,10 +20,12 @@ from types import (
     MethodType,
 )
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from trueno.core.errors import UnsupportedError
+from trueno.runtime.buffer import Buffer
 from trueno.tracing import code, namespace, trees
 from trueno.tracing.numbers import plain
 from trueno.tracing.traced import Traced
@@ -33,6 +35,8 @@ from trueno.tracing.typed import is_known
 WATCHED_BYTES = 2**20
 _PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+#: How often a function has updated each `Buffer` in place.
+UPDATES: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()
 #: Methods that run without being named.
 _UNNAMED = {"__call__", "__getitem__"}
 
@@ -67,7 +71,7 @@ class _Container:
 
 class Surroundings:
     def __init__(self, function: Callable[..., Any], constants: Iterable[object]) -> None:
-        self.arrays: list[np.ndarray] = []
+        self.arrays: list[np.ndarray | Buffer] = []
         #: The globals and attributes that the user's code names.
         self.names = set(_UNNAMED)
         self._functions: list[FunctionType] = []
@@ -124,6 +128,9 @@ class Surroundings:
                 self.arrays.append(value)
                 if value.nbytes <= WATCHED_BYTES:
                     self._watch_state(lambda: (value.shape, value.tobytes()))
+            case Buffer():
+                self.arrays.append(value)
+                self._watch_state(partial(UPDATES.get, value))
             case bytearray():
                 self._watch_state(partial(bytes, value))
             case _ if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):

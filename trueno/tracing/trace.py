@@ -26,9 +26,16 @@ from trueno.tracing.contents import Own
 from trueno.tracing.numbers import Number, Tape, is_number
 from trueno.tracing.scope import Scope
 from trueno.tracing.selection import Selection
-from trueno.tracing.surroundings import Surroundings
+from trueno.tracing.surroundings import UPDATES, Surroundings
 from trueno.tracing.traced import Traced
 from trueno.tracing.typed import is_known
+
+#: Planning takes about half a millisecond for each.
+MOST_OPS = 200_000
+
+
+class TooLongError(UnsupportedError):
+    """Another trace of the same call would only take as long to fail."""
 
 
 class _Memoized(Graph):
@@ -47,6 +54,11 @@ class _Memoized(Graph):
         return self._once(key, super().constant, array, dtype)
 
     def add(self, operation: Op, inputs: Sequence[object]) -> Any:
+        if len(self.nodes) > MOST_OPS:
+            raise TooLongError(
+                f"the function unrolls to more than {MOST_OPS:,} ops; work on whole arrays, or jit "
+                "one step of the loop, with on_device=True, and call that"
+            )
         if isinstance(operation, Custom):  # A user's kernel may be random.
             return super().add(operation, inputs)
         key = (operation, repr(operation), *map(self.node, inputs))
@@ -227,8 +239,10 @@ class Trace:
             targets = self._targets(arrays)
             outputs = plan.start(feeds, plan.outputs, into=targets)().outputs
             for number, assigned in self._assigned.items():
-                if not isinstance(arrays[number], Buffer):
-                    assigned.write(arrays[number], outputs[assigned.name])
+                if isinstance(target := arrays[number], Buffer):
+                    UPDATES[target] = UPDATES.get(target, 0) + 1
+                else:
+                    assigned.write(target, outputs[assigned.name])
             return trees.mapped(partial(_returned, arrays, numbers, outputs), self._result)
 
         return plan.executor.worker.submit(run)

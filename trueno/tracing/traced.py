@@ -10,16 +10,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, UnsupportedError
 from trueno.graph.numpy import table
 from trueno.graph.numpy.methods import ArrayMethods
 from trueno.graph.ops.scatter import COMBINERS
 from trueno.graph.value import Value
+from trueno.quant.formats import is_packed
+from trueno.runtime.buffer import Buffer
 from trueno.tracing import trees, typed, views
 from trueno.tracing.assignments import ASSIGNMENTS
 from trueno.tracing.contents import Alias, Contents, Own, check_writeable, is_in_c_order
 from trueno.tracing.selection import Selection, selected
-from trueno.tracing.typed import Typed, is_known, values_in
+from trueno.tracing.typed import Typed, handle_in, is_known, values_in
 
 #: These widen small integers, as their functions do.
 _TOTALS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
@@ -70,6 +73,10 @@ class Traced(ArrayMethods, Typed):
         return int(self.value.size)
 
     @property
+    def real(self) -> Any:
+        return np.real(self)
+
+    @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
@@ -105,12 +112,16 @@ class Traced(ArrayMethods, Typed):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(x, Selection) for x in inputs):
             return NotImplemented
-        inputs = tuple(x if method == "at" else as_array(x) for x in inputs)
+        inputs = _with_buffers_traced(inputs)
+        if method != "at":  # Its second input is a key.
+            inputs = tuple(map(as_array, inputs))
         if method == "__call__":
             inputs = tuple(typed.with_numbers_as_inputs(ufunc, inputs))
         if is_known((inputs, options)):
             return on_the_host(getattr(ufunc, method), inputs, options)
-        if method == "at" and ufunc.__name__ in COMBINERS:
+        if method == "reduceat" or (method == "at" and ufunc.__name__ not in COMBINERS):
+            _refuse(f"np.{ufunc.__name__}.{method} has no op, so it cannot run on a device")
+        if method == "at":
             return _as_target(inputs[0])._update(_key(inputs[1]), inputs[2], ufunc.__name__)
         out, where = options.pop("out", None), options.pop("where", None)
         if where is not None and (out is None or method != "__call__"):
@@ -166,6 +177,9 @@ class Traced(ArrayMethods, Typed):
 
     def __float__(self) -> float:
         return float(self._known("float() and the math module need a value"))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return np.rint(self).astype(int) if ndigits is None else np.round(self, ndigits)
 
     def __contains__(self, item: Any) -> bool:
         return bool((self == item).any())
@@ -248,6 +262,21 @@ def _all_in_c_order(tree: Any) -> bool:
     return all(is_in_c_order(x.contents if isinstance(x, Traced) else Own(x)) for x in arrays)
 
 
+def _with_buffers_traced(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """A `Buffer` that is no argument, such as a global, is a constant that stays where it is."""
+    like = handle_in(inputs)
+
+    def traced(x: Any) -> Any:
+        if not isinstance(x, Buffer):
+            return x
+        if like is None or is_packed(x.dtype):
+            return x.read_sync()
+        value = table.computable(table.tensor(x, like))
+        return Traced(Own(value, outsider="a Buffer"), DTYPES[x.dtype].numpy)
+
+    return tuple(map(traced, inputs))
+
+
 def _as_target(array: object) -> Traced:
     if not isinstance(array, Traced):
         _refuse("it writes results into an array that it did not make or get as an argument")
@@ -325,6 +354,7 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         return on_the_host(function, args, options)
     if any(isinstance(x, Selection) for x in args):
         return NotImplemented
+    args = _with_buffers_traced(args)
     if function is np.astype:
         return args[0].astype(*args[1:], **options)
     if function in ASSIGNMENTS:

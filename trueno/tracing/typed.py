@@ -96,7 +96,8 @@ def of_ufunc(
         loop = dtypes.of_ufunc(ufunc, [inputs[0], inputs[0]])
     else:
         loop = dtypes.of_ufunc(ufunc, inputs)
-        inputs = [_operand(x, dtype) for x, dtype in zip(inputs, loop, strict=False)]
+        compares = loop[-1].kind == "b"
+        inputs = [_operand(x, dtype, compares) for x, dtype in zip(inputs, loop, strict=False)]
 
     def compute(values: Sequence[Any]) -> Tensor:
         return ufuncs.call(ufunc, method, values, values_in(options))
@@ -112,9 +113,11 @@ def of_ufunc(
     ]
 
 
-def _operand(x: Any, dtype: DType) -> Any:
+def _operand(x: Any, dtype: DType, compares: bool) -> Any:
     """Python's numbers stay as they are, so that `x ** 2` is seen to be a product."""
     if type(x) in (int, float):
+        if dtype.kind in "iu" and not compares:
+            dtype.type(x)  # It raises NumPy's error for a number that does not fit.
         return float(np.float16(x)) if dtype == np.float16 else x
     return converted(x, dtype)
 

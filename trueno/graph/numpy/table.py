@@ -51,6 +51,11 @@ def arguments(function: Any, args: Sequence[Any], options: Mapping[str, Any]) ->
     return dict(signature.bind(*args, **taken).arguments)
 
 
+def takes_one_array_first(function: Any) -> bool:
+    """NumPy calls such a parameter `a`."""
+    return function in FUNCTIONS and next(iter(FUNCTIONS[function][1].parameters)) == "a"
+
+
 def _plain(signature: inspect.Signature) -> str:
     return f"({', '.join(signature.parameters)})"
 

@@ -38,9 +38,8 @@ def held_within(x: Tensor, values: range, name: str, estimate: Tensor | None = N
         return ((x - values.start) & (count - 1)) + values.start
     if values.stop == 2 ** (width - 1) or not isinstance(x, Value):
         return x
-    check = Require(
-        f"a device computes {name} in {width} bits, and a result that does not fit became"
-    )
+    holder = f"{width} bits" if values.start else f"{width} bits with a sign"
+    check = Require(f"a device computes {name} in {holder}, and a result that does not fit became")
     if estimate is not None:
         is_near = abs(estimate - x) < 2.0 ** (width - 2)
         x = check(x, is_near & (abs(estimate) <= 2.0 ** (width - 1)))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import cache
 
 from trueno.backends.cpu.kernels.part import Arguments, NativePart, stored_kind
-from trueno.backends.cpu.kernels.ranks import HIGHEST_RANK, LOWEST_RANK, id_of, ranks
 from trueno.backends.cpu.kernels.rows import row_store
 from trueno.backends.cpu.llvm.code import Code, Routine
 from trueno.backends.cpu.llvm.printer import computed
@@ -18,8 +17,6 @@ from trueno.kernels.lowering.part import Lower
 from trueno.runtime.buffer import Buffer
 
 _MOST_INSERTED = 128
-#: The bits of a rank that come from its score.
-_SCORE_BITS = -1 << 32
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 
@@ -33,36 +30,40 @@ def _store_row(code: Code, row: Value, x: Pointer, column_at: Callable[[Value], 
         code.buffer("out", x.kind)[row * k + n] = x[column]
 
 
+def _rising_key(code: Code, values: Value, largest: bool) -> Value:
+    """An integer of the same width, which is smallest for the value that comes first."""
+    key = computed(code, order_key, values)
+    return ~key if largest else key
+
+
 @cache
 def _insertion_sort(processor: Processor, kind: str, largest: bool) -> Routine:
     """A task is a row. The best so far stay in order, and most vectors have none to add."""
-    code = Code("top_k", processor)
+    code, key_kind = Code("top_k", processor), f"i{BITS[kind]}"
     columns, k = code.integer("columns"), code.integer("k")
-    # The ranks are in places 1 to k. That in place 0 stops the search for a new one's place.
-    best = code.local("i64", 1 + _MOST_INSERTED)
+    # The best are in places 1 to k. The key in place 0 stops the search for a new one's place.
+    keys, ids = code.local(key_kind, 1 + _MOST_INSERTED), code.local("i32", 1 + _MOST_INSERTED)
 
-    def insert(rank: Value) -> None:
-        place = code.variable(k)
-        with code.repeat(lambda: best[place.value - 1] < rank):
-            best[place.value] = best[place.value - 1]
+    def insert(key: Value, column: Value, last_place: Value) -> None:
+        place = code.variable(last_place)
+        with code.repeat(lambda: keys[place.value - 1] > key):
+            keys[place.value], ids[place.value] = keys[place.value - 1], ids[place.value - 1]
             place.value -= 1
-        best[place.value] = rank
+        keys[place.value], ids[place.value] = key, column
 
     for row in code.tasks():
         x = code.buffer("x", kind) + row * columns
-        best[0] = HIGHEST_RANK
-        for n in code.range(1, k + 1):
-            best[n] = LOWEST_RANK
-        for at in code.range(0, columns, code.lanes):
-            candidates = ranks(code, (x + at).load(code.lanes), at)
-            if not largest:
-                candidates ^= _SCORE_BITS
-            with code.when((candidates > best[k]).any()):
+        keys[0] = lowest(key_kind)
+        for column in code.range(0, k):
+            insert(_rising_key(code, x[column], largest), column, column + 1)
+        for at in code.range(k, columns, code.lanes):
+            candidates = _rising_key(code, (x + at).load(code.lanes), largest)
+            with code.when((candidates < keys[k]).any()):
                 for lane in code.range(0, (columns - at).min(code.lanes)):
-                    rank = candidates.lane(lane)
-                    with code.when(rank > best[k]):
-                        insert(rank)
-        _store_row(code, row, x, lambda n: id_of(best[n + 1]))
+                    key = candidates.lane(lane)
+                    with code.when(key < keys[k]):
+                        insert(key, at + lane, k)
+        _store_row(code, row, x, lambda n: ids[n + 1])
     return code.finish()
 
 
@@ -77,8 +78,7 @@ def _radix_sort(processor: Processor, kind: str, largest: bool) -> Routine:
 
     def key_of(values: Value) -> Value:
         """As an unsigned number, it rises through the result."""
-        key = computed(code, order_key, values) ^ lowest(key_kind)
-        return ~key if largest else key
+        return _rising_key(code, values, largest) ^ lowest(key_kind)
 
     def count_digits(keys: Pointer, digit_of: Callable[[Value], Value]) -> None:
         for at in code.range(0, _DIGITS, code.lanes):
@@ -131,8 +131,7 @@ class SortingKernels(NativePart):
         arguments: Arguments = {"x": x, "out": values, "order": order, "columns": columns}
         arguments["k"] = op.k
         kind = stored_kind(x)
-        # A rank has 32 bits for a value.
-        if op.k <= _MOST_INSERTED and BITS[kind] == 32:
+        if op.k <= _MOST_INSERTED:
             kernel = _insertion_sort(self.processor, kind, op.largest)
         else:
             kernel = _radix_sort(self.processor, kind, op.largest)

@@ -55,7 +55,7 @@ class RowWalk:
         *wider, narrowest = (cls(size, width) for width in widest_first)
         for walk in wider:
             column = new_symbol()
-            if not any(_divides(x, column) for x in reads(walk._place(new_symbol(), column))):
+            if not _divides(reads(walk._place(new_symbol(), column)), column):
                 return walk
         return narrowest
 
@@ -88,14 +88,30 @@ class RowWalk:
         return position(row, self.size // self.width) * self.width + position(column, self.width)
 
 
-def _divides(index: Index, symbol: Expr, within_digit: bool = False) -> bool:
-    """Whether `index` takes a quotient or a remainder of something that has `symbol` in it."""
-    for atom, _ in index.terms:
-        if isinstance(atom, Digit):
-            if _divides(atom.base, symbol, within_digit=True):
-                return True
-        elif within_digit and atom.expr is symbol:
+def _divides(indices: list[Index], symbol: Expr) -> bool:
+    """Whether one takes a quotient or a remainder of something that has `symbol` in it.
+
+    That may be inside an expression, as where a pad or an assignment clamps a place.
+    """
+    # Each with whether it lies within a digit.
+    waiting: list[tuple[Index | Expr, bool]] = [(index, False) for index in indices]
+    seen = set(waiting)
+    while waiting:
+        item, is_divided = waiting.pop()
+        if item is symbol and is_divided:
             return True
+        parts: list[tuple[Index | Expr, bool]]
+        if isinstance(item, Index):
+            atoms = (atom for atom, _ in item.terms)
+            parts = [
+                (x.base, True) if isinstance(x, Digit) else (x.expr, is_divided) for x in atoms
+            ]
+        elif item.op == "index":
+            parts = [(item.value, is_divided)]
+        else:
+            parts = [(argument, is_divided) for argument in item.args]
+        waiting += set(parts) - seen
+        seen.update(parts)
     return False
 
 

@@ -98,6 +98,8 @@ class Printer:
         self._code, self._parameters, self._ramp = code, parameters, ramp
         self._values: dict[_Item, Value] = dict(known.items())
         self._active = ramp.active if ramp else code.number(True, "i1")
+        #: For each vector of places, its first lane, and whether the others follow that one by one.
+        self._runs: dict[Value, tuple[Value, Value]] = {}
         if ramp:
             self._values[ramp.symbol] = ramp.first.to("i32") + code.ramp(ramp.active.lanes)
 
@@ -180,7 +182,7 @@ class Printer:
                 return operands[0].to(kind)
             case "load":
                 array, index = expr.value
-                loaded = self._load(array, operands[0], self._without_ramp(index) != index)
+                loaded = self._load(array, index, operands[0])
                 return loaded.to(array.stored, signed=False)
             case "check":
                 assert self._parameters, "only a generated kernel can report a fault"
@@ -199,24 +201,46 @@ class Printer:
         wide = value.to("i64", signed=False) * factor.splat(value.lanes).to("i64", signed=False)
         return (wide >> self._number(shift, "i64")).to("i32")
 
-    def _load(self, array: Array, index: Value, plus_ramp: bool) -> Value:
-        """From `index`, to which the ramp must still be added if `plus_ramp`."""
+    def _load(self, array: Array, index: Index, place: Value) -> Value:
+        """`place` is the value of `index` without the ramp."""
         code, lanes = self._code, self._active.lanes
         values = code.buffer(array.name, kind_in_memory(array.dtype))
-        if plus_ramp:
+        if self._without_ramp(index) != index:
             assert self._ramp
-            if index.lanes == 1:
-                return (values + (index + self._ramp.first.to("i32"))).load(lanes)
-            index += self._values[self._ramp.symbol]
-        if index.lanes == 1:
-            return values[index]
+            if place.lanes == 1:
+                return (values + (place + self._ramp.first.to("i32"))).load(lanes)
+            place += self._values[self._ramp.symbol]
+        if place.lanes == 1:
+            return values[place]
         # A gather takes many times as long as a load, and most of a pad or a join needs none.
-        first = index.lane(0)
-        are_adjacent = (index.equals(first + code.ramp(lanes)) | ~self._active).all()
+        first, are_adjacent = self._as_run(index, place)
         found = code.variable((values + first).load(lanes))
         with code.when(~are_adjacent):
-            found.value = (values + index).load(lanes, self._active)
+            found.value = (values + place).load(lanes, self._active)
         return found.value
+
+    def _as_run(self, index: Index, place: Value) -> tuple[Value, Value]:
+        """The first lane of `place`, and whether the others follow it one by one.
+
+        A stencil's loads differ only by scalars, so they share the test of their one vector.
+        """
+        scalars, vectors = [], []
+        for term in index.terms:
+            atom, _ = term
+            is_scalar = atom in self._values and self._values[atom].lanes == 1
+            (scalars if is_scalar else vectors).append(term)
+        offset: Value | int = 0
+        match vectors:
+            case [(atom, 1)]:
+                atoms = [self._values[atom] for atom, _ in scalars]
+                offset = self._print_index(Index(tuple(scalars), index.offset), atoms)
+                place = self._values[atom]
+        if place not in self._runs:
+            first = place.lane(0)
+            follows = place.equals(first + self._code.ramp(place.lanes))
+            self._runs[place] = first, (follows | ~self._active).all()
+        first, are_adjacent = self._runs[place]
+        return first + offset, are_adjacent
 
 
 def computed(code: Code, formula: Callable[..., Expr], *arguments: Value) -> Value:
