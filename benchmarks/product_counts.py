@@ -47,6 +47,8 @@ def _on_cuda(device: trueno.Device) -> Iterator[tuple[str, str, float, str]]:
         ratio = nvidia_instructions(device, dtype, opcode, 80)
         yield f"{dtype.upper()} GEMM on sm_80", f"instructions / {opcode}", ratio, "x"
     yield from gemm_counts.counts(device)
+    share = share_that_starts_early(device)
+    yield f"{MODEL}, one token on sm_90", "launches that start early / all", share, "x"
 
 
 def products(device: trueno.Device, tokens: int, **options: object) -> list[Launch]:
@@ -71,6 +73,15 @@ def activation_share(device: trueno.Device) -> float:
 
     activations = sum(x.grid * size(x, "x|gamma|x_values|x_scales") for x in launches)
     return activations / sum(size(x, r"w\d") for x in launches)
+
+
+def share_that_starts_early(device: trueno.Device) -> float:
+    """Of a layer's launches and the output matrix's."""
+    from tests.backends.cuda.plans import planned
+    from tests.support.plans import layer
+
+    kernels = [launch.kernel for launch in planned(device, layer(device, MODEL, 1))]
+    return sum("griddepcontrol.wait" in kernel.source("cuda") for kernel in kernels) / len(kernels)
 
 
 def shaders(device: trueno.Device) -> int:

@@ -31,6 +31,15 @@ def test_every_kernel_of_a_decoding_step_starts_early(simulator, tmp_path, targe
     assert [launch.name for launch in counted.launches if not launch.is_dependent] == []
 
 
+def test_generated_kernels_start_early_too(simulator, cuda):
+    g = trueno.ComputeGraph()
+    g.output("y", g.input("x", (4, 8)).sum(1)[::-1] * 2)
+    with simulator.count() as counted:
+        y = cuda.compile(g).run_sync({"x": np.arange(32).reshape(4, 8)}).outputs["y"]
+    assert y.tolist() == [440, 312, 184, 56]
+    assert [launch.is_dependent for launch in counted.launches] == [True, True]
+
+
 def test_an_older_card_or_the_tile_parameter_switches_it_off(simulator, cuda):
     for settings in (as_card(cuda, 89), targets.tiled(cuda, dependent_launch=0)):
         with settings, simulator.count() as counted:

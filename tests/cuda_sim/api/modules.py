@@ -139,6 +139,8 @@ def cuLaunchKernelEx(
     arguments: POINTER(c_uint64),
     extra: Address,
 ) -> None:
+    for counters in device.counters:
+        counters.calls["cuLaunchKernel"] += 1  # One name counts every direct launch.
     config, is_dependent = configuration[0], False
     for attribute in config.attributes[: config.attribute_count]:
         if attribute.id != _PROGRAMMATIC_STREAM_SERIALIZATION:

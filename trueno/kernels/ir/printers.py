@@ -394,7 +394,7 @@ class CudaPrinter(Printer):
         return (
             "using u32 = unsigned;\nusing u64 = unsigned long long;\nusing int64_t = long long;\n"
             f'extern "C" __global__ void __launch_bounds__({kernel.threads}) {kernel.name}(\n'
-            f"    {', '.join(arguments)}\n) {{\n{shared}{body}\n}}\n"
+            f"    {', '.join(arguments)}\n) {{\n{shared}    follow_earlier_kernels();\n{body}\n}}\n"
         )
 
     def wrap_function(

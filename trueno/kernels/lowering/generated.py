@@ -14,6 +14,7 @@ from trueno.kernels.ir.generate import Chain, Stage, is_adjacent, map_kernel, wr
 from trueno.kernels.ir.kernel import Kernel
 from trueno.kernels.ir.printers import PRINTERS
 from trueno.kernels.lowering.part import Lower, Part
+from trueno.kernels.templates import Shader
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.driver import Builtin
 from trueno.runtime.recorder import Recorder
@@ -24,9 +25,19 @@ _MOST_VALUES = 2**31 - 2**10
 @dataclass(frozen=True)
 class Generated(Builtin):
     text: str
+    features: frozenset[str] = frozenset()
+
+    def for_launch(
+        self, features: frozenset[str], params: Mapping[str, int | float]
+    ) -> "Generated":
+        return replace(self, features=features)
 
     def source(self, language: str) -> str:
-        return self.text
+        if language != "cuda":
+            return self.text
+        # It defines the function that every printed kernel calls first.
+        prelude = Shader.of("include/dependent_launch", self.threads, FEATURES=self.features)
+        return prelude.source(language) + self.text
 
 
 def launch(
