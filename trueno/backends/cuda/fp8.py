@@ -19,10 +19,11 @@ from trueno.kernels.templates import Shader
 from trueno.quant.layout import plane_groups
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
+from trueno.runtime.driver import Builtin
 from trueno.runtime.recorder import Recorder
 
 #: Stands for the cuBLASLt call in a list of launches. It has no source.
-FP8_MATMUL = Shader.of("cublaslt_fp8", 1)
+FP8_MATMUL = Builtin("cublaslt_fp8", 1)
 _FEWEST_TOKENS = 5
 _SIZE_MULTIPLE = 16
 # Three bits of mantissa in both operands leave a product of random values 3.7% off.
