@@ -6,13 +6,14 @@ import onnx.parser
 
 import trueno
 from tests.onnx.real import oracle
-from trueno.onnx.network import stages_of
+from trueno.onnx.network import programs_of
 
 
 def model(text, opset=20, **constants):
     """`text` is a graph without its name. `constants` become its initializers."""
+    domains = '"local": 1, "com.microsoft": 1' if "com.microsoft" in text else '"local": 1'
     made = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> test {text}'
+        f'<ir_version: 10, opset_import: ["": {opset}, {domains}]> test {text}'
     )
     made.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()
@@ -38,4 +39,4 @@ def checked(made, device, *runs, tolerance=1e-5):
 
 def launched(network):
     """The labels of the last run's launches."""
-    return [launch.label for plan in stages_of(network).latest for launch in plan.launches]
+    return [launch.label for plan in programs_of(network).latest for launch in plan.launches]

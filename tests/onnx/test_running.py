@@ -11,7 +11,7 @@ import trueno
 from tests.onnx.support import checked, model
 from tests.support import targets
 from trueno.core.errors import InvalidValueError, OutOfRangeError, StateError, UnsupportedError
-from trueno.onnx.stages import KEPT_RUNS
+from trueno.onnx.programs import KEPT_RUNS
 from trueno.runtime.element_types import types_on
 
 TO_THE_END = 2**63 - 1
@@ -53,7 +53,7 @@ def test_many_shapes_share_one_copy_of_the_weights_and_memory_stays_flat(normal)
                 network.run_sync({"x": normal(rows, 256)})
                 used.append(device.stats.bytes_in_use)
             assert device.stats.bytes_uploaded // 1024 == 256 + sum(range(3 * KEPT_RUNS + 1))
-            assert used[-1] < used[KEPT_RUNS] / 2
+            assert max(used) == used[0]
             network.close()
             gc.collect()
             assert device.stats.bytes_in_use == 0
@@ -311,3 +311,17 @@ def test_without_a_device_a_network_runs_where_its_buffers_are(host, normal):
         with pytest.raises(InvalidValueError, match="another device"):
             trueno.onnx.load(made, host).run_sync({"x": other.upload(x)})
     np.testing.assert_allclose(network.run_sync({"x": x})["y"], expected, atol=1e-3)
+
+
+def test_outputs_stay_on_the_device_and_go_into_the_next_run(gpu, normal):
+    network, x = trueno.onnx.load(layer(normal), gpu), normal(3, 256)
+    expected = network.run_sync({"x": network.run_sync({"x": x})["y"]})["y"]
+    before = gpu.stats.bytes_read
+    first = network.run_sync({"x": x}, on_device=True)
+    second = network.run_sync({"x": first["y"]}, on_device=["y"])
+    network.run_sync({"x": x}, on_device=True)
+    assert gpu.stats.bytes_read == before
+    np.testing.assert_array_equal(second["y"].read_sync(), expected)
+    assert first["size"].read_sync().tolist() == second["size"].tolist() == [3, 256]
+    with pytest.raises(InvalidValueError, match="on_device names 'z'"):
+        network.run_sync({"x": x}, on_device=["z"])

@@ -18,7 +18,10 @@ def table():
     others = schemas.keys() - OPERATORS.keys()
     expanded = {name for name in others if has_function(schemas[name])}
     rows = {
-        "As trueno ops": OPERATORS,
+        "As trueno ops": OPERATORS.keys() & schemas.keys(),
+        "As trueno ops, from ONNX Runtime's own": {
+            name.removeprefix("com.microsoft.") for name in OPERATORS.keys() - schemas.keys()
+        },
         "By ONNX's own function for it": expanded,
         "Refused": others - expanded,
     }

@@ -11,7 +11,7 @@ from trueno.bench.timing import seconds_of, warm_median
 from trueno.core.errors import InvalidValueError
 from trueno.graph.op import Array
 from trueno.onnx.elements import is_float
-from trueno.onnx.network import stages_of
+from trueno.onnx.network import programs_of
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
 from trueno.runtime.profile import Profile
@@ -76,5 +76,5 @@ def profile(device: Device, workload: Workload) -> Profile:
     with onnx.load(workload.source, device) as network:
         network.run_sync(workload.inputs(network.inputs))
         call = executor_of(device).worker.call
-        parts = [call(plan.profile, {}, 2) for plan in stages_of(network).latest]
+        parts = [call(plan.profile, {}, 2) for plan in programs_of(network).latest]
     return Profile(device.info, tuple(launch for part in parts for launch in part.launches))

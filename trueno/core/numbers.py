@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from trueno.core.errors import InvalidTypeError
+from trueno.core.symbols import Size
 
 
 def real_number(name: str, value: Any) -> float:
@@ -15,10 +16,16 @@ def real_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def as_index(value: Any) -> Any:
+    """As `operator.index`, but a size that is a symbol stays one."""
+    return value if isinstance(value, Size) else operator.index(value)
+
+
 def whole_number(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral):
         raise InvalidTypeError(f"{name} must be a whole number, not {value!r}")
-    return operator.index(value)
+    whole: int = as_index(value)
+    return whole
 
 
 def check_fields(record: Any) -> None:

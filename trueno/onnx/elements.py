@@ -1,16 +1,19 @@
 """ONNX's element types, as NumPy dtypes, and the wider ones that stand in for them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from trueno.core.dtypes import DTYPES, INTEGERS, WIDE_TYPES, dtype_for
 from trueno.core.errors import OutOfRangeError
+from trueno.core.symbols import has_sizes
 from trueno.graph.op import Array, Tensor
 from trueno.graph.ops.words import held_within
 from trueno.graph.value import Value, graph_behind
+from trueno.quant.host import Shape
 
 Element: TypeAlias = np.dtype[Any]
 
@@ -19,7 +22,10 @@ INT32 = range(-(2**31), 2**31)
 
 @dataclass(eq=False)
 class Typed:
-    """An ONNX value. `data` is an array on the host, a handle, or a tuple of them: a sequence."""
+    """An ONNX value. `data` is an array on the host, a handle, or a tuple of them: a sequence.
+
+    An array of objects has integers of which some are symbols: see `templates.py`.
+    """
 
     data: Tensor
     element: Element
@@ -29,6 +35,38 @@ class Typed:
     @property
     def parts(self) -> tuple[Tensor, ...]:
         return self.data if isinstance(self.data, tuple) else (self.data,)
+
+
+class Deferred(Typed):
+    """A constant whose `data` is made only if an op asks for it, since that takes more memory."""
+
+    def __init__(self, element: Element, shape: Shape, make: Callable[[], Array]) -> None:
+        self.element, self.shape, self.is_constant, self._make = element, shape, True, make
+
+    @cached_property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self._make()
+
+    @property
+    def is_made(self) -> bool:
+        return "data" in vars(self)
+
+
+class Stored(Deferred):
+    """A tensor of the model's file whose type is narrower than any that ops compute in."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.dtype, array.shape, partial(held_as, array, array.dtype))
+        self.array = array
+
+
+def as_stored(x: Typed) -> Array:
+    """A constant in its own type."""
+    return x.array if isinstance(x, Stored) else x.data.astype(x.element, copy=False)
+
+
+def shape_of(x: Typed) -> Shape:
+    return x.shape if isinstance(x, Deferred) else getattr(x.data, "shape", ())
 
 
 def is_handle(x: object) -> bool:
@@ -85,11 +123,17 @@ def held_as(x: Tensor, element: Element) -> Tensor:
     """In the dtype that stands for `element`, on the host or the device."""
     if is_handle(x):
         return x.astype(dtype_for(widened(element), graph_behind(x).available))
+    if has_sizes(x) and element in (np.int64, np.int32):
+        return np.asarray(x, object)
     return np.asarray(x).astype(widened(element), copy=False)
 
 
 def fitted(x: Tensor, element: Element, estimate: Tensor = None) -> Tensor:
     """Integers, as `element` would hold them."""
+    if has_sizes(x) and element in (np.int64, np.int32):
+        return x
+    if not is_handle(x) and np.asarray(x).dtype == object:
+        x = np.asarray(x).astype(np.int64)
     return held_within(x, values_of(element), element.name, estimate)
 
 

@@ -20,7 +20,7 @@ from trueno.core.errors import (
 )
 from trueno.core.optional import require
 from trueno.graph.op import Array
-from trueno.onnx.elements import Element, Typed, held_as, is_supported
+from trueno.onnx.elements import Element, Stored, Typed, held_as, is_supported, widened
 
 _HUB_FILE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>[^\\]+\.onnx)", re.ASCII)
 # Protocol Buffers end there, which is why larger models have external data.
@@ -80,6 +80,8 @@ class ModelFile:
         if array.shape != tuple(proto.dims):
             raise self.damaged(f"tensor {proto.name!r} has the shape {tuple(proto.dims)}")
         self.stored_values += array.size
+        if widened(element) != element:
+            return Stored(array.astype(element, copy=False))
         return Typed(held_as(array, element), element, is_constant=True)
 
     def _external(self, proto: onnx.TensorProto, most: int) -> bytes:

@@ -1,12 +1,11 @@
 """`Network`: a loaded ONNX model, as users see it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trueno.backends.selection import given_or_default
 from trueno.core.dtypes import DTYPES, dtype_for, stored_dtype_for
@@ -20,8 +19,8 @@ from trueno.core.errors import (
 )
 from trueno.graph.op import Array
 from trueno.onnx.elements import held_as, is_float, is_integer, values_of, widened
-from trueno.onnx.stages import Build, Stages
-from trueno.onnx.weights import Weights
+from trueno.onnx.programs import Programs
+from trueno.onnx.trace import Build
 from trueno.quant.host import as_numbers
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
@@ -59,19 +58,32 @@ class Network:
         self._follows_buffers = device is None
         self._build: Build | None = build
         self._float32 = float32
-        self._stages: dict[Device, Stages] = {}
+        self._programs: dict[Device, Programs] = {}
 
-    async def run(self, inputs: Mapping[str, object] | None = None) -> dict[str, NDArray[Any]]:
-        """Run once, on arrays or `Buffer`s by name. New shapes are compiled for first."""
-        return await finished(self._run(inputs))
+    async def run(
+        self,
+        inputs: Mapping[str, object] | None = None,
+        *,
+        on_device: bool | Collection[str] = False,
+    ) -> dict[str, Any]:
+        """Run once, on arrays or `Buffer`s by name. New shapes are compiled for first.
 
-    def run_sync(self, inputs: Mapping[str, object] | None = None) -> dict[str, NDArray[Any]]:
-        return self._run(inputs).result()
+        The outputs that `on_device` names, or all with True, are `Buffer`s and not arrays.
+        """
+        return await finished(self._run(inputs, on_device))
+
+    def run_sync(
+        self,
+        inputs: Mapping[str, object] | None = None,
+        *,
+        on_device: bool | Collection[str] = False,
+    ) -> dict[str, Any]:
+        return self._run(inputs, on_device).result()
 
     def close(self) -> None:
         """Free its weights and programs, as dropping it does. The device stays open."""
         self._build = None
-        self._stages.clear()
+        self._programs.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -83,24 +95,35 @@ class Network:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
         return f"Network(({inputs}) -> ({outputs}), on {self.device.info})"
 
-    def _run(self, inputs: Mapping[str, object] | None) -> Future[dict[str, Array]]:
+    def _run(
+        self, inputs: Mapping[str, object] | None, on_device: bool | Collection[str]
+    ) -> Future[dict[str, Any]]:
         feeds = self._feeds({} if inputs is None else inputs)
         device = self.device
         if self._follows_buffers:
             device = next((x.device for x in feeds.values() if isinstance(x, Buffer)), device)
-        stages = stages_of(self, device)
+        programs, staying = programs_of(self, device), self._positions_of(on_device)
 
-        def job() -> dict[str, Array]:
+        def job() -> dict[str, Any]:
             try:
-                results = zip(self.outputs, stages.run(feeds), strict=True)
-                with np.errstate(all="ignore"):
-                    return {info.name: x.astype(info.dtype, copy=False) for info, x in results}
+                results = zip(self.outputs, programs.run(feeds, staying), strict=True)
+                return {info.name: _as_declared(info, x) for info, x in results}
             except MemoryError as error:
                 if isinstance(error, TruenoError):
                     raise
                 raise OutOfMemoryError(f"the network's results do not fit: {error}") from None
 
         return executor_of(device).worker.submit(job)
+
+    def _positions_of(self, on_device: bool | Collection[str]) -> set[int]:
+        names = [info.name for info in self.outputs]
+        if isinstance(on_device, bool):
+            return set(range(len(names))) if on_device else set()
+        if isinstance(on_device, str) or not isinstance(on_device, Collection):
+            raise InvalidTypeError(f"on_device is True or a list of outputs, not {on_device!r}")
+        if unknown := [name for name in on_device if name not in names]:
+            raise InvalidValueError(f"on_device names {unknown[0]!r}, but the outputs are {names}")
+        return {position for position, name in enumerate(names) if name in on_device}
 
     def _feeds(self, given: Mapping[str, object]) -> dict[str, Array | Buffer]:
         names = [info.name for info in self.inputs]
@@ -118,15 +141,18 @@ class Network:
         return {info.name: _checked(info, given[info.name]) for info in self.inputs}
 
 
-def stages_of(network: Network, device: Device | None = None) -> Stages:
+def programs_of(network: Network, device: Device | None = None) -> Programs:
     if network._build is None:
         raise StateError("the network is closed")
     device = device or network.device
-    if device not in network._stages:
-        network._stages.setdefault(
-            device, Stages(Weights(device), network._build, network._float32)
-        )
-    return network._stages[device]
+    if device not in network._programs:
+        network._programs.setdefault(device, Programs(device, network._build, network._float32))
+    return network._programs[device]
+
+
+def _as_declared(info: TensorInfo, value: Array | Buffer) -> Array | Buffer:
+    with np.errstate(all="ignore"):
+        return value if isinstance(value, Buffer) else value.astype(info.dtype, copy=False)
 
 
 def _checked(info: TensorInfo, data: object) -> Array | Buffer:

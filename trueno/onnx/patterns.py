@@ -6,12 +6,10 @@ gone, so one pattern serves every exporter. What a match leaves unused is never 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trueno.graph.expr import Expr, Place, flatten, position, unflatten
 from trueno.graph.op import Tensor
 from trueno.graph.ops.attention import MAX_HEAD_DIM
 from trueno.graph.ops.layout import Broadcast, Reshape, Transpose
@@ -20,6 +18,7 @@ from trueno.quant.host import Shape
 
 # Below this, two plain products do as well.
 _LEAST_HEAD_DIM = 16
+_MOST_VIEWS = 8
 
 
 def recognized(x: Tensor) -> Tensor:
@@ -85,39 +84,59 @@ def _plus_number(x: Tensor) -> tuple[float | None, Tensor]:
     return None, x
 
 
-@dataclass
-class _Viewed:
-    """An `Operand` whose every value is its own position in the tensor behind some views."""
+class _Run(NamedTuple):
+    """`length` values that lie `step` apart. A list of them, outermost first, is an order."""
 
-    shape: Shape
-    views: list[Any]
-    dtype: str = "i32"
-    size: int = 0
+    length: int
+    step: int
 
-    def __getitem__(self, at: Place) -> Expr:
-        if not self.views:
-            return flatten(at, self.shape).value
-        (view, shape), *earlier = self.views
-        value: Expr = view.element(at, _Viewed(shape, earlier, size=self.size))
-        return value
+
+def _merged(runs: list[_Run]) -> list[_Run]:
+    merged: list[_Run] = []
+    for run in runs:
+        if merged and merged[-1].step == run.length * run.step:
+            run = _Run(merged.pop().length * run.length, run.step)
+        merged.append(run)
+    return merged
+
+
+def _by_axis(runs: list[_Run], shape: Shape) -> list[list[_Run]] | None:
+    """The runs that each axis goes through, unless an axis ends in the middle of one."""
+    left, axes = list(runs), list[list[_Run]]()
+    for size in reversed(shape):
+        own: list[_Run] = []
+        while size != 1:
+            count, step = left.pop()
+            if size % count != 0:
+                if count % size != 0:
+                    return None
+                left.append(_Run(count // size, step * size))
+                count = size
+            own.insert(0, _Run(count, step))
+            size //= count
+        axes.insert(0, own)
+    return axes
 
 
 def _without_detours(x: Tensor) -> Tensor:
     """Transposes and reshapes that end where they began are one reshape, which costs nothing."""
-    flat = position(Expr("symbol", "i32"), x.size)
-    source, found, views = x, None, list[tuple[Any, Shape]]()
-    while (
-        x.size
-        and len(views) < 8
-        and isinstance(view := _node(source).operation, Reshape | Transpose)
-    ):
+    # Going back through the views, `runs` says where the values of `source` lie in `x`.
+    source, found, runs = x, None, [_Run(x.size, 1)]
+    for _ in range(_MOST_VIEWS if x.size else 0):
+        view, shape = _node(source).operation, source.shape
+        if not isinstance(view, Reshape | Transpose):
+            break
         (source,) = _inputs(source, view.name)
-        views.append((view, source.shape))
-        if _Viewed(x.shape, views, size=x.size)[unflatten(flat, x.shape)].value == flat:
+        if isinstance(view, Transpose):
+            if (axes := _by_axis(runs, shape)) is None:
+                break
+            order = view.order(source.shape)
+            runs = _merged([run for axis in range(len(shape)) for run in axes[order.index(axis)]])
+        if len(runs) <= 1:
             found = source
     if found is None or found.shape == x.shape:
         return found
-    return found.reshape(x.shape)
+    return None if [found] == _inputs(x, "reshape") else found.reshape(x.shape)
 
 
 def _gelu(y: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 
 from trueno.core.errors import InvalidValueError, UnsupportedError
 from trueno.onnx.budget import Budget
-from trueno.onnx.elements import Element, Typed, is_supported
+from trueno.onnx.elements import Element, Typed, is_supported, shape_of
 from trueno.onnx.files import ModelFile, plain_domain
-from trueno.onnx.folding import fold_batch_norms
+from trueno.onnx.folding import folded
 from trueno.onnx.model import Body, Node
 from trueno.onnx.network import TensorInfo
 from trueno.onnx.ops import OPERATORS
@@ -23,6 +23,8 @@ OLDEST_OPSET = 7
 _MOST_NESTING = 32
 #: ONNX Runtime had these before ONNX did, and its optimizer writes them into files of any opset.
 _FIRST_OPSETS = {"LayerNormalization": 17}
+#: How the names of ONNX Runtime's own ops start. The onnx package has no schemas for them.
+_RUNTIME_OPS = ("com.microsoft.", "SimplifiedLayerNormalization")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 # Hints and sizes that follow from the inputs. Every sum is in float32 anyway.
 _IGNORED_ATTRIBUTES = ("stash_type", "hidden_size")
@@ -97,7 +99,7 @@ class Reader:
             list(map(self._node, proto.node)),
             [self.file.element(code) if code else None for code in codes],
         )
-        return body if self.lacking else fold_batch_norms(body)
+        return body if self.lacking else folded(body)
 
     def _element(self, code: int) -> Element:
         if not is_supported(element := self.file.element(code)):
@@ -120,6 +122,8 @@ class Reader:
             body = self._function(function, given)
             return replace(node, meaning=lambda inputs: body)
 
+        if kind.startswith(_RUNTIME_OPS) and kind in OPERATORS:
+            return self._without_schema(node, given)
         first_opset = _FIRST_OPSETS.get(kind, 0)
         schema = self._schema(domain, proto.op_type, first_opset)
         if schema is None or not (kind in OPERATORS or has_function(schema)):
@@ -144,6 +148,21 @@ class Reader:
             attributes=self._attributes(kind, defaults, given),
             elements=[_output_element(schema, n) for n in range(len(node.outputs))],
         )
+
+    def _without_schema(self, node: Node, given: dict[str, AttributeProto]) -> Node:
+        """Its function's parameters say what it takes. Its results have the type of its first
+        input, unless the function gives another."""
+        operator = OPERATORS[node.kind]
+        attributes = self._attributes(node.kind, {}, given)
+        inputs = list(node.inputs)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        if not operator.accepts(len(inputs)):
+            self.lacking[f"{node.kind} with {len(inputs)} inputs"] = None
+        elif missing := operator.missing(len(inputs), attributes):
+            raise self.file.damaged(f"its {node} lacks its {missing[0]}")
+        elements = [0] * len(node.outputs)
+        return replace(node, meaning=operator, attributes=attributes, elements=elements)
 
     def _given_attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
         """Inside a function, an attribute may refer to one of the call's."""
@@ -266,9 +285,9 @@ def _described(value: Typed | None) -> onnx.TypeProto:
     if value is None:
         return onnx.TypeProto()
     code = helper.np_dtype_to_tensor_dtype(value.element)
-    if isinstance(value.data, tuple):
+    if not value.is_constant and isinstance(value.data, tuple):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
-    return helper.make_tensor_type_proto(code, value.data.shape)
+    return helper.make_tensor_type_proto(code, list(map(int, shape_of(value))))
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

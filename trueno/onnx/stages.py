@@ -1,82 +1,98 @@
-"""Runs a network as a chain of programs, which is cut wherever the host has to see a value.
+"""A network runs as a chain of programs, which is cut wherever the host has to see a value.
 
 Most networks need none of that, and are one stage. Otherwise the values that a stage reads back
 choose the next. A run replays the stages that it finds, and traces only when it meets new values.
 """
 
 import random
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from trueno.core.dtypes import dtype_for
-from trueno.graph.graph import Graph
-from trueno.graph.handle import NodeId
-from trueno.graph.node import TensorNode
-from trueno.graph.op import Array, Op, Tensor
-from trueno.graph.value import Value
-from trueno.onnx.budget import CUT_STEPS, Budget
-from trueno.onnx.elements import Typed, check_fits
-from trueno.onnx.weights import Weights
-from trueno.quant.host import as_numbers
+from trueno.graph.op import Array
+from trueno.onnx.elements import check_fits
+from trueno.quant.tensor import HostTensor, host_tensor
 from trueno.runtime.buffer import Buffer
+from trueno.runtime.device import Device
 from trueno.runtime.element_types import types_on
-from trueno.runtime.memory import ScratchPool
+from trueno.runtime.executor import executor_of
 from trueno.runtime.plan import Plan
 
 Feeds: TypeAlias = Mapping[str, Array | Buffer]
 Following: TypeAlias = WeakValueDictionary[Hashable, "Stage"]
+#: What a stage yields: the input of that name, the result of that node, or that constant.
+Source: TypeAlias = str | int | Array
 
-#: How many different runs keep their programs.
-KEPT_RUNS = 16
-# The input that differs in each run. No input of a model has this name.
-_SEED = ""
+#: The input that differs in each run. No input of a model has this name.
+SEED = ""
 
 
 @dataclass(eq=False)
 class Stage:
-    #: What it yields: the input of that name, the result of that node, or that constant.
-    sources: list[str | int | Array]
+    sources: Sequence[Source]
     is_last: bool
     plan: Plan | None = None
     #: Results that stay on the device for later stages, by node.
     kept: dict[int, Buffer] = field(default_factory=dict)
     weights: Sequence[Buffer] = ()
+    #: Inputs of the plan that follow from the shapes.
+    sizes: Mapping[str, Array] = field(default_factory=dict)
     following: Following = field(default_factory=WeakValueDictionary)
 
-    def run(self, feeds: Feeds) -> list[Array]:
-        results: dict[str, Array] = {}
-        if plan := self.plan:
-            used = {name: _narrowed(plan.leaves[name], feeds[name]) for name in plan.inputs}
-            read = {str(source) for source in self.sources if isinstance(source, int)}
-            results = plan.start(plan.checked(used), read)().outputs
-
-        def value(source: str | int | Array) -> Array:
+    def run(self, device: Device, feeds: Feeds, on_device: Collection[int]) -> list[Array | Buffer]:
+        """The values at the positions `on_device` are buffers, and the others arrays."""
+        feeds = {**feeds, **self.sizes}
+        results = self._run_plan(self.plan, feeds, on_device) if self.plan else {}
+        values: list[Array | Buffer] = []
+        for position, source in enumerate(self.sources):
+            value: Array | Buffer
             if isinstance(source, int):
-                return results[str(source)]
-            return np.array(feeds[source] if isinstance(source, str) else source)
+                value = results[str(source)]
+            else:
+                value = feeds[source] if isinstance(source, str) else source
+            if position in on_device:
+                values.append(value if isinstance(value, Buffer) else _uploaded(device, value))
+            elif isinstance(value, Buffer):
+                values.append(executor_of(device).read(value))
+            else:
+                values.append(value if isinstance(source, int) else np.array(value))
+        return values
 
-        return list(map(value, self.sources))
+    def _run_plan(
+        self, plan: Plan, feeds: Feeds, on_device: Collection[int]
+    ) -> dict[str, Array | Buffer]:
+        names = {n: str(source) for n, source in enumerate(self.sources) if isinstance(source, int)}
+        staying = {name: plan.outputs[name] for n, name in names.items() if n in on_device}
+        into = {name: plan.executor.empty(x.shape, x.dtype) for name, x in staying.items()}
+        used = {name: _fitted(plan, name, feeds[name]) for name in plan.inputs}
+        return plan.start(used, set(names.values()), into=into)().outputs
 
 
-def _narrowed(leaf: TensorNode, data: Array | Buffer) -> Array | Buffer:
-    return (
-        data if isinstance(data, Buffer) else check_fits(f"input {leaf.name!r}", data, leaf.dtype)
-    )
+def _fitted(plan: Plan, name: str, data: Array | Buffer) -> HostTensor | Buffer:
+    if isinstance(data, Buffer):
+        return plan.executor.check_owns(data)
+    dtype = plan.leaves[name].dtype
+    return host_tensor(check_fits(f"input {name!r}", data, dtype), dtype, copy=False)
+
+
+def _uploaded(device: Device, array: Array) -> Buffer:
+    return device.upload(array, dtype_for(array.dtype, types_on(device)))
 
 
 class Run:
     """One run's way through the stages."""
 
-    def __init__(self, firsts: Following, feeds: Feeds) -> None:
-        self.feeds = {**feeds, _SEED: np.array(random.SystemRandom().getrandbits(31), np.int32)}
-        self.done: list[tuple[Stage, list[Array]]] = []
-        self._choices = firsts
+    def __init__(
+        self, device: Device, firsts: Following, feeds: Feeds, on_device: Collection[int]
+    ) -> None:
+        self.feeds = {**feeds, SEED: np.array(random.SystemRandom().getrandbits(31), np.int32)}
+        #: Each stage so far, with what it has yielded.
+        self.done: list[tuple[Stage, list[Any]]] = []
+        self._device, self._on_device, self._choices = device, on_device, firsts
         self._key: Hashable = tuple((name, x.shape, str(x.dtype)) for name, x in feeds.items())
 
     def replay(self) -> bool:
@@ -89,155 +105,7 @@ class Run:
 
     def add(self, stage: Stage) -> None:
         self._choices[self._key] = stage
-        values = stage.run(self.feeds)
+        values = stage.run(self._device, self.feeds, self._on_device if stage.is_last else ())
         self.done.append((stage, values))
         self._choices = stage.following
-        self._key = None if stage.is_last else tuple(x.tobytes() for x in values)
-
-
-class Trace(Graph):
-    """The graph of one run. It grows past its cuts, where what is still in use becomes leaves."""
-
-    def __init__(
-        self, run: Run, weights: Weights, pool: ScratchPool, available: frozenset[str]
-    ) -> None:
-        super().__init__(NodeId)
-        #: All that it may compute in. Each node has as its `types` only those that it declares,
-        #: so that NumPy's rules of promotion never take a float32 network to f64.
-        self.available = available
-        #: What has been computed in float32, though it was float64.
-        self.narrowed: list[str] = []
-        self.weights, self._run, self._pool = weights, run, pool
-        self._in_use: WeakSet[Typed] = WeakSet()
-        self._known: dict[int, Array] = {}
-        self._cuts = 0
-        self.budget = Budget()
-        self.seed = self.input(_SEED, np.int32)
-
-    def add(self, operation: Op, inputs: Sequence[object]) -> Tensor:
-        self.budget.spend(1)
-        return super().add(operation, inputs)
-
-    def input(self, name: str, dtype: Any) -> Tensor:
-        self.inputs[name] = len(self.nodes)
-        given, computed = self._run.feeds[name], dtype_for(dtype, self.available)
-        leaf = self.leaf(given.shape, given.dtype if isinstance(given, Buffer) else computed, name)
-        return leaf.astype(computed)
-
-    def constant(self, value: object, dtype: str | None = None) -> Tensor:
-        """An array is not copied, and reaches the device only if a program comes to need it."""
-        array = as_numbers(value)
-        dtype = dtype or dtype_for(array.dtype, self.types)
-        # What is broadcast is stored once.
-        stored = array[(..., *(slice(None if step else 1) for step in array.strides))]
-        if stored.size > 1:
-            leaf = self.leaf(stored.shape, dtype, value=stored)
-        else:
-            leaf = super().constant(check_fits("a constant", stored, dtype), dtype)
-        return np.broadcast_to(leaf, array.shape)
-
-    def watch(self, value: Typed) -> Typed:
-        """While `value` exists, a cut keeps it on the device."""
-        self._in_use.add(value)
-        return value
-
-    def known(self, *wanted: Tensor, keeping: tuple[Tensor, ...] = ()) -> list[Array]:
-        """The values of arrays and handles. Reading those of a result cuts the graph.
-
-        An op may go on with any handle that it has made. Those that it is not `keeping` are
-        computed again.
-        """
-        _held = self.watch(Typed(keeping, np.dtype(bool)))
-        handles = (x for x in wanted if isinstance(x, Value))
-        if new := {int(x): x for x in handles if int(x) not in self._known}:
-            self._known.update(zip(new, self.cut(list(new.values())), strict=True))
-        return [self._known[int(x)] if isinstance(x, Value) else x for x in wanted]
-
-    def cut(self, wanted: Sequence[Tensor], is_last: bool = False) -> list[Array]:
-        self.budget.spend(CUT_STEPS)
-        if self._cuts == len(self._run.done):
-            self._run.add(self._stage(wanted, is_last))
-        stage, values = self._run.done[self._cuts]
-        self._cuts += 1
-        for index, buffer in stage.kept.items():
-            leaf = TensorNode(index, shape=buffer.shape, dtype=buffer.dtype, value=buffer)
-            self.nodes[index] = leaf
-        return values
-
-    def _stage(self, wanted: Sequence[Tensor], is_last: bool) -> Stage:
-        sources = [(self.nodes[x].name or int(x)) if isinstance(x, Value) else x for x in wanted]
-        if not (read := [source for source in sources if isinstance(source, int)]):
-            return Stage(sources, is_last)
-        handles = (x for value in self._in_use for x in value.parts if isinstance(x, Value))
-        kept = sorted({int(x) for x in handles if not (is_last or self.nodes[x].is_leaf)})
-        nodes, places = self._needed_for([*read, *kept])
-        outputs = {str(index): places[index] for index in (*read, *kept)}
-        inputs = {node.name: node.index for node in nodes if node.name is not None}
-        weights = []
-        for node in nodes:
-            if isinstance(node.value, np.ndarray) and node.size > 1:
-                weights.append(self.weights.buffer(node.value, node.dtype))
-                nodes[node.index] = replace(node, value=weights[-1])
-        device = self.weights.device
-        plan = Plan(device.dispatcher_type(device), nodes, inputs, outputs, pool=self._pool)
-        return Stage(sources, is_last, plan, {i: plan.outputs[str(i)] for i in kept}, weights)
-
-    def _needed_for(self, results: Sequence[int]) -> tuple[list[TensorNode], dict[int, int]]:
-        """A graph of its own, so that a long loop's stages do not each walk all before them."""
-        needed, waiting = set[int](), list(results)
-        while waiting:
-            if (node := self.nodes[waiting.pop()]).index not in needed:
-                needed.add(node.index)
-                waiting += (*node.inputs, *node.further_results)
-        places = {index: place for place, index in enumerate(sorted(needed))}
-
-        def moved(node: TensorNode) -> TensorNode:
-            inputs, further = (
-                tuple(map(places.__getitem__, x)) for x in (node.inputs, node.further_results)
-            )
-            return replace(node, index=places[node.index], inputs=inputs, further_results=further)
-
-        return [moved(self.nodes[index]) for index in places], places
-
-
-#: Queues a model's ops, and gives its outputs.
-Build: TypeAlias = Callable[[Trace], Sequence[Tensor]]
-
-
-class Stages:
-    """A network's programs for one device. Only its worker uses them, so runs never overlap."""
-
-    def __init__(self, weights: Weights, build: Build, float32: bool) -> None:
-        """With `float32`, float64 is computed in float32. Otherwise the first time is a warning."""
-        self._types, self._warns = types_on(weights.device), not float32
-        if float32:
-            self._types -= {"f64"}
-        self._weights, self._build, self._pool = weights, build, ScratchPool()
-        self._firsts: Following = WeakValueDictionary()
-        #: The only strong references to stages: those of the latest runs, by the last of each.
-        self._recent: OrderedDict[Stage, list[Stage]] = OrderedDict()
-
-    def run(self, feeds: Feeds) -> list[Array]:
-        run = Run(self._firsts, feeds)
-        if not run.replay():
-            trace = Trace(run, self._weights, self._pool, self._types)
-            trace.cut(self._build(trace), is_last=True)
-            if trace.narrowed and self._warns:
-                self._warns = False
-                warnings.warn(
-                    f"{self._weights.device.info.name} has no float64 for {trace.narrowed[0]}, so "
-                    "it is computed in float32; load it with float32=True to ask for that",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-        last, outputs = run.done[-1]
-        self._recent[last] = [stage for stage, _ in run.done]
-        self._recent.move_to_end(last)
-        if len(self._recent) > KEPT_RUNS:
-            self._recent.popitem(last=False)
-        return outputs
-
-    @property
-    def latest(self) -> list[Plan]:
-        """The programs of the last run."""
-        return [stage.plan for stage in next(reversed(self._recent.values()), []) if stage.plan]
+        self._key = None if stage.is_last else tuple(np.asarray(x).tobytes() for x in values)

@@ -14,9 +14,11 @@ from trueno.core.errors import (
     OutOfRangeError,
     TruenoError,
 )
-from trueno.graph.op import Tensor
+from trueno.core.symbols import has_sizes
+from trueno.graph.op import Array, Tensor
 from trueno.onnx.budget import Budget
 from trueno.onnx.elements import (
+    Deferred,
     Element,
     Typed,
     fitted,
@@ -24,6 +26,7 @@ from trueno.onnx.elements import (
     is_handle,
     is_integer,
     may_not_fit,
+    shape_of,
     wide_types_for,
     widened,
 )
@@ -31,7 +34,7 @@ from trueno.onnx.model import Body, Node
 from trueno.onnx.network import TensorInfo
 from trueno.onnx.ops.table import Call, Operator, Subgraph
 from trueno.onnx.patterns import recognized
-from trueno.onnx.stages import Trace
+from trueno.onnx.trace import Trace
 
 # What NumPy and Python raise for shapes and attributes that make no sense.
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
@@ -49,8 +52,6 @@ def trace_model(
 def _run_body(
     trace: Trace, body: Body, outer: Mapping[str, Any], inputs: Sequence[Typed | None]
 ) -> list[Any]:
-    for constant in body.constants.values():
-        trace.weights.keep(constant.data)
     scope = {name: outer[name] for name in body.captured} | body.constants
     # A function's last inputs may be left out.
     scope |= dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs, strict=False))
@@ -68,7 +69,7 @@ def _run_body(
 def _named(error: Exception, node: Node, given: Sequence[Typed | None]) -> Exception:
     kinds = {IndexError: OutOfRangeError, MemoryError: OutOfMemoryError}
     kind = next((own for base, own in kinds.items() if isinstance(error, base)), InvalidValueError)
-    shapes = ", ".join(f"{x.element}{list(getattr(x.data, 'shape', ()))}" for x in given if x)
+    shapes = ", ".join(f"{x.element}{list(shape_of(x))}" for x in given if x)
     return (type(error) if isinstance(error, TruenoError) else kind)(
         f"{node} on ({shapes}): {error}"
     )
@@ -84,20 +85,22 @@ def _run_node(
     results = node.folded.get(tuple(given)) if is_constant else None
     if results is None:
         results = _call_in_its_types(trace, node, node.meaning, scope, given)
-        _charge(trace.budget, results, given)
-    if is_constant and all(isinstance(x.data, np.ndarray) for x in results):
-        node.folded[tuple(given)] = results
-        for result in results:
-            result.is_constant = True
-            trace.weights.keep(result.data)
+        inputs = _host_arrays(given)
+        for result in _host_arrays(results):
+            trace.budget.spend_on_result(result, inputs)
+        if is_constant and all(isinstance(x, Deferred) or _host_arrays([x]) for x in results):
+            node.folded[tuple(given)] = results
+            for result in results:
+                result.is_constant = True
+    for array in _host_arrays([x for x in (*given, *results) if x and x.is_constant]):
+        trace.weights.keep(array)
     return [trace.watch(result) for result in results]
 
 
-def _charge(budget: Budget, results: Sequence[Typed], given: Sequence[Typed | None]) -> None:
-    on_host = [x.data for x in given if x and isinstance(x.data, np.ndarray)]
-    for result in results:
-        if isinstance(result.data, np.ndarray):
-            budget.spend_on_result(result.data, on_host)
+def _host_arrays(values: Sequence[Typed | None]) -> list[Array]:
+    """Those that exist already."""
+    made = (x for x in values if x and (not isinstance(x, Deferred) or x.is_made))
+    return [x.data for x in made if isinstance(x.data, np.ndarray)]
 
 
 def _call_in_its_types(
@@ -119,7 +122,9 @@ def _call_in_its_types(
         # Convolutions and a few other ops have kernels for f32 alone.
         trace.types -= {"f64"}
         results = _call(trace, node, operator, scope, [_in_float32(x) for x in given])
-    if "f64" in wanted - trace.types and any(is_handle(x.data) for x in results):
+    if "f64" in wanted - trace.types and any(
+        not x.is_constant and is_handle(x.data) for x in results
+    ):
         trace.narrowed.append(str(node))
     trace.types = outer
     return results
@@ -138,16 +143,8 @@ def _call(
     scope: Mapping[str, Any],
     given: Sequence[Typed | None],
 ) -> list[Typed]:
-    present = {n: (x, operator.input(n)) for n, x in enumerate(given) if x}
-    # All at once, since each reading may be a cut.
-    trace.known(*(x.data for x, parameter in present.values() if parameter.convert))
-    arguments: list[Any] = [None] * (max(present, default=-1) + 1)
-    for n, (x, parameter) in present.items():
-        if parameter.convert:
-            arguments[n] = parameter.convert(*trace.known(x.data))
-        else:
-            arguments[n] = x if parameter.is_typed else x.data
     call = Call(trace, node.version, [x.element if x else None for x in given], len(node.outputs))
+    arguments = _arguments(call, operator, given)
     bodies = {
         name: Subgraph(partial(_run_body, trace, x, scope), x.elements)
         for name, x in node.bodies.items()
@@ -171,7 +168,32 @@ def _call(
     return results
 
 
+def _arguments(call: Call, operator: Operator, given: Sequence[Typed | None]) -> list[Any]:
+    """Each input in the form that the op's function takes."""
+    present = {n: x for n, x in enumerate(given) if x}
+    converters = {n: convert for n in present if (convert := operator.input(n).convert)}
+    # All at once, since each reading may be a cut.
+    values = call.trace.known(*(present[n].data for n in converters))
+    numbers = {n: converters[n](value) for n, value in zip(converters, values, strict=True)}
+    tensors = {n: x for n, x in present.items() if n not in numbers}
+
+    # NumPy can hold symbols as values, but not as a shape, and a kernel gets them as an input.
+    takes_symbols = any(map(has_sizes, numbers.values()))
+    has_handles = any(not x.is_constant and is_handle(x.data) for x in tensors.values())
+    for n, x in tensors.items():
+        are_symbols = not x.is_constant and has_sizes(x.data)
+        if has_handles if are_symbols else takes_symbols and n == 0:
+            tensors[n] = Typed(held_as(call.handle(x.data), x.element), x.element)
+
+    arguments = numbers | {
+        n: x if operator.input(n).is_typed else x.data for n, x in tensors.items()
+    }
+    return [arguments.get(n) for n in range(max(present, default=-1) + 1)]
+
+
 def _typed(made: Any, source: Element | int | None, call: Call) -> Typed:
+    if isinstance(made, Deferred):
+        return made
     if isinstance(made, Typed):
         made, element = made.data, made.element
     else:

@@ -1,7 +1,8 @@
 """`Weights`: the one copy on the device of each constant that a network's programs read."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,6 +12,8 @@ from trueno.onnx.elements import check_fits
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
 
+T = TypeVar("T")
+
 
 class Weights:
     """A buffer lasts as long as a program has it."""
@@ -19,6 +22,14 @@ class Weights:
         self.device = device
         self._lasting: dict[int, Array] = {}
         self._buffers: WeakValueDictionary[Hashable, Buffer] = WeakValueDictionary()
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For weights in another form than the model's. They last as long as the network."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
 
     def keep(self, array: Array) -> None:
         """From now on its views are known by their address, which saves reading them."""

@@ -1,6 +1,5 @@
 """Turns whatever a user passes as data into the contiguous arrays that the library works on."""
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,13 +8,14 @@ from numpy.typing import NDArray
 
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, TruenoError
+from trueno.core.numbers import as_index
 
 Shape = tuple[int, ...]
 
 
 def as_shape(shape: int | Iterable[int], smallest: int = 0) -> Shape:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        sizes = tuple(map(as_index, shape if isinstance(shape, Iterable) else [shape]))
     except TypeError:
         raise InvalidTypeError(f"a shape is a tuple of whole numbers, not {shape!r}") from None
     if any(size < smallest for size in sizes):

@@ -15,7 +15,7 @@ from trueno.graph.drawing import Drawing
 from trueno.graph.node import TensorNode
 from trueno.graph.passes import optimize
 from trueno.graph.passes.memory import share_memory
-from trueno.graph.passes.steps import results_of
+from trueno.graph.passes.steps import Steps, results_of
 from trueno.graph.rules import out_of_range
 from trueno.quant.formats import is_packed
 from trueno.quant.tensor import HostTensor
@@ -46,6 +46,21 @@ class GraphExecResult:
         return f"GraphExecResult({shapes}, {self.n_launches} launches, {self.elapsed_us:.0f} us)"
 
 
+def optimized(
+    dispatcher: RecordingDispatch,
+    nodes: Sequence[TensorNode],
+    outputs: Mapping[str, int],
+    fused: bool = True,
+) -> Steps:
+    """The steps that `dispatcher` is to lower."""
+    fuses = fused and executor_of(dispatcher.device).config.fuse
+    with recording(dispatcher):
+        fusable = partial(may_fuse, dispatcher) if fuses else None
+        steps = optimize(nodes, outputs, dispatcher.supports, fusable)
+    check_types(dispatcher.device, steps.nodes)
+    return steps
+
+
 class Plan:
     """What every front end runs. It is made and used on the device's worker."""
 
@@ -54,7 +69,7 @@ class Plan:
         dispatcher: RecordingDispatch,
         nodes: Sequence[TensorNode],
         inputs: Mapping[str, int],
-        outputs: Mapping[str, int],
+        outputs: Mapping[str, int] | Steps,
         *,
         pipelines: PipelineCache | None = None,
         fused: bool = True,
@@ -70,14 +85,17 @@ class Plan:
         Unless it `holds_values` between runs, its inputs and outputs are temporaries too. Then
         each run must feed every input, and take its outputs away before another plan runs.
 
+        In place of `outputs` it takes steps that are `optimized` already. Of `nodes`, it then
+        needs only the inputs.
+
         The caller of a `deferred` plan gives its buffers their memory, and then calls `record`.
         """
         self.device = dispatcher.device
         executor = self.executor = executor_of(self.device)
-        fusable = partial(may_fuse, dispatcher) if fused and executor.config.fuse else None
+        steps = (
+            outputs if isinstance(outputs, Steps) else optimized(dispatcher, nodes, outputs, fused)
+        )
         with recording(dispatcher) as recorder:
-            steps = optimize(nodes, outputs, dispatcher.supports, fusable)
-            check_types(self.device, steps.nodes)
             values = recorder.values
             values.update(bound or {})
             for node in (*steps.nodes, *steps.absorbed):
@@ -90,7 +108,9 @@ class Plan:
 
         self.drawing = Drawing.of(steps.nodes, steps.outputs)
         self.leaves = {name: nodes[index] for name, index in inputs.items()}
-        self.inputs = {name: values[index] for name, index in inputs.items() if index in values}
+        self.inputs = {
+            name: values[x.index] for name, x in self.leaves.items() if x.index in values
+        }
         self.outputs = {name: values[index] for name, index in steps.outputs.items()}
         self.launches, self._checks = recorder.launches, recorder.checks
         self.faults = [recorder.fault] * bool(self._checks)

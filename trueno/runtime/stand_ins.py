@@ -26,10 +26,8 @@ class StandIns:
         """The bytes of `data`, if the device can read them where they are."""
         if not self._is_free(buffer):
             return None
-        if isinstance(data, Buffer):
-            array, stored = memory_of(data).handle, np.dtype(np.uint8)
-        else:
-            array, stored = data, np.dtype(DTYPES[buffer.dtype].stored.numpy)
+        array = memory_of(data).handle if isinstance(data, Buffer) else data
+        stored = np.uint8 if isinstance(data, Buffer) else DTYPES[buffer.dtype].stored.numpy
         if not (isinstance(array, np.ndarray) and array.dtype == stored):
             return None
         if not array.flags.c_contiguous or array.nbytes < buffer.nbytes:

@@ -75,3 +75,10 @@ def test_products_with_a_vector(native, normal, left, right):
     bias = normal(*expected.shape[-1:] or [1]).reshape(expected.shape[-1:])
     found = compute(native, lambda g: g.upload(a) @ g.upload(b) + g.upload(bias), fused=True)
     assert_close(found, expected + bias, 1e-4)
+
+
+def test_a_transposed_matrix_times_a_vector_is_one_launch(native, normal):
+    product, a, x = trueno.jit(lambda a, x: a.T @ x, device=native), normal(70, 33), normal(70)
+    before = native.stats.launches
+    assert_close(product(a, x), a.T.astype(np.float64) @ x, 1e-4)
+    assert native.stats.launches - before == 1

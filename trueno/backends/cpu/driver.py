@@ -3,7 +3,7 @@
 import math
 import struct
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -116,6 +116,8 @@ class NativeDriver(NumpyDriver):
     def __init__(self, info: DeviceInfo, processor: Processor, threads: int | None) -> None:
         super().__init__(info)
         self.processor, self.pool = processor, Pool(processor, threads or usable_threads())
+        #: The kernels of the maps that were lowered last, for `kernels/generated.py`.
+        self.maps: dict[Hashable, Any] = {}
         rate = self.pool.threads * _PRODUCTS_PER_SECOND
         self.limits = replace(self.limits, products_per_second=rate)
 

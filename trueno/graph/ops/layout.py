@@ -71,6 +71,13 @@ class Transpose(View):
         return x[tuple(at[order.index(axis)] for axis in range(len(at)))]
 
 
+def _bound(given: int | None, size: int, default: int) -> int:
+    """A slice's start or stop, counted from the start and within the axis."""
+    if given is None:
+        return default
+    return max(given + size, 0) if given < 0 else min(given, size)
+
+
 class Slice(View):
     """start:stop:step along one axis, as in Python."""
 
@@ -85,8 +92,13 @@ class Slice(View):
         return axis, range(shape[axis])[self.start : self.stop : self.step]
 
     def rule(self, x: Spec) -> Result:
-        axis, kept = self.kept(x.shape)
-        return Result(replaced(x.shape, axis, len(kept)), common_dtype([x]))
+        axis = axis_index(self.axis or 0, x.shape)
+        if self.step == 1:  # A `range` would take the value of a size that is a symbol.
+            size = x.shape[axis]
+            length = max(_bound(self.stop, size, size) - _bound(self.start, size, 0), 0)
+        else:
+            length = len(self.kept(x.shape)[1])
+        return Result(replaced(x.shape, axis, length), common_dtype([x]))
 
     def numpy(self, x: Array) -> Array:
         axis, kept = self.kept(x.shape)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from trueno.core.dtypes import BASIC_TYPES
 from trueno.graph.node import TensorNode
-from trueno.graph.op import Map
+from trueno.graph.op import Map, Op
 from trueno.graph.ops.convolution import Conv
 from trueno.graph.ops.elementwise import add
 from trueno.graph.ops.experts import Experts
@@ -112,17 +112,27 @@ def term_layout(term: Shape, result: Shape, axes: int) -> tuple[int, int] | None
     return (period, width) if repeats and fills_rows else None
 
 
+def _transposed_matrix(graph: Rewriter, index: int) -> TensorNode | None:
+    view = graph.fusable(index)
+    if view is None or not isinstance(view.operation, Transpose):
+        return None
+    return view if view.operation.order(view.shape) == [1, 0] else None
+
+
 def _transposed(graph: Rewriter, node: TensorNode) -> None:
-    """x @ w.T, spelled out."""
+    """x @ w.T, spelled out, and a.T @ vector, which is vector @ a. Neither moves its matrix."""
     if not (isinstance(node.operation, Matmul) and graph.supports(MulMat)):
         return
-    x, right = node.inputs
-    view = graph.fusable(right)
-    if view is None or not isinstance(view.operation, Transpose):
+    left, right = node.inputs
+    operation: Op
+    if view := _transposed_matrix(graph, right):
+        operation, other = MulMat(), left
+    elif len(graph.shapes[right]) == 1 and (view := _transposed_matrix(graph, left)):
+        operation, other = Matmul(), right
+    else:
         return
-    if view.operation.order(view.shape) == [1, 0]:
-        absorbed = [view] if graph.private(right, node) and x != right else []
-        graph.merge(node, absorbed, operation=MulMat(), inputs=(x, view.inputs[0]))
+    absorbed = [view] if graph.private(view.index, node) and left != right else []
+    graph.merge(node, absorbed, operation=operation, inputs=(other, view.inputs[0]))
 
 
 def _maps_after(

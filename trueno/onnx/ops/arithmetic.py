@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trueno.core.dtypes import FLOATS
+from trueno.core.symbols import has_sizes
 from trueno.graph.op import Tensor
 from trueno.graph.ops import activations, functions
 from trueno.graph.ops.indexing import Require
@@ -71,6 +72,8 @@ def has_floats(x: Tensor) -> bool:
 @op("Div", grows=ALL)
 def div(a: Tensor, b: Tensor) -> Tensor:
     """Integers round toward zero."""
+    if has_sizes(a) or has_sizes(b):
+        return np.where((a < 0) == (b < 0), a // b, -(-a // b))
     return a / b if has_floats(a) else (a - np.fmod(a, b)) // b
 
 

@@ -19,6 +19,7 @@ from trueno.onnx.elements import (
     is_integer,
     values_of,
 )
+from trueno.onnx.ops.packing import Dequantized, Quantization
 from trueno.onnx.ops.table import along, apply, op, take
 
 _FLOAT, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
@@ -115,17 +116,26 @@ def quantize_linear(
 
 @op("DequantizeLinear")
 def dequantize_linear(
-    x: Tensor,
+    x: Typed,
     scale: Typed,
-    zero: Tensor = None,
+    zero: Typed | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: Element | None = None,
 ) -> Typed:
-    centered = x if zero is None else x - _spread(zero, x, axis, block_size)
-    result = held_as(centered, _FLOAT) * _spread(scale.data, x, axis, block_size)
-    return Typed(result, scale.element if output_dtype is None else output_dtype)
+    """A constant is left for its reader, which may be a product that takes it packed."""
+    element = scale.element if output_dtype is None else output_dtype
+
+    def values() -> Tensor:
+        levels = x.data
+        centered = levels if zero is None else levels - _spread(zero.data, levels, axis, block_size)
+        result = held_as(centered, _FLOAT) * _spread(scale.data, levels, axis, block_size)
+        return held_as(result, element)
+
+    if all(given.is_constant for given in (x, scale, zero) if given):
+        return Dequantized(element, values, Quantization(x, scale, zero, axis, block_size))
+    return Typed(values(), element)
 
 
 @op("DynamicQuantizeLinear")

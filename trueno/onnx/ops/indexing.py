@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from trueno.graph.op import Tensor
-from trueno.graph.ops.indexing import CheckIndex
+from trueno.graph.ops.indexing import INDEX_FAULT, CheckIndex
+from trueno.graph.ops.layout import Slice
 from trueno.graph.ops.scatter import Scatter
 from trueno.graph.ops.sorting import TopK
-from trueno.graph.rules import axis_index, require
-from trueno.onnx.elements import held_as, is_handle
+from trueno.graph.rules import axis_index, out_of_range, require
+from trueno.onnx.elements import Typed, held_as, is_handle, shape_of
 from trueno.onnx.ops.arithmetic import has_floats
+from trueno.onnx.ops.packing import packed_constant
 from trueno.onnx.ops.table import Call, Int, along, apply, op, take, take_along
 from trueno.quant.host import Shape
 
@@ -37,10 +39,18 @@ def _counters(shape: Shape, rank: int) -> list[Tensor]:
 
 
 @op("Gather")
-def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    axis = axis_index(axis, x.shape)
+def gather(call: Call, source: Typed, indices: Tensor, *, axis: int) -> Tensor:
+    axis = axis_index(axis, shape_of(source))
+    if axis == 0 and is_handle(indices) and (matrix := packed_constant(call, source)):
+        return held_as(matrix.rows(call, indices), source.element)
+    x = source.data
     if not is_handle(indices) and indices.ndim == 0:
-        return x[(*[slice(None)] * axis, int(_from_start(indices, x.shape[axis])))]
+        index, size = indices.item(), x.shape[axis]
+        if not -size <= index < size:
+            raise out_of_range(INDEX_FAULT, index, size)
+        if is_handle(x):
+            return np.squeeze(Slice(index % size, index % size + 1, 1, axis)(x), axis)
+        return x[(*[slice(None)] * axis, index)]
     is_table = (x.ndim, axis) == (2, 0) and x.size > _LARGE_TABLE and is_handle(indices)
     if is_table and (table := call.handle(x)).dtype == "f32":
         return table.get_rows(_from_start(indices, len(x)))

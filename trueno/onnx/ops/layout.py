@@ -8,9 +8,10 @@ import numpy as np
 
 from trueno.core.errors import InvalidValueError
 from trueno.core.numbers import ceil_div
+from trueno.core.symbols import has_sizes
 from trueno.graph.op import Tensor
 from trueno.graph.rules import axis_index, broadcast, require
-from trueno.onnx.elements import Element, Typed, is_float, is_handle, outlier
+from trueno.onnx.elements import Element, Typed, held_as, is_float, is_handle, outlier
 from trueno.onnx.ops.table import Call, Int, Ints, op, together
 
 #: The most values that are taken for a shape, or for the bounds of a slice.
@@ -23,7 +24,7 @@ def sliced(x: Tensor, axis: int, *bounds: int | None) -> Tensor:
 
 op("OptionalHasElement")(lambda x=None: np.array(x is not None))
 op("Size")(lambda x: np.array(x.size))
-op("Shape")(lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
+op("Shape")(lambda x, *, start=0, end=None: np.array(x.shape[start:end]))
 op("Transpose")(lambda x, *, perm=None: np.transpose(x, perm))
 
 
@@ -53,9 +54,12 @@ def constant(
 
 
 @op("ConstantOfShape")
-def constant_of_shape(shape: Ints, *, value: Typed | None = None) -> Typed:
+def constant_of_shape(call: Call, shape: Ints, *, value: Typed | None = None) -> Typed:
     value = value or Typed(np.float32(0), np.dtype(np.float32))
-    return Typed(np.broadcast_to(value.data.reshape(()), shape), value.element)
+    number = value.data.reshape(())
+    if has_sizes(shape):
+        number = call.handle(number)
+    return Typed(np.broadcast_to(number, shape), value.element)
 
 
 @op("EyeLike")
@@ -74,6 +78,9 @@ def range_(call: Call, start: Typed, limit: Typed, delta: Typed) -> Tensor:
         else ceil_div(last - first, step)
     )
     require(count < 2**31, f"the range has {count:,} values; the limit is 2^31")
+    if has_sizes([first, count]):
+        counts = held_as(call.count_to(max(count, 0)), start.element)
+        return call.number(first) + counts * call.number(step)
     return first + np.arange(max(count, 0)) * step
 
 
@@ -185,7 +192,7 @@ def pad(
 @op("Trilu")
 def trilu(x: Tensor, k: Int | None = None, *, upper: int) -> Tensor:
     most = sum(x.shape[-2:])
-    return (np.triu if upper else np.tril)(x, max(-most, min(k or 0, most)))
+    return (np.triu if upper else np.tril)(x, int(max(-most, min(k or 0, most))))
 
 
 # ONNX has functions for these two only from opset 28 on.

@@ -11,8 +11,9 @@ from trueno.graph.op import Tensor
 from trueno.graph.ops.convolution import Conv
 from trueno.graph.ops.products import MulMat
 from trueno.graph.rules import require
-from trueno.onnx.elements import Typed, held_as, is_handle
+from trueno.onnx.elements import Typed, held_as, is_handle, shape_of
 from trueno.onnx.ops.casts import quantized
+from trueno.onnx.ops.packing import Quantization, packed_constant
 from trueno.onnx.ops.table import ALL, Call, along, apply, op, together
 from trueno.onnx.ops.windows import WINDOW, Sizes, halved, window_of
 
@@ -21,22 +22,59 @@ _FLOAT, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
 _EXACT, _BYTE = 2**24, 255
 
 
-@op("MatMul", grows=ALL)
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor) -> Tensor:
     # Weights go to the product whose siblings share a launch, and which reads a split matrix.
     if is_handle(a) and not is_handle(b) and b.ndim == 2 and a.dtype == "f32":
         return apply(MulMat(), a, b.T)
     return np.matmul(a, b)
 
 
+def _times(call: Call, a: Tensor, b: Typed, transposed: bool = False) -> Tensor:
+    takes_packed = is_handle(a) and a.dtype == "f32"
+    if takes_packed and (matrix := packed_constant(call, b, transposed=not transposed)):
+        return matrix.times(call, a)
+    return product(a, b.data.T if transposed else b.data)
+
+
+@op("MatMul", grows=ALL)
+def matmul(call: Call, a: Tensor, b: Typed) -> Tensor:
+    return _times(call, a, b)
+
+
 @op("Gemm", grows=ALL)
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int
+    call: Call,
+    a: Tensor,
+    b: Typed,
+    c: Tensor = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
 ) -> Tensor:
-    require(b.ndim == 2, "B must be a matrix")
-    product = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
-    product = product if alpha == 1 else product * alpha
-    return product if c is None or not beta else product + (c if beta == 1 else c * beta)
+    require(len(shape_of(b)) == 2, "B must be a matrix")
+    y = _times(call, a.mT if transA and a.ndim > 1 else a, b, bool(transB))
+    y = y if alpha == 1 else y * alpha
+    return y if c is None or not beta else y + (c if beta == 1 else c * beta)
+
+
+def times_quantized(
+    call: Call,
+    x: Tensor,
+    weights: Typed,
+    scale: Typed,
+    zero: Typed | None,
+    transposed: bool = False,
+) -> Tensor:
+    """Floats times integers that have a scale and a zero point, or one for each result column."""
+    quantization = Quantization(weights, scale, zero, axis=0 if transposed else 1)
+    if is_handle(x) and (matrix := quantization.packed(call, transposed=not transposed)):
+        return matrix.times(call, x)
+    levels = weights.data.T if transposed else weights.data
+    centered = less_zero_point(levels, zero.data if zero else None, -1)
+    y = product(x, held_as(centered, _FLOAT))
+    return y * _spread(scale.data, -1, y.ndim)
 
 
 @op("Einsum", grows=ALL)
@@ -105,8 +143,8 @@ def conv_transpose(
     return _biased(y, bias)
 
 
-def _centered(x: Tensor, zero: Tensor, axis: int) -> Tensor:
-    """Less its zero point, of which a vector lies along `axis`."""
+def less_zero_point(x: Tensor, zero: Tensor, axis: int) -> Tensor:
+    """A vector of zero points lies along `axis`."""
     if zero is None or not (is_handle(zero) or zero.any()):
         return x
     return x - _spread(zero, axis, x.ndim)
@@ -119,7 +157,7 @@ def _spread(values: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def _exactly(
-    product: Callable[..., Tensor], x: Tensor, w: Tensor, summed: tuple[int, ...]
+    multiply: Callable[..., Tensor], x: Tensor, w: Tensor, summed: tuple[int, ...]
 ) -> Typed:
     """An integer product on the float kernels. If a sum might round, `w` goes a few bits a time."""
     depth, x = math.prod(w.shape[axis] for axis in summed), held_as(x, _FLOAT)
@@ -130,42 +168,41 @@ def _exactly(
     for shift in range(0, 8, bits):
         digits = w >> shift if shift else w
         digits = digits & 2**bits - 1 if shift + bits < 8 else digits
-        part = held_as(product(x, held_as(digits, _FLOAT)), _INT32)
+        part = held_as(multiply(x, held_as(digits, _FLOAT)), _INT32)
         total = total + (part << shift) if shift else part
     return Typed(total, _INT32)
 
 
 @op("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Typed:
-    a, b = _centered(a, a_zero, -2), _centered(b, b_zero, -1)
-    return _exactly(matmul, a, b, (max(b.ndim - 2, 0),))
+    a, b = less_zero_point(a, a_zero, -2), less_zero_point(b, b_zero, -1)
+    return _exactly(product, a, b, (max(b.ndim - 2, 0),))
 
 
 @op("ConvInteger", settings=(*WINDOW, "group"))
 def conv_integer(
     call: Call, x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, **settings: Any
 ) -> Typed:
-    x, w = _centered(x, x_zero, 1), _centered(w, w_zero, 0)
+    x, w = less_zero_point(x, x_zero, 1), less_zero_point(w, w_zero, 0)
     return _exactly(partial(conv, call, **settings), x, w, tuple(range(1, w.ndim)))
 
 
 @op("QLinearMatMul")
 def quantized_matmul(
+    call: Call,
     a: Tensor,
     a_scale: Tensor,
     a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
+    b: Typed,
+    b_scale: Typed,
+    b_zero: Typed,
     scale: Tensor,
     zero: Typed,
 ) -> Typed:
-    sums = matmul(
-        held_as(_centered(a, a_zero, -2), _FLOAT), held_as(_centered(b, b_zero, -1), _FLOAT)
+    sums = times_quantized(
+        call, held_as(less_zero_point(a, a_zero, -2), _FLOAT), b, b_scale, b_zero
     )
-    factor = (
-        _spread(a_scale, -2, a.ndim) * _spread(b_scale, -1, b.ndim) / _spread(scale, -2, sums.ndim)
-    )
+    factor = _spread(a_scale, -2, a.ndim) / _spread(scale, -2, sums.ndim)
     return quantized(sums * factor, _spread(zero.data, -2, sums.ndim), zero.element)
 
 
@@ -183,7 +220,7 @@ def quantized_conv(
     bias: Tensor = None,
     **settings: Any,
 ) -> Typed:
-    parts = (_centered(x, x_zero, 1), _centered(w, w_zero, 0), bias)
+    parts = (less_zero_point(x, x_zero, 1), less_zero_point(w, w_zero, 0), bias)
     sums = conv(call, *(held_as(part, _FLOAT) for part in parts if part is not None), **settings)
     factor = x_scale.reshape(()) * _spread(w_scale, 1, x.ndim) / scale.reshape(())
     return quantized(sums * factor, zero.data.reshape(()), zero.element)

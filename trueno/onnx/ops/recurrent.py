@@ -12,7 +12,7 @@ from trueno.graph.ops import activations as records
 from trueno.graph.rules import require
 from trueno.onnx.ops.control import check_steps
 from trueno.onnx.ops.indexing import reversed_within
-from trueno.onnx.ops.products import matmul
+from trueno.onnx.ops.products import product
 from trueno.onnx.ops.table import apply, op
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
@@ -90,7 +90,7 @@ def _layer(
     results = []
     for way, backward in enumerate(ways):
         cell = cell_for(way, limit, *functions[way * len(usual) :][: len(usual)])
-        terms = matmul(x, w[way].T) + (0 if bias is None else bias[way])
+        terms = product(x, w[way].T) + (0 if bias is None else bias[way])
         parts = _gates(turned(terms) if backward else terms, gates)
         state, outputs = [(zeros if part is None else part)[way] for part in initial], []
         for step in range(len(x)):
@@ -129,7 +129,7 @@ def rnn(
     **settings: Any,
 ) -> list[Tensor]:
     def cell_for(way: int, limit: Function, f: Function) -> Cell:
-        return lambda terms, h: [f(limit(terms[0] + matmul(h, r[way].T)))]
+        return lambda terms, h: [f(limit(terms[0] + product(h, r[way].T)))]
 
     return _layer(x, w, _summed(bias), lengths, [h], cell_for, ["tanh"], 1, **settings)
 
@@ -152,17 +152,17 @@ def gru(
     size = r.shape[-1]
 
     def cell_for(way: int, limit: Function, f: Function, g: Function) -> Cell:
-        def product(h: Tensor, rows: slice) -> Tensor:
-            return matmul(h, r[way, rows].T) + recurrent[way, rows]
+        def recurrence(h: Tensor, rows: slice) -> Tensor:
+            return product(h, r[way, rows].T) + recurrent[way, rows]
 
         def cell(terms: Sequence[Tensor], h: Tensor) -> list[Tensor]:
             count = 3 if linear_before_reset else 2
-            seen = _gates(product(h, slice(count * size)), count)
+            seen = _gates(recurrence(h, slice(count * size)), count)
             update, reset = (f(limit(terms[n] + seen[n])) for n in range(2))
             old = (
                 reset * seen[2]
                 if linear_before_reset
-                else product(reset * h, slice(2 * size, None))
+                else recurrence(reset * h, slice(2 * size, None))
             )
             return [(1 - update) * g(limit(terms[2] + old)) + update * h]
 
@@ -187,7 +187,7 @@ def lstm(
 ) -> list[Tensor]:
     def cell_for(way: int, limit: Function, f: Function, g: Function, squash: Function) -> Cell:
         def cell(terms: Sequence[Tensor], h: Tensor, c: Tensor) -> list[Tensor]:
-            sums = list(map(np.add, terms, _gates(matmul(h, r[way].T), 4)))
+            sums = list(map(np.add, terms, _gates(product(h, r[way].T), 4)))
 
             def gate(n: int, c: Tensor) -> Tensor:
                 peek = peepholes is not None

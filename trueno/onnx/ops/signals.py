@@ -5,7 +5,7 @@ import numpy as np
 from trueno.graph.op import Array, Tensor
 from trueno.graph.rules import axis_index, require
 from trueno.onnx.elements import Element, Typed
-from trueno.onnx.ops.products import matmul
+from trueno.onnx.ops.products import product
 from trueno.onnx.ops.table import Float, Int, op, take
 
 MOST_POINTS = 8192
@@ -35,7 +35,7 @@ def _transform(x: Tensor, length: int, onesided: bool, inverse: bool = False) ->
         matrix = matrix[..., :1] * twice[:, None, None, None]
     elif onesided:
         matrix = matrix[:, :, :half]
-    y = matmul(x.reshape(*x.shape[:-2], points * parts), matrix.reshape(points * parts, -1))
+    y = product(x.reshape(*x.shape[:-2], points * parts), matrix.reshape(points * parts, -1))
     return (y / length if inverse else y).reshape(*x.shape[:-2], *matrix.shape[2:])
 
 

@@ -13,22 +13,29 @@ A result gets its element type from the schema. Where that does not tell, return
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
+from trueno.core.symbols import Size
 from trueno.graph.numpy.table import first_handle, tensor
 from trueno.graph.op import Op, Tensor
+from trueno.graph.ops.indexing import Arange
 from trueno.graph.ops.rows import AlongRows
 from trueno.onnx.elements import Element, Typed, is_handle
-from trueno.onnx.stages import Trace
+from trueno.onnx.trace import Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Int: TypeAlias = Annotated[int, lambda x: int(np.asarray(x).item())]
-Ints: TypeAlias = Annotated[list[int], lambda x: [int(n) for n in np.ravel(x)]]
+
+def _whole(number: Any) -> Any:
+    return number if isinstance(number, Size) else int(number)
+
+
+Int: TypeAlias = Annotated[int, lambda x: _whole(np.asarray(x).item())]
+Ints: TypeAlias = Annotated[list[int], lambda x: [_whole(n) for n in np.ravel(x)]]
 Float: TypeAlias = Annotated[float, lambda x: float(np.asarray(x).item())]
 Floats: TypeAlias = Annotated[list[float], lambda x: [float(n) for n in np.ravel(x)]]
 
@@ -53,6 +60,20 @@ class Call:
 
     def handle(self, x: Tensor) -> Tensor:
         return x if is_handle(x) else self.trace.constant(x)
+
+    def number(self, size: Any) -> Tensor:
+        """A size, which may be a symbol, in a form that handles can compute with."""
+        return self.trace.constant(size, "i32") if isinstance(size, Size) else size
+
+    def count_to(self, size: int) -> Tensor:
+        """`np.arange` as a handle, which a size that is a symbol can have."""
+        return self.trace.add(Arange((size,)), ())
+
+    def for_one_output(self) -> "Call":
+        return replace(self, outputs=1)
+
+    def in_opset(self, version: int) -> "Call":
+        return replace(self, version=version)
 
 
 @dataclass(frozen=True)
@@ -99,7 +120,21 @@ class Operator:
         return [self.parameters[x.name] for x in self._listed if x.kind < x.KEYWORD_ONLY]
 
     def accepts(self, count: int) -> bool:
-        return count <= len(self._positional)
+        takes_many = any(x.kind == x.VAR_POSITIONAL for x in self._listed)
+        return takes_many or count <= len(self._positional)
+
+    def missing(self, count: int, attributes: Collection[str]) -> list[str]:
+        """The parameters that neither so many inputs nor these attributes give."""
+        needed = [
+            (place, x)
+            for place, x in enumerate(self._listed)
+            if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
+        ]
+        return [
+            x.name
+            for place, x in needed
+            if (x.name not in attributes if x.kind == x.KEYWORD_ONLY else place >= count)
+        ]
 
     def input(self, position: int) -> Parameter:
         """The last may stand for many."""

@@ -1,18 +1,22 @@
 """The kernels of maps, views, gathers and reductions, from what their records say of one value."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-from trueno.backends.cpu.kernels.part import NativePart
+import numpy as np
+
+from trueno.backends.cpu.kernels.part import NativePart, driver_of
 from trueno.backends.cpu.kernels.reductions import LONGEST_CHUNK, Finish, ReductionStage, Term
 from trueno.backends.cpu.kernels.vectors import RowWalk, new_symbol, store_result
-from trueno.backends.cpu.llvm.code import Code
+from trueno.backends.cpu.llvm.code import KEPT_VARIANTS, Code, Routine
 from trueno.backends.cpu.llvm.printer import Parameters, Printer
 from trueno.graph.expr import Expr, Index, position, unflatten
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Indexed, Op, Reduction, State
+from trueno.graph.value import Result
 from trueno.kernels.ir.generate import Chain, is_adjacent
 from trueno.kernels.ir.kernel import Kernel
 from trueno.kernels.lowering.generated import chain_of, check_count
@@ -21,21 +25,56 @@ from trueno.runtime.buffer import Buffer
 
 #: An op with more inputs is decomposed, which bounds the time to compile a kernel.
 _MOST_INPUTS = 64
+#: A reduction of few ops waits for its one running total. Over long runs it takes vectors of
+#: several registers, whose totals advance side by side.
+_WIDE_LANES, _MOST_WIDE_OPS, _SHORTEST_WIDE_RUN = 32, 3, 512
 
 
 @dataclass(frozen=True)
 class _FusedSteps:
-    """The nodes that share a kernel, and the buffers that they read, by node."""
+    """The nodes that share a kernel, and the shapes and dtypes of what they read, by node."""
 
     steps: Sequence[TensorNode]
-    operands: Mapping[int, Buffer]
+    operands: Mapping[int, Result]
+
+    @classmethod
+    def of(cls, steps: Sequence[TensorNode], buffers: Mapping[int, Buffer]) -> "_FusedSteps":
+        return cls(steps, {index: Result(x.shape, x.dtype) for index, x in buffers.items()})
 
     def new_chain(self) -> Chain:
         """A chain notes what is read through it. Its `Kernel` only names the arrays."""
         return Chain(Kernel("", 1, 1), self.steps, self.operands)
 
-    def buffers_read(self, chain: Chain) -> dict[str, Buffer]:
-        return {name: self.operands[index] for name, index in chain.buffers.items()}
+    def walk(self, lanes: int, compute: Callable[[Chain, Index], object]) -> RowWalk:
+        """`compute` reads through a chain what the result at a flat place needs."""
+
+        def reads(place: Index) -> list[Index]:
+            chain = self.new_chain()
+            compute(chain, place)
+            return [index for indices in chain.reads.values() for index in indices]
+
+        return RowWalk.choose(self.steps[-1].shape, lanes, reads)
+
+    def identity(self) -> Hashable:
+        """Equal for steps that compute the same, wherever they stand in a graph."""
+        indices = [*self.operands, *(step.index for step in self.steps)]
+        numbers = {index: number for number, index in enumerate(indices)}
+
+        def described(step: TensorNode) -> Hashable:
+            scalar = step.value.tobytes() if isinstance(step.value, np.ndarray) else None
+            inputs = tuple(numbers[index] for index in step.inputs)
+            # Attributes go by their text too, since 0.0 == -0.0.
+            return step.operation, repr(step.operation), scalar, step.shape, step.dtype, inputs
+
+        return (*self.operands.values(), *map(described, self.steps))
+
+
+class _WrittenMap(NamedTuple):
+    kernel: Routine
+    walk: RowWalk
+    numbers: Mapping[str, float]
+    #: For each buffer that it reads, the place among the operands.
+    reads: Mapping[str, int]
 
 
 class GeneratedKernels(NativePart):
@@ -46,13 +85,32 @@ class GeneratedKernels(NativePart):
         return len(node.inputs) <= _MOST_INPUTS
 
     def _map(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
+        steps, operands = chain_of(self.recorder, node, inputs)
+        fused, recent = _FusedSteps.of(steps, operands), driver_of(self.recorder.executor).maps
+        # Writing a kernel takes milliseconds, and a network's layers and steps repeat theirs.
+        identity = fused.identity()
+        written = recent.pop(identity, None) or self._write_map(fused)
+        if "fault" not in written.kernel.slots:  # The numbers of checks belong to one recording.
+            recent[identity] = written
+            if len(recent) > KEPT_VARIANTS:
+                del recent[next(iter(recent))]
+        buffers = list(operands.values())
+        read = {name: buffers[place] for name, place in written.reads.items()}
+        self.launch(
+            written.kernel,
+            {**read, "out": out, **written.numbers},
+            tasks=written.walk.tasks,
+            task_values=written.walk.task_values,
+        )
+
+    def _write_map(self, fused: _FusedSteps) -> _WrittenMap:
+        node = fused.steps[-1]
         op: Indexed = node.operation
-        fused = _FusedSteps(*chain_of(self.recorder, node, inputs))
 
         def element(chain: Chain, place: Index) -> Expr:
             return op.element(unflatten(place, node.shape), *chain.inputs)
 
-        walk, chain = self._walk(node, fused, element), fused.new_chain()
+        walk, chain = fused.walk(self.processor.lanes, element), fused.new_chain()
         code = Code("elementwise", self.processor)
         parameters = Parameters(code, self.recorder.check)
         for task in code.tasks():
@@ -60,12 +118,13 @@ class GeneratedKernels(NativePart):
                 printer = Printer(code, vector.known, parameters, vector.ramp)
                 result = element(chain, vector.place)
                 store_result(code, "out", vector.first, printer, result, vector.count, node.dtype)
-        arguments = {**fused.buffers_read(chain), "out": out, **parameters.values}
-        self.launch(code.finish(), arguments, tasks=walk.tasks, task_values=walk.task_values)
+        reads = {name: list(fused.operands).index(index) for name, index in chain.buffers.items()}
+        return _WrittenMap(code.finish(), walk, parameters.values, reads)
 
     def _reduce(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
         op: Reduction = node.operation
-        fused = _FusedSteps(*chain_of(self.recorder, node, inputs))
+        nodes, operands = chain_of(self.recorder, node, inputs)
+        fused = _FusedSteps.of(nodes, operands)
         chain = fused.new_chain()
         window, start = op.window(*chain.inputs), op.start(chain.inputs[0].dtype)
         steps = math.prod(window)
@@ -78,35 +137,31 @@ class GeneratedKernels(NativePart):
             return (op.finish(state, steps, node.dtype),)
 
         walk = None
-        if steps < self.processor.lanes or not is_adjacent(fused.steps, fused.operands, window):
+        if steps < self.processor.lanes or not is_adjacent(nodes, operands, window):
             any_step = position(new_symbol(), steps)
-            walk = self._walk(node, fused, lambda chain, place: term_of(chain, place, any_step))
+            walk = fused.walk(
+                self.processor.lanes, lambda chain, place: term_of(chain, place, any_step)
+            )
         stage = ReductionStage(op, start, node.size, steps, walk)
 
         # The first stage reads the operands, and each later one what the last has stored.
-        parameters = self._write_stage(stage, partial(term_of, chain), finish)
-        stored = self._launch_stage(stage, parameters, fused.buffers_read(chain), out)
+        parameters = self._write_stage(stage, partial(term_of, chain), finish, len(nodes))
+        read = {name: operands[index] for name, index in chain.buffers.items()}
+        stored = self._launch_stage(stage, parameters, read, out)
         while stage.chunks > 1:
             stage, term = stage.following()
-            parameters = self._write_stage(stage, term, finish)
+            parameters = self._write_stage(stage, term, finish, ops=1)
             states = {f"in{n}": part for n, part in enumerate(stored)}
             stored = self._launch_stage(stage, parameters, states, out)
 
-    def _walk(
-        self, node: TensorNode, fused: _FusedSteps, compute: Callable[[Chain, Index], object]
-    ) -> RowWalk:
-        """`compute` reads through a chain what the result at a flat place needs."""
-
-        def reads(place: Index) -> list[Index]:
-            chain = fused.new_chain()
-            compute(chain, place)
-            return [index for indices in chain.reads.values() for index in indices]
-
-        return RowWalk.choose(node.shape, self.processor.lanes, reads)
-
-    def _write_stage(self, stage: ReductionStage, term: Term, finish: Finish) -> Parameters:
+    def _write_stage(
+        self, stage: ReductionStage, term: Term, finish: Finish, ops: int
+    ) -> Parameters:
         """Only the last stage finishes its states."""
-        parameters = Parameters(Code("reduce", self.processor), self.recorder.check)
+        run = stage.walk.width if stage.walk else stage.steps
+        is_wide = ops <= _MOST_WIDE_OPS and run >= _SHORTEST_WIDE_RUN
+        code = Code("reduce", self.processor, _WIDE_LANES if is_wide else None)
+        parameters = Parameters(code, self.recorder.check)
         stage.write(parameters, term, finish if stage.chunks == 1 else lambda state: state)
         return parameters
 

@@ -71,9 +71,10 @@ class Variable:
 
 
 class Code(Writer):
-    def __init__(self, name: str, processor: Processor) -> None:
+    def __init__(self, name: str, processor: Processor, lanes: int | None = None) -> None:
+        """Its vectors have `lanes`, by default those of one register."""
         super().__init__()
-        self.name, self.processor, self.lanes = name, processor, processor.lanes
+        self.name, self.processor, self.lanes = name, processor, lanes or processor.lanes
         self._signature = ["ptr noalias %slots", "i64 %first", "i64 %end", "ptr noalias %workspace"]
         #: The instructions that run once, before all others.
         self._entry: list[str] = []
