@@ -68,6 +68,27 @@ __device__ __forceinline__ void multiply_piece(const Source& source, Piece piece
     }
 }
 
+// The sums of a whole tile go through the epilogue. Those of a streamed one go to its `part`.
+__device__ __forceinline__ void store_piece(
+    Sums& sums, Place place, TokenTile tile, u32 first_row, u32 rows, const Scale* x_scales, w_Epilogue output, float* part
+) {
+    #pragma unroll 1
+    for (u32 chunk = 0; chunk * CHUNK_TOKENS < tile.count; chunk++) {
+        Quad quads[LANE_TOKENS];
+        #pragma unroll
+        for (int t = 0; t < LANE_TOKENS; t++) {
+            const u32 token = place.token(chunk, t);
+            quads[t] = {sums.chunks[0].rows_of(t), tile.slot(token), token < tile.count};
+#if not INT8
+            quads[t].sums = quads[t].sums * x_scales[tile.source(token)];
+#endif
+            if (part) *reinterpret_cast<float4*>(part + token * ROWS + place.first_row()) = quads[t].sums;
+        }
+        if (!part) finish_quads(output, quads, first_row + place.first_row(), rows);
+        sums.drop_first_chunk();
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, ${RESIDENT_BLOCKS}) gemm(${parameters()}) {
     let_next_kernel_start();
 #if EXPERTS
@@ -77,10 +98,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, ${RESIDENT_BLOCKS}) gemm($
     #pragma unroll 1
     for (Piece piece = schedule.first_piece(blockIdx.x); piece.exists(); piece = schedule.piece_after(piece)) {
         // Tiles for different tokens of the same rows are neighbours, and share those rows in L2.
-        const TokenTile tile = TOKENS_OF(piece.tile % token_tiles);
-        const u32 first_row = piece.tile / token_tiles * ROWS;
+        TokenTile tile = TOKENS_OF(piece.tile % token_tiles);
         if (tile.count == 0) return;
-        const Source source(WEIGHTS_OF(w, Format), x_values, x_scales, columns, first_row, tile);
+        const Source source(WEIGHTS_OF(w, Format), x_values, x_scales, columns, piece.tile / token_tiles * ROWS, tile);
         if (STARTS_EARLY) source.prefetch_weights(piece);
         wait_for_earlier_kernels();
 
@@ -88,24 +108,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, ${RESIDENT_BLOCKS}) gemm($
         Sums sums = {};
         multiply_piece(source, piece, place, tile.count, sums);
 
-        const auto output = EPILOGUE_OF_w;
-        #pragma unroll 1
-        for (u32 chunk = 0; chunk * CHUNK_TOKENS < tile.count; chunk++) {
-            Quad quads[LANE_TOKENS];
-            #pragma unroll
-            for (int t = 0; t < LANE_TOKENS; t++) {
-                const u32 token = place.token(chunk, t);
-                quads[t] = {sums.chunks[0].rows_of(t), tile.slot(token), token < tile.count};
-#if not INT8
-                quads[t].sums = quads[t].sums * x_scales[tile.source(token)];
-#endif
-                if (schedule.is_streamed(piece.tile)) {
-                    float* part = partial + schedule.part_of(blockIdx.x, piece.tile) * TOKENS * ROWS;
-                    *reinterpret_cast<float4*>(part + token * ROWS + place.first_row()) = quads[t].sums;
-                }
-            }
-            if (!schedule.is_streamed(piece.tile)) finish_quads(output, quads, first_row + place.first_row(), w_rows);
-            sums.drop_first_chunk();
-        }
+        // The tile is found again, so that the loop need not keep it in registers.
+        piece.tile = kept(piece.tile);
+        tile = TOKENS_OF(piece.tile % token_tiles);
+        float* part = schedule.is_streamed(piece.tile) ? partial + schedule.part_of(blockIdx.x, piece.tile) * TOKENS * ROWS : nullptr;
+        store_piece(sums, place, tile, piece.tile / token_tiles * ROWS, w_rows, x_scales, EPILOGUE_OF_w, part);
     }
 }
