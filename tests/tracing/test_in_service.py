@@ -12,7 +12,13 @@ from tests.support import targets
 from tests.tracing.support import assert_as_numpy
 
 on_each_backend = pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan", "cuda"))
-where_code_is_compiled = pytest.mark.parametrize("name", targets.select("native", "vulkan", "cuda"))
+where_code_is_compiled = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name == "native" else [pytest.mark.slow])
+        for name in targets.select("native", "vulkan", "cuda")
+    ],
+)
 
 
 @pytest.fixture
@@ -112,7 +118,7 @@ def diffuse(u, dt):
     return u
 
 
-@on_each_backend
+@where_code_is_compiled
 @pytest.mark.parametrize("in_place", [True, False])
 def test_between_the_steps_of_a_stencil_only_the_time_step_crosses(name, normal, in_place):
     device, expected = targets.shared_device(name), normal(12, 12)

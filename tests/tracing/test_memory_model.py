@@ -57,6 +57,22 @@ def writes_through_ravel(x, i):
     return own
 
 
+def writes_through_ravel_of_results(x, i):
+    y = x.T
+    results = [y + 1, y + x, y @ x, np.where(y > 0, y, 0), y.astype("f4"), np.zeros_like(y)]
+    results += [
+        y.copy("A"),
+        np.copy(y),
+        np.array(x, order="F"),
+        y.dot(x),
+        y.take(i, 0),
+        y.repeat(2, 0),
+    ]
+    for result in results:
+        result.ravel()[1] = 9
+    return results
+
+
 def converts_without_a_copy(x, i):
     np.asarray(x)[0, 0] = 1
     np.array(x)[0, 1] = 2
@@ -83,6 +99,7 @@ def asks_what_things_are(x, i):
         writes_a_diagonal,
         adds_to_an_array_with_no_axes,
         writes_through_ravel,
+        writes_through_ravel_of_results,
         converts_without_a_copy,
         asks_what_things_are,
     ],
@@ -103,7 +120,7 @@ def test_one_function_takes_both_orders_and_an_argument_with_no_axes(cpu):
 
 def test_where_strides_are_unknown_a_write_is_refused_only_if_it_could_show(cpu):
     def flat(x, returns_both):
-        turned = x.T + 1
+        turned = np.sort(x.T)
         values = turned.ravel()
         values[0] = 9
         return values, turned * 2 if returns_both else None

@@ -1,5 +1,7 @@
 """Random NumPy programs, which share and overwrite their arrays, against NumPy itself."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -171,7 +173,8 @@ def test_random_programs_agree_with_numpy(device, kind):
     count = (
         40 if targets.is_numpy(device) else {"cpu": 4, "wgpu": 3, "cuda": 1}[device.info.backend]
     )
-    assert sum(check(device, kind, seed) for seed in range(count)) >= 0.66 * count
+    ran = (seed for seed in range(count + count // 4 + 1) if check(device, kind, seed))
+    assert len(list(islice(ran, count))) == count, "too many are refused"
 
 
 @pytest.mark.slow

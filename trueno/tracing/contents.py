@@ -7,7 +7,7 @@ Whether NumPy gives a view or a copy depends on strides. So each array has a `la
 of bytes with the same strides, on which NumPy itself is asked.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -163,3 +163,13 @@ def is_in_c_order(contents: Contents) -> bool:
     axes = zip(layout.strides, layout.shape, strict=True)
     steps = [abs(step) for step, size in axes if step and size > 1]
     return contents.has_known_strides and steps == sorted(steps, reverse=True)
+
+
+def elementwise_result(value: Tensor, operands: Sequence[Contents]) -> Own:
+    """NumPy's iterator lays such a result out as near to its operands as it can."""
+    if all(map(is_in_c_order, operands)):
+        return Own(value)
+    if not all(x.has_known_strides for x in operands):
+        return Own(value, has_known_strides=False)
+    layouts = [np.broadcast_to(x.layout, value.shape) for x in operands]
+    return Own(value, like=np.nditer([*layouts, None], ["zerosize_ok"]).operands[-1])

@@ -20,7 +20,14 @@ from trueno.quant.formats import is_packed
 from trueno.runtime.buffer import Buffer
 from trueno.tracing import trees, typed, views
 from trueno.tracing.assignments import ASSIGNMENTS
-from trueno.tracing.contents import Alias, Contents, Own, check_writeable, is_in_c_order
+from trueno.tracing.contents import (
+    Alias,
+    Contents,
+    Own,
+    check_writeable,
+    elementwise_result,
+    is_in_c_order,
+)
 from trueno.tracing.selection import Selection, selected
 from trueno.tracing.typed import Typed, handle_in, is_known, values_in
 
@@ -31,9 +38,12 @@ _TOTALS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
     (np.multiply, "reduce"): np.prod,
     (np.multiply, "accumulate"): np.cumprod,
 }
+_LIKE = {np.copy, np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 #: With no axes, the results of these are still arrays. Those of the others are scalars.
-_GIVE_ARRAYS = {np.where, np.copy, np.select, np.tensordot, np.zeros_like, np.ones_like}
-_GIVE_ARRAYS |= {np.empty_like, np.full_like}
+_GIVE_ARRAYS = {np.where, np.select, np.tensordot, *_LIKE}
+#: How these lay out their results is known. For the others it is only if all is in C order.
+_ELEMENTWISE = {np.where, np.clip, *_LIKE}
+_GIVE_C_ORDER = {np.dot, np.tensordot, np.inner, np.outer, np.take, np.repeat}
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -144,13 +154,15 @@ class Traced(ArrayMethods, Typed):
         if is_known(self):
             return of_array(self.value.astype(dtype))
         result = typed.converted(self, np.dtype(dtype))
-        return _new(result, is_in_c_order(self.contents), self.is_scalar)
+        return _elementwise(result, [self], self.is_scalar)
 
     def copy(self, order: str = "C") -> "Traced":
         if is_known(self):
             return of_array(self.value.copy(order))
-        is_ordered = order == "C" or (order != "F" and is_in_c_order(self.contents))
-        return _new(self, is_ordered, self.is_scalar)
+        if order == "K":
+            return _elementwise(self, [self], self.is_scalar)
+        like = np.empty_like(self.contents.layout, order=order)  # type: ignore[call-overload]
+        return Traced(Own(self.value, like), self.dtype, self.is_scalar)
 
     def replace_where(self, mask: Any, new: Any) -> None:
         """Which places it assigns may not be known before the run, so it marks none of them."""
@@ -257,9 +269,22 @@ def _new(result: Typed, is_in_c_order: bool, may_be_scalar: bool = True) -> Trac
     return Traced(contents, result.dtype, may_be_scalar and not result.value.shape)
 
 
-def _all_in_c_order(tree: Any) -> bool:
+def _elementwise(result: Typed, operands: Any, may_be_scalar: bool = True) -> Traced:
+    contents = elementwise_result(result.value, _matrices_in(operands))
+    return Traced(contents, result.dtype, may_be_scalar and not result.value.shape)
+
+
+def _matrices_in(tree: Any) -> list[Contents]:
+    """The arrays that have a say in the order of a result."""
     arrays = [x for x in trees.leaves(tree) if isinstance(x, np.ndarray) and x.ndim > 1]
-    return all(is_in_c_order(x.contents if isinstance(x, Traced) else Own(x)) for x in arrays)
+    return [x.contents if isinstance(x, Traced) else Own(x) for x in arrays]
+
+
+def _gives_c_order(function: Any, arguments: Any, result: Typed) -> bool:
+    """False if it is not known."""
+    if function in _GIVE_C_ORDER or (function is np.matmul and result.value.ndim == 2):
+        return True
+    return function is not np.einsum and all(map(is_in_c_order, _matrices_in(arguments)))
 
 
 def _with_buffers_traced(inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -369,12 +394,14 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
     result = typed.of_function(function, args, options)
     if views.may_give_views(function, args, options):
         return _as_views(function, args, options, result)
-    is_ordered = function is not np.einsum and _all_in_c_order((args, options))
+    may_be_scalar = function not in _GIVE_ARRAYS
 
     def wrap(x: Any) -> Any:
-        if isinstance(x, Typed):
-            return _new(x, is_ordered, function not in _GIVE_ARRAYS)
-        return of_array(x) if isinstance(x, np.ndarray) else x
+        if not isinstance(x, Typed):
+            return of_array(x) if isinstance(x, np.ndarray) else x
+        if function in _ELEMENTWISE and "shape" not in options:
+            return _elementwise(x, args, may_be_scalar)
+        return _new(x, _gives_c_order(function, (args, options), x), may_be_scalar)
 
     return trees.mapped(wrap, result)
 
@@ -406,13 +433,16 @@ def _call_ufunc(
 ) -> Sequence[Any]:
     if total := _TOTALS.get((ufunc, method)):
         return [total(*inputs, **{"axis": 0, **options})]
-    is_ordered = _all_in_c_order(inputs)
+    given = inputs
     if (asked := options.pop("dtype", None)) is not None:
         inputs = [typed.converted(x, np.dtype(asked)) for x in inputs]
     if is_known(inputs):
         result = on_the_host(getattr(ufunc, method), inputs, options)
         return result if ufunc.nout > 1 else [result]
-    return [_new(x, is_ordered) for x in typed.of_ufunc(ufunc, method, inputs, options)]
+    results = typed.of_ufunc(ufunc, method, inputs, options)
+    if method == "__call__" and not ufunc.signature:
+        return [_elementwise(x, given) for x in results]
+    return [_new(x, _gives_c_order(ufunc, given, x)) for x in results]
 
 
 def _store(ufunc: np.ufunc, target: Traced, result: Any, where: Any) -> None:
