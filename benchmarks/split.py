@@ -18,13 +18,15 @@ from pathlib import Path
 import trueno
 from benchmarks.cpu import in_turns
 from benchmarks.resources import resident_bytes
+from trueno.backends.selection import DeviceChain
+from trueno.llm.inspection import inspect
 from trueno.llm.model import Model
 from trueno.llm.synthetic import write_random_model
 from trueno.runtime.executor import executor_of
 
 _DECODED, _CONTEXT = 48, 1024
-#: Of the file, for the first device. A step's temporaries take some of that.
-_FIRST_SHARE, _STEP_BYTES = 0.5, 2**28
+#: About how much of the model the first device gets.
+_FIRST_SHARE = 0.6
 
 
 def decoding_rate(model: Model) -> float:
@@ -37,8 +39,11 @@ def decoding_rate(model: Model) -> float:
 
 
 def two_cpus(path: Path) -> list[trueno.Device]:
-    limit = int(path.stat().st_size * _FIRST_SHARE) + _STEP_BYTES
-    return [trueno.open_device("cpu", memory_limit=limit), trueno.open_device("cpu")]
+    second, report = trueno.open_device("cpu"), inspect(path, _CONTEXT)
+    assert report.placer and report.need, report.problems
+    (whole,) = report.placer(DeviceChain.of(second)).layout().placement.shares
+    limit = int(_FIRST_SHARE * (whole.weights + report.need.state)) + whole.temporaries
+    return [trueno.open_device("cpu", memory_limit=limit), second]
 
 
 def compare(path: Path, samples: int) -> None:

@@ -147,7 +147,7 @@ class DeviceChain:
             return given
         if given is None:
             return cls(given_or_default(None))
-        devices = list(given) if isinstance(given, list | tuple) else [given]
+        devices: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not all(isinstance(device, Device) for device in devices):
             raise InvalidTypeError(f"device must come from trueno.open_device, not be {given!r}")
         if not devices or len(set(devices)) < len(devices):

@@ -160,7 +160,10 @@ class SplitPlan:
             return stage.plan.start({}, names)
 
         if not executor.worker.is_current:
-            return executor.worker.submit(lambda: submit()()).result
+            # This thread would only wait for a CPU, unless it has weights to prepare meanwhile.
+            is_waited_for = not (executor.driver.queues or self._visits)
+            hand_over = executor.worker.submit_here if is_waited_for else executor.worker.submit
+            return hand_over(lambda: submit()()).result
         # This thread must go on to the next stage, and so waits only when the outcome is needed.
         waited = cache(partial(executor.worker.submit, submit()))
         return lambda: waited().result()
@@ -183,18 +186,16 @@ class SplitPlan:
                 if leaf.value.device is not device:
                     bound[own] = executor.describe(leaf.shape, leaf.dtype)
                     visit = self._visits.get(leaf.value)
-                    fetched.append(
-                        (bound[own], visit.write if visit else partial(_copy, leaf.value))
-                    )
+                    write = visit.write if visit else partial(_copy, leaf.value)
+                    fetched.append((bound[own], write))
             elif (device, index) in self._buffers:
                 bound[own] = self._buffers[device, index]
             elif index in self._input_names:
                 bound[own] = executor.empty(leaf.shape, leaf.dtype, zeroed=True)
                 inputs[self._input_names[index]] = self._buffers[device, index] = bound[own]
             elif index in self._makers:
-                bound[own] = self._buffers[device, index] = executor.describe(
-                    leaf.shape, leaf.dtype
-                )
+                bound[own] = executor.describe(leaf.shape, leaf.dtype)
+                self._buffers[device, index] = bound[own]
                 received.append((bound[own], self._makers[index], str(index)))
                 self._stages[self._makers[index]].sent.add(str(index))
 
@@ -215,7 +216,8 @@ class SplitPlan:
         uses: list[Collection[Buffer]] = []
         kept = [buffer for buffer in self.outputs.values() if buffer.device is device]
         for stage in stages:
-            uses.append([entry[0] for entry in (*stage.fetched, *stage.received)])
+            written = [buffer for buffer, _ in stage.fetched]
+            uses.append(written + [buffer for buffer, _, _ in stage.received])
             uses += [launch.buffers.values() for launch in stage.plan.launches]
             uses.append(stage.plan.outputs.values())
             kept += stage.plan.faults

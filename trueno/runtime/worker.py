@@ -28,6 +28,9 @@ class Worker:
         #: Jobs from other workers, which this one also runs while it waits for one of them.
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.RLock()
+        #: Held while a job runs, by the worker's thread or by one that has borrowed its turn.
+        self._turn = threading.Lock()
+        self._borrower: threading.Thread | None = None
         self._process = os.getpid()
         self._stopped = False
         self._thread = threading.Thread(target=self._serve, name="trueno-device", daemon=True)
@@ -39,7 +42,7 @@ class Worker:
 
     @property
     def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
+        return threading.current_thread() in (self._thread, self._borrower)
 
     @property
     def is_wanted(self) -> bool:
@@ -72,6 +75,21 @@ class Worker:
             self._jobs.put(self._run_errands if is_errand else job)
         return future
 
+    def submit_here(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        """`submit`, but on the calling thread if the worker is idle, which saves waking it.
+
+        It is for a driver that any thread may call.
+        """
+        if not self._turn.acquire(blocking=False):
+            return self.submit(function, *args)
+        try:
+            if self._jobs.empty() and self._errands.empty() and not self._stopped:
+                self._borrower = threading.current_thread()
+            return self.submit(function, *args)
+        finally:
+            self._borrower = None
+            self._turn.release()
+
     def call(self, function: Callable[..., T], *args: Any) -> T:
         return self.submit(function, *args).result()
 
@@ -99,7 +117,8 @@ class Worker:
     def _serve(self) -> None:
         _this_thread.errands = self._errands
         while job := self._jobs.get():
-            job()
+            with self._turn:
+                job()
             del job  # It may hold the last reference to a buffer.
 
 

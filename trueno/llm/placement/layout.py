@@ -139,7 +139,8 @@ class Placer:
                 return self._whole(devices[assignment.head])
             on_cpu = self._on_cpu(assignment, supply)
             is_modest = budget.nbytes <= weights * _COSTLY_STATE_SHARE
-            if on_cpu and not is_modest and budget.tokens > self._least.tokens:
+            slows_tokens = on_cpu or (supply.ends_in_cpu and assignment.head == len(devices) - 1)
+            if slows_tokens and not is_modest and budget.tokens > self._least.tokens:
                 continue
             visits = Visits()
             if on_cpu and self._visits(on_cpu, devices).rows in range(1, limits.rows + 1):

@@ -53,7 +53,9 @@ def holdings(demand: Demand, assignment: Assignment, device: int) -> str:
     """What the device of this number holds."""
     if assignment == all_on(device, demand):
         return "the whole model"
-    whole, dense_only, experts_only = [], [], []
+    whole: list[int] = []
+    dense_only: list[int] = []
+    experts_only: list[int] = []
     for block, dense, experts in zip(
         demand.blocks, assignment.dense, assignment.experts, strict=True
     ):
