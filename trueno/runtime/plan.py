@@ -20,7 +20,6 @@ from trueno.graph.rules import out_of_range
 from trueno.quant.formats import is_packed
 from trueno.quant.tensor import HostTensor
 from trueno.runtime.buffer import Buffer, memory_of, pieces_of
-from trueno.runtime.carried import Carried
 from trueno.runtime.dispatch import RecordingDispatch, recording
 from trueno.runtime.driver import Copy
 from trueno.runtime.element_types import check_types
@@ -161,11 +160,10 @@ class Plan:
         on_device: bool = False,
         before: Sequence[Copy] = (),
         into: Mapping[str, Buffer] | None = None,
-        carried: Mapping[str, Carried] | None = None,
     ) -> Callable[[], GraphExecResult]:
         """Submit a run that yields the outputs `names`. The result waits for it.
 
-        Inputs that are not fed keep their values. `carried` and `before` follow the feeds.
+        Inputs that are not fed keep their values. The copies `before` follow the feeds.
         An output that `into` names is copied to that buffer, and is not read back.
         """
         started, executor = time.perf_counter(), self.executor
