@@ -92,6 +92,12 @@ def test_template_variables_and_split_reasoning(cli, tmp_path, monkeypatch):
     assert done.out == "ok" and done.err.startswith("hm\n")
 
 
+def test_a_limit_on_reasoning_starts_the_answer(cli, tmp_path):
+    path = small(tmp_path, {"tokenizer.chat_template": "{{ messages[0].content }}<think>"})
+    flags = ("--max-reasoning-tokens", 2, "--max-tokens", 13, "--logit-bias", "120=100")
+    assert cli("run", path, "-p", "a", *flags, *ON_CPU).out.startswith("xx</think>x")
+
+
 def test_a_model_with_no_template_says_so_and_continues_the_text(cli, tmp_path):
     base = write_random_model(tmp_path / "base.gguf", metadata={"tokenizer.chat_template": None})
     done = cli("run", base, "-p", "hello", "--max-tokens", 8, *ON_CPU)

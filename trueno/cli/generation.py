@@ -63,6 +63,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past end tokens")
     add("--logprobs", type=int, metavar="N", help="report each token's, and the N likeliest")
+    add("--max-reasoning-tokens", type=options.count, metavar="N", help="then the answer starts")
     add("--split-reasoning", action="store_true", help="show reasoning on stderr, not stdout")
     add = group.add_mutually_exclusive_group().add_argument
     add("--json-schema", metavar="JSON|FILE", help="answer with JSON that fits this schema")

@@ -309,6 +309,29 @@ def test_a_strict_tool_may_be_left_uncalled_but_not_called_wrongly(family):
     assert calls(loose) == [("weather", ARGUMENTS | {"days": "2"})]
 
 
+def many(count, schema):
+    return {f"key{number}": schema for number in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": many(257, {})}, "over 256 arguments"),
+        ({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "several objects"),
+        ({"properties": {"a": {"anyOf": [{}] * 99, "oneOf": [{}] * 99}}}, "2,000 choices"),
+        (
+            {"properties": {f"k{n}": {"$ref": "#", "title": str(n)} for n in range(200)}}
+            | {"title": "a" * 30_000},
+            "too many references",
+        ),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_schema_that_tagged_arguments_cannot_be_held_to_is_refused(schema, cause):
+    with pytest.raises(TruenoError, match=cause):
+        reader_of(tokenizer_of("qwen3.5"), {"tools": [tool("f", schema, strict=True)]})
+
+
 def test_only_allowed_tools_can_be_called_though_all_are_shown():
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("other")]}}
     options = {"tools": [tool(), tool("other")], "tool_choice": choice}

@@ -10,6 +10,8 @@ from trueno.llm.text.lark import Lark
 from trueno.llm.text.schemas import CALL_STYLE, Parameter, json_source, limited, standing_alone
 from trueno.llm.text.tools import Tool, Tools
 
+#: Their rules form a chain, which llguidance follows by recursion.
+_MOST_FIELDS_IN_ORDER = 256
 _ANY_OBJECT = {"type": "object"}
 # A UTF-16 surrogate is a character only as one of a pair.
 _HEX = "[0-9a-fA-F]"
@@ -35,6 +37,13 @@ def calls_rule(lark: Lark, tools: Tools) -> str:
 
 def _either(choices: list[str]) -> str:
     return f"({' | '.join(choices)})"
+
+
+def _cannot_hold(tool: Tool, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"this model writes arguments one by one, so it cannot be held to the schema of "
+        f"{tool.name}, which {cause}; leave out strict and tool_choice"
+    )
 
 
 class _FormRules:
@@ -100,10 +109,9 @@ class _FormRules:
     def _fields_in_order(self, tags: Tags, tool: Tool, fields: dict[str, str]) -> str:
         """Each field at most once, and the required ones once."""
         if len(tool.shapes) != 1 or "allOf" in tool.shapes[0]:
-            raise UnsupportedError(
-                f"this model writes arguments one by one, so it cannot be held to the schema of "
-                f"{tool.name}, which combines several objects; leave out strict and tool_choice"
-            )
+            raise _cannot_hold(tool, "combines several objects")
+        if len(fields) > _MOST_FIELDS_IN_ORDER:
+            raise _cannot_hold(tool, f"has over {_MOST_FIELDS_IN_ORDER} arguments")
         listed = tool.shapes[0].get("required")
         required = listed if isinstance(listed, list) else []
         first, later = self._fixed(tags.first_key), self._fixed(tags.later_key)

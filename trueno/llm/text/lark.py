@@ -2,9 +2,13 @@
 
 import json
 
-from trueno.llm.text.schemas import Source
+from trueno.core.errors import InvalidValueError
+from trueno.llm.text.schemas import MAX_CHARACTERS, Source
 from trueno.llm.text.spelling import around_controls
 from trueno.llm.text.tokenizer import Tokenizer
+
+#: Each tagged argument that has a reference takes along a copy of its tool's schema.
+_MOST_PART_CHARACTERS = 20 * MAX_CHARACTERS
 
 
 class Lark:
@@ -13,8 +17,10 @@ class Lark:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.rules = {"TEXT": r"/(?s:.*)/"}
-        #: The schemas and grammars that it includes.
+        #: The schemas and grammars that it includes, and their names by their JSON.
         self.parts: list[Source] = []
+        self._part_names: dict[str, str] = {}
+        self._part_characters = 0
         self._names: dict[tuple[str, str], str] = {}
         self._symbols: dict[str, list[str]] = {}
 
@@ -31,9 +37,16 @@ class Lark:
         return self._names[stem, body]
 
     def part(self, source: Source) -> str:
-        if source not in self.parts:
+        text = json.dumps(source)
+        if text not in self._part_names:
+            self._part_characters += len(text)
+            if self._part_characters > _MOST_PART_CHARACTERS:
+                raise InvalidValueError(
+                    "the schemas are too complex: they have too many references"
+                )
+            self._part_names[text] = f"@part{len(self.parts)}"
             self.parts.append(source)
-        return f"@part{self.parts.index(source)}"
+        return self._part_names[text]
 
     def literal(self, text: str) -> str:
         return " ".join(self._symbols_of(text))

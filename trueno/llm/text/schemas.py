@@ -28,6 +28,7 @@ CALL_STYLE = _STYLE | {"item_separator": ", ?", "key_separator": ": ?"}
 
 #: An exclusive bound moves inwards by a unit in this significant digit.
 _BOUND_DIGITS = 10
+_MOST_BRANCHES = 2000
 _STRING_LIMITS = {"pattern", "format", "minLength", "maxLength", "not", "allOf"}
 _TYPE_NAMES = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
 
@@ -119,6 +120,8 @@ def branches(schema: object, root: Schema) -> list[Schema]:
     found: list[Schema] = []
     waiting, followed = [schema], set()
     while waiting:
+        if len(found) + len(waiting) > _MOST_BRANCHES:
+            raise InvalidValueError(f"a schema offers over {_MOST_BRANCHES:,} choices for a value")
         match waiting.pop():
             case {"$ref": str(pointer), **others}:
                 if pointer not in followed:
