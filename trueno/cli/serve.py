@@ -37,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-sequences", type=options.count, metavar="N", help="how many run at once")
     add("--max-queue", type=options.count, metavar="N", help="how many more may wait")
     add("--cache-tokens", type=options.count, metavar="N", help="the size of the KV pool")
+    add("--host-cache", metavar="SIZE", help="host memory for prefixes that leave a GPU's pool")
     add("--truncate", action="store_true", help="cut texts to embed that do not fit the context")
     about = "an option of one model, such as --set chat context=8192; may be repeated"
     add("--set", nargs=2, metavar=("NAME", "OPTION=VALUE"), help=about, **lists)

@@ -92,6 +92,14 @@ def test_pools_grow_as_they_are_used_and_keep_what_they_held(target, path_of, ki
         assert taken == [2, 8, 16, 16, 32] and model.stats.shared_tokens == 64
 
 
+def test_a_penalty_reaches_more_tokens_than_the_first_plans_had_room_for(path_of, monkeypatch):
+    options = {"repetition_penalty": 5, **ANSWER}
+    expected = load(path_of("full"), context=256).generate_sync(prompt(0, 200), **options)
+    monkeypatch.setattr("trueno.llm.engine.steps.SHORT_CONTEXT", 32)
+    monkeypatch.setattr("trueno.llm.engine.steps.MOST_BIASES", 0)
+    assert load(path_of("full"), context=256).generate_sync(prompt(0, 200), **options) == expected
+
+
 def test_large_windows_leave_room_for_a_long_context(monkeypatch):
     """Gemma 4 31B's layers, on a card where its weights leave 6 GiB."""
     rotary, device = LARGE.states[0].rotary, targets.shared_device("cpu")

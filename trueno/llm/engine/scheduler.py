@@ -76,7 +76,7 @@ class StepLimits:
     def step_time(self, rows: int) -> float:
         """A rough estimate, in steps of one row."""
         further_rows = bucket(rows) - 1
-        dense = 1 + further_rows / (1.5 * self.cheap_rows)
+        dense = 1 + further_rows / (0.75 * self.cheap_rows)
         experts = 1 + further_rows * 0.8
         return dense + self.expert_share * (experts - dense)
 

@@ -135,10 +135,6 @@ def least_budget(
     return CacheBudget(states, kv_dtype, context, tokens, snapshots, bool(cache_tokens))
 
 
-def state_bytes(states: Sequence[LayerState], *, context: int, kv_dtype: str) -> int:
-    return least_budget(states, context=context, kv_dtype=kv_dtype).nbytes
-
-
 def largest_budget(
     device: Device, least: CacheBudget, context: int, sequences: int, weight_bytes: int = 0
 ) -> CacheBudget:

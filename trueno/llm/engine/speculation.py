@@ -147,8 +147,8 @@ class Prediction:
     def odds(self, tokens: Sequence[int]) -> list[float]:
         self._length = len(tokens)
         odds = [self._rate.value] * MOST_GUESSES
-        # Only a guess can show that the odds have improved, so after a rest one is worth it.
-        if self._rested_at and self._length >= self._rested_at:
+        # Only a guess can show the odds, so one is worth it at the start and after each rest.
+        if self._length >= self._rested_at:
             odds[0] = 1.0
         return odds
 
