@@ -1,6 +1,7 @@
 """Random draft heads, saved as their makers publish them."""
 
 import copy
+from functools import partial
 
 import torch
 import transformers
@@ -15,7 +16,8 @@ class QwenHead(torch.nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        width, norm = model.config.hidden_size, type(model.model.norm)
+        width = model.config.hidden_size
+        norm = partial(type(model.model.norm), eps=model.config.rms_norm_eps)
         self.fc = torch.nn.Linear(2 * width, width, bias=False)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = norm(width), norm(width)
         self.layers = torch.nn.ModuleList([copy.deepcopy(model.model.layers[-1])])
@@ -45,6 +47,27 @@ def add_qwen_head(saved):
     path.unlink()
     save_file(tensors, path)
     edit_json(saved.folder / "config.json", mtp_num_hidden_layers=1)
+    return head
+
+
+def add_head_as_layer(saved):
+    """The same kind of head, under the names that DeepSeek and GLM give it."""
+    head, path = QwenHead(saved.model), saved.folder / "model.safetensors"
+    names = {
+        "layers.0.": "",
+        "fc.": "eh_proj.",
+        "pre_fc_norm_embedding.": "enorm.",
+        "pre_fc_norm_hidden.": "hnorm.",
+        "norm.": "shared_head.norm.",
+    }
+    block = f"model.layers.{saved.model.config.num_hidden_layers}."
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors[f"{block}embed_tokens.weight"] = saved.model.model.embed_tokens.weight.clone()
+    for name, tensor in head.state_dict().items():
+        start = next(start for start in names if name.startswith(start))
+        tensors[block + names[start] + name.removeprefix(start)] = tensor
+    path.unlink()
+    save_file(tensors, path)
     return head
 
 

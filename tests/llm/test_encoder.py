@@ -186,12 +186,8 @@ def test_results_that_are_not_finite_are_an_error(tmp_path):
 
 def test_every_reason_for_refusing_is_given(tmp_path):
     save(tmp_path, hidden_act="relu", position_embedding_type="relative_key")
-    add_modules(
-        tmp_path, {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, "Dense"
-    )
-    prompts = {"default_prompt_name": "query", "prompts": {"query": "query: "}}
-    edit_json(tmp_path / "config_sentence_transformers.json", **prompts)
-    with pytest.raises(UnsupportedError, match=r"relu.*relative_key.*prompt.*Dense.*cls\+max"):
+    add_modules(tmp_path, {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, "CNN")
+    with pytest.raises(UnsupportedError, match=r"relu.*relative_key.*CNN.*cls\+max"):
         loaded(tmp_path)
     save(tmp_path / "labels", kind=RERANKER, num_labels=3)
     with pytest.raises(UnsupportedError, match="3 labels"):

@@ -1,6 +1,7 @@
 """`Encoder`: a model that turns texts into vectors, or a query and documents into scores."""
 
 import asyncio
+import json
 from collections.abc import Callable, Iterable
 from typing import Self, SupportsIndex, TypeAlias
 
@@ -9,12 +10,14 @@ from numpy.typing import NDArray
 
 from trueno.backends.selection import given_or_default
 from trueno.core.errors import InvalidValueError, StateError, UnsupportedError
+from trueno.core.numbers import whole_number
 from trueno.llm.engine.encoding import EncoderRunner, TextBatch
+from trueno.llm.files.checkpoint import well_formed
 from trueno.llm.files.gguf_file import GgufFile
-from trueno.llm.files.reading import Settings, blaming
-from trueno.llm.models.families.bert import SCORER
+from trueno.llm.files.reading import Settings, blaming, quoted
+from trueno.llm.models.encoders import RERANK_TEMPLATE, SCORER
 from trueno.llm.models.network import Network
-from trueno.llm.text.framing import Framing
+from trueno.llm.text.framing import Framing, TemplateFraming
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.runtime.device import Device
 from trueno.runtime.worker import finished
@@ -25,13 +28,14 @@ Texts: TypeAlias = str | Iterable[str | Iterable[SupportsIndex]]
 
 
 class Encoder:
-    """What `load` returns for BERT and XLM-RoBERTa. Tasks and threads may share it."""
+    """What `load` returns for an embedder or a reranker. Tasks and threads may share it."""
 
     def __init__(
         self, file: GgufFile, network: Network, device: Device | None, context: int | None
     ) -> None:
         self.name = str(file.metadata.get("general.name") or file.path.stem)
-        own, positions = Settings(file.metadata, "bert.trueno."), network.trained_context
+        own = Settings(file.metadata, f"{network.architecture.name}.trueno.")
+        positions = network.trained_context
         with blaming(file.path):
             self.tokenizer = Tokenizer.from_metadata(file.metadata)
             #: The most tokens in a text, or in a query and a document together.
@@ -40,24 +44,47 @@ class Encoder:
                 raise InvalidValueError(
                     f"context is {self.context:,}, but the model has {positions:,} positions"
                 )
-            self._framing = Framing(self.tokenizer, self.context, bool(own.get("lowercase")))
+            self._framing = _framing(file, self.tokenizer, self.context, bool(own.get("lowercase")))
+            with well_formed("the list of prompts"):
+                #: By their names, the texts that the model expects before a query or a document.
+                self.prompts: dict[str, str] = dict(json.loads(own.get("prompts", "{}")))
+        self._default_prompt = own.get("default_prompt")
+        self._normalizes = bool(own.get("normalize", True))
         #: Whether this model has `rerank` to offer, and not `embed`.
         self.reranks = SCORER in file.tensors
         #: The values in a vector.
-        self.dimensions = 1 if self.reranks else network.shapes["token_embd.weight"][1]
+        self.dimensions = network.result_size
         self.device = given_or_default(device)
         self._open_runner: EncoderRunner | None = EncoderRunner(self.device, network)
 
-    async def embed(self, texts: Texts, *, truncate: bool = False) -> Floats:
+    async def embed(
+        self,
+        texts: Texts,
+        *,
+        truncate: bool = False,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
         """A vector for a string, or a row for each text, pooled and normalized as the model says.
 
-        A text that is longer than `context` is an error, or with `truncate` loses its end.
+        A text that is longer than `context` is an error, or with `truncate` loses its end. `prompt`
+        names one of `prompts` to put before each text. `dimensions` keeps only so many values of
+        each vector, which suits models that were trained for that.
         """
-        vectors = await self._run(lambda: self._texts(texts, truncate))
+        size = self._checked_size(dimensions)
+        vectors = self._cut(await self._run(lambda: self._texts(texts, truncate, prompt)), size)
         return vectors.reshape(-1) if isinstance(texts, str) else vectors
 
-    def embed_sync(self, texts: Texts, *, truncate: bool = False) -> Floats:
-        vectors = self._run_sync(self._texts(texts, truncate))
+    def embed_sync(
+        self,
+        texts: Texts,
+        *,
+        truncate: bool = False,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        size = self._checked_size(dimensions)
+        vectors = self._cut(self._run_sync(self._texts(texts, truncate, prompt)), size)
         return vectors.reshape(-1) if isinstance(texts, str) else vectors
 
     async def rerank(
@@ -71,12 +98,20 @@ class Encoder:
     ) -> Floats:
         return self._run_sync(self._pairs(query, documents, truncate)).reshape(-1)
 
-    def count_tokens(self, texts: Texts, query: str | None = None, truncate: bool = False) -> int:
+    def count_tokens(
+        self,
+        texts: Texts,
+        query: str | None = None,
+        truncate: bool = False,
+        *,
+        prompt: str | None = None,
+    ) -> int:
         """The tokens of `texts`, or of each with `query`, and those that go around them."""
+        lead = self._prompt_named(prompt)
         if not truncate:
-            return self._framing.count(texts, query)
+            return self._framing.count(texts, query, lead)
         if query is None:
-            return sum(len(each.ids) for each in self._framing.texts(texts, truncate))
+            return sum(len(each.ids) for each in self._framing.texts(texts, truncate, lead))
         return sum(len(each.ids) for each in self._framing.pairs(query, texts, truncate))
 
     def close(self) -> None:
@@ -99,10 +134,35 @@ class Encoder:
             raise StateError("the model is closed")
         return self._open_runner
 
-    def _texts(self, texts: Texts, truncate: bool) -> list[TextBatch]:
+    def _prompt_named(self, name: str | None) -> str:
+        if name is None:
+            return self.prompts.get(str(self._default_prompt), "")
+        if not isinstance(name, str) or name not in self.prompts:
+            known = (
+                f"use one of {', '.join(self.prompts)}" if self.prompts else "its files name none"
+            )
+            raise InvalidValueError(f"{self.name} has no prompt {quoted(name)}; {known}")
+        return self.prompts[name]
+
+    def _checked_size(self, dimensions: int | None) -> int:
+        size = self.dimensions if dimensions is None else whole_number("dimensions", dimensions)
+        if not 1 <= size <= self.dimensions:
+            raise InvalidValueError(f"dimensions must be 1 to {self.dimensions}, not {size}")
+        return size
+
+    def _cut(self, vectors: Floats, size: int) -> Floats:
+        """Vectors of length 1 keep that length."""
+        kept = np.ascontiguousarray(vectors[:, :size])
+        if size < self.dimensions and self._normalizes:
+            kept /= np.maximum(np.linalg.norm(kept, axis=-1, keepdims=True), 1e-12)
+        return kept
+
+    def _texts(self, texts: Texts, truncate: bool, prompt: str | None) -> list[TextBatch]:
         if self.reranks:
             raise UnsupportedError(f"{self.name} is a reranker and gives no vectors; use rerank")
-        return self._runner.batches(self._framing.texts(texts, truncate))
+        return self._runner.batches(
+            self._framing.texts(texts, truncate, self._prompt_named(prompt))
+        )
 
     def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[TextBatch]:
         if not self.reranks:
@@ -127,3 +187,15 @@ class Encoder:
                 f"the results are not finite: {self.name}'s weights are damaged"
             )
         return ordered
+
+
+def _framing(file: GgufFile, tokenizer: Tokenizer, limit: int, lowercase: bool) -> Framing:
+    if RERANK_TEMPLATE in file.metadata and SCORER in file.tensors:
+        return TemplateFraming(tokenizer, limit, str(file.metadata[RERANK_TEMPLATE]))
+    vocabulary = Settings(file.metadata, "tokenizer.ggml.")
+    if vocabulary.get("model") in ("bert", "t5"):  # These always have both.
+        return Framing(tokenizer, limit, lowercase)
+    has_start = bool(tokenizer.encode_prompt(""))
+    # An encoder's file that does not say has both ends, and a decoder's has neither.
+    has_end = bool(vocabulary.get("add_eos_token", "token_types.weight" in file.tensors))
+    return Framing(tokenizer, limit, lowercase, (has_start, has_end))

@@ -85,7 +85,6 @@ def _local_headers(path: Path) -> list[Header]:
 
 
 def _gguf_contents(headers: list[Header], report: Report) -> _Contents:
-    check_is_model(headers[0].metadata)
     records = [record for header in headers for record in header.tensors]
     with report.noting():
         check_formats(records)
@@ -106,6 +105,7 @@ def _converted_contents(folder: Path, kind: str, has_weights: bool) -> _Contents
 
 def _examine(contents: _Contents, context: int | None, kv_dtype: str, report: Report) -> None:
     metadata, shapes = contents.metadata, contents.shapes
+    check_is_model(metadata)
     report.parameters = sum(map(prod, shapes.values()))
     report.formats = sorted(set(contents.formats.values()))
     blueprint = None

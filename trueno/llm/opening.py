@@ -1,13 +1,19 @@
 """Opens a model's file together with the files that go with it."""
 
+import copy
 from contextlib import suppress
 from pathlib import Path
 
-from trueno.core.errors import TruenoError
+from trueno.core.errors import InvalidValueError, TruenoError
+from trueno.llm.convert.adapters import PEFT_FILES, gguf_adapter, peft_adapter
 from trueno.llm.files.companions import draft_heads_beside
 from trueno.llm.files.gguf_file import GgufFile
-from trueno.llm.files.hub import Source, local_path
+from trueno.llm.files.hub import Repository, Source, hub_name, local_path
+from trueno.llm.files.reading import Settings, blaming
+from trueno.llm.files.tensors import packed_floats
 from trueno.llm.models.attaching import with_first_fitting_head, with_head
+from trueno.llm.models.network import Network, read_network
+from trueno.llm.models.parameters import LORA_A, LORA_B
 from trueno.llm.sources import resolve_model
 
 #: Google publishes a model's draft head under the model's name with this ending.
@@ -15,10 +21,16 @@ _HEAD_ENDING = "-assistant"
 
 
 def open_model(
-    source: Source, quantize: str | None = None, progress: bool = False, draft: Source | None = None
+    source: Source,
+    quantize: str | None = None,
+    progress: bool = False,
+    draft: Source | None = None,
+    lora: Source | None = None,
 ) -> GgufFile:
     """The arguments are those of `load`. Without `draft`, a head that lies beside it is taken."""
     file = GgufFile.open(resolve_model(source, quantize, progress))
+    if lora is not None:
+        file = _with_adapter(file, lora, progress)
     if draft is not None:
         return with_head(file, GgufFile.open(resolve_model(draft, None, progress)))
     candidates = draft_heads_beside(file.path)
@@ -28,3 +40,38 @@ def open_model(
             with suppress(TruenoError):
                 candidates.append(resolve_model(sibling, None, progress))
     return with_first_fitting_head(file, candidates)
+
+
+def _with_adapter(model: GgufFile, source: Source, progress: bool) -> GgufFile:
+    """The model's tensors, and beside each matrix that is adapted its two factors."""
+    architecture = read_network(model).architecture
+    path = _adapter_path(source, progress)
+    file = None if path.is_dir() else GgufFile.open(path)
+    with blaming(f"the adapter {source}"):
+        if file is None:
+            settings = Settings(model.metadata, f"{architecture.name}.")
+            matrices = peft_adapter(path, architecture, settings)
+        else:
+            matrices = gguf_adapter(file, architecture)
+        if not matrices:
+            raise InvalidValueError("it changes none of the model's matrices")
+        joined = copy.copy(model)
+        for name, factors in matrices.items():
+            stem = name.removesuffix(".weight")
+            joined.tensors[f"{stem}.{LORA_A}"] = packed_floats(factors.a)
+            joined.tensors[f"{stem}.{LORA_B}"] = packed_floats(factors.b)
+        with blaming(f"it does not fit {model.path.name}"):
+            Network(joined)
+    return joined
+
+
+def _adapter_path(source: Source, progress: bool) -> Path:
+    if path := local_path(source):
+        return path.parent if path.name in PEFT_FILES else path
+    name, _, tag = hub_name(source).partition(":")
+    repository = Repository.find(name)
+    return (
+        repository.fetch_gguf(tag, progress)
+        if tag
+        else repository.fetch_files(PEFT_FILES, progress)
+    )

@@ -16,7 +16,7 @@ from trueno.llm.convert.weights import (
     fetch_checkpoint,
     model_name,
 )
-from trueno.llm.files.checkpoint import SETTINGS_FILES, weight_files
+from trueno.llm.files.checkpoint import DENSE_FILES, SETTINGS_FILES, weight_files
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.hub import Repository, Source, hub_name, local_path
 from trueno.llm.models.catalog import architecture_named
@@ -107,7 +107,7 @@ def _fingerprint(folder: Path) -> str:
     """Changes with the content of the settings, and with the size or time of the weights."""
     with file_errors("read", folder):
         settings = [folder / name for name in SETTINGS_FILES]
-        weights = [folder / name for name in weight_files(folder)]
+        weights = [folder / name for name in (*weight_files(folder), *DENSE_FILES)]
         marks: list[object] = [_file_digest(path) if path.exists() else None for path in settings]
         marks += [_stamp(path) for path in weights if path.exists()]
     return _digest(marks)

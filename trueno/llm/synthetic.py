@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf.constants import TokenType
+from gguf.constants import ExpertGatingFuncType, TokenType
 from gguf.vocab import bytes_to_unicode
 
 from trueno.core.errors import InvalidValueError
@@ -78,6 +78,31 @@ _DELTA_LAYERS = {
     "rope.dimension_count": 64,
     "rope.dimension_sections": [11, 11, 10, 0],
 }
+_LATENT_LAYERS = {
+    "attention.q_lora_rank": 768,
+    "attention.kv_lora_rank": 512,
+    "attention.value_length": 512,
+    "attention.key_length_mla": 256,
+    "attention.value_length_mla": 256,
+    "rope.dimension_count": 64,
+    "leading_dense_block_count": 1,
+    "expert_count": 16,
+    "expert_used_count": 4,
+    "expert_shared_count": 1,
+    "expert_feed_forward_length": 1536,
+    "expert_gating_func": ExpertGatingFuncType.SIGMOID.value,
+    "expert_weights_norm": True,
+}
+_MAMBA_LAYERS = {
+    "attention.head_count_kv": [0, 0, 0, 0, 0, 4, 0, 0, 0, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.group_count": 1,
+    "ssm.state_size": 128,
+    "ssm.time_step_rank": 48,
+    "ssm.inner_size": 3072,
+    "rope.scaling.finetuned": False,
+}
+_SHORT_CONVOLUTIONS = {"attention.head_count_kv": [0, 0, 8] * 3, "shortconv.l_cache": 3}
 SHAPES = {
     # architecture, layers, width, FFN width, heads, KV heads, head size, vocabulary, context
     "tiny": ModelShape("llama", 2, 256, 512, 4, 2, 64, 512, 4096),
@@ -86,6 +111,12 @@ SHAPES = {
     # A few layers of Qwen3-30B-A3B, with a quarter of its experts, and a few of Qwen3.5-0.8B.
     "mixture": ModelShape("qwen3moe", 6, 2048, 768, 32, 4, 128, 32_000, 32_768, _EXPERTS),
     "hybrid": ModelShape("qwen35", 12, 1024, 3584, 8, 2, 256, 32_000, 32_768, _DELTA_LAYERS),
+    # A few layers of GLM-4.7-Flash, with a quarter of its experts, of Granite 4 H 1B and of LFM2.
+    "latent": ModelShape("deepseek2", 4, 2048, 10_240, 20, 1, 576, 32_000, 32_768, _LATENT_LAYERS),
+    "mamba": ModelShape("granitehybrid", 10, 1536, 4096, 12, 4, 128, 32_000, 32_768, _MAMBA_LAYERS),
+    "convolutions": ModelShape(
+        "lfm2", 9, 2048, 8192, 32, 8, 64, 32_000, 32_768, _SHORT_CONVOLUTIONS
+    ),
 }
 
 _CONTROL_TOKENS = ("<|im_start|>", "<|im_end|>")

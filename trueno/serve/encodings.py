@@ -21,16 +21,19 @@ async def embed(served: Served[Encoder], fields: Fields) -> Callable[[], Json]:
     form = fields.take("encoding_format", str, "float")
     if form not in ("float", "base64"):
         fields.refuse("encoding_format", "must be float or base64")
-    if fields.take("dimensions", int, encoder.dimensions) != encoder.dimensions:
-        fields.refuse("dimensions", f"is not supported: this model has {encoder.dimensions}")
+    dimensions = fields.take("dimensions", int, encoder.dimensions)
+    if not 1 <= dimensions <= encoder.dimensions:
+        fields.refuse("dimensions", f"must be 1 to {encoder.dimensions} for this model")
+    prompt = fields.take("prompt_name", str)
     truncate = fields.take("truncate", bool, served.defaults.get("truncate", False))
     fields.finish()
-    vectors = (await encoder.embed(texts, truncate=truncate)).astype("<f4")
+    vectors = await encoder.embed(texts, truncate=truncate, prompt=prompt, dimensions=dimensions)
+    vectors = vectors.astype("<f4")
 
     def body() -> Json:
         rows = [v.tolist() if form == "float" else base64.b64encode(v).decode() for v in vectors]
         data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(rows)]
-        tokens = encoder.count_tokens(texts, truncate=truncate)
+        tokens = encoder.count_tokens(texts, truncate=truncate, prompt=prompt)
         return {"object": "list", "data": data, "usage": _usage(tokens)}
 
     return body

@@ -84,6 +84,24 @@ def test_the_default_settings_meet_the_limit_of_divergence(checkpoint, tmp_path,
     assert 0 < means.max() <= 6e-3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["lfm3", "granitemoehybrid, Mamba", "deepseek_v3", "nemotron_h"])
+def test_each_kind_of_state_serves_speculation_and_a_second_turn(checkpoint, family):
+    path, prompt = checkpoint(family).converted(), IDS * 2
+    options = {"max_tokens": 24, "ignore_eos": True}
+    with exact(path, "native", context=256) as cold:
+        first = cold.generate_sync(prompt, **options).tokens
+    longer = prompt + first + IDS[:3]
+    with exact(path, "native", context=256) as cold:
+        second = cold.generate_sync(longer, **options).tokens
+    # The model itself guesses right, and with another family's guesses its state is cut back.
+    for guesser in (path, checkpoint("mistral").converted()):
+        with exact(path, "native", 256) as model, exact(guesser, "native", 256) as draft:
+            assert model.generate_sync(prompt, speculate=draft, **options).tokens == first
+            assert model.generate_sync(longer, speculate=draft, **options).tokens == second
+            assert model.stats.guessed_tokens > 0 and model.stats.shared_tokens >= 64
+
+
 #: A dense layer takes at most 8. Gemma 4 has three more products, or three more norms and experts.
 MOST_LAUNCHES = {
     **dict.fromkeys(("mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"), 12),
@@ -276,7 +294,7 @@ def test_gpt_oss_keeps_the_mxfp4_of_its_checkpoint(tmp_path):
         ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act is 'silu'"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation is 'gelu'"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
         (
             "gemma3_text",
             {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}},

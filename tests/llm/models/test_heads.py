@@ -9,7 +9,7 @@ import torch
 import trueno
 from tests.llm.checkpoints import VOCAB_SIZE
 from tests.llm.families import IDS, WINDOW, Checkpoint, assert_exact
-from tests.llm.heads import add_qwen_head, save_gemma_head
+from tests.llm.heads import add_head_as_layer, add_qwen_head, save_gemma_head
 from tests.llm.published import published
 from tests.support import llama_cpp, targets
 from tests.support.reference import PROSE, mean_kl
@@ -193,3 +193,10 @@ def test_a_generated_model_may_have_a_head(tmp_path):
     shape = ModelShape("qwen35", 4, 64, 64, 2, 1, 64, 512, settings=settings)
     network = Network(open_model(write_random_model(tmp_path / "m.gguf", shape)))
     assert network.head.keeps_state and len(network.states) == 5
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite"])
+def test_a_head_that_is_stored_as_one_more_layer_is_read(tmp_path, family):
+    saved = Checkpoint.of(tmp_path, family)
+    head = add_head_as_layer(saved)
+    assert_guesses_as_qwen(open_model(saved.converted()), saved, head)

@@ -5,6 +5,7 @@ import pytest
 
 import trueno
 from tests.llm import encoders
+from tests.llm.checkpoints import edit_json
 from tests.llm.families import FAMILIES, IDS, Checkpoint, assert_exact, exact, rewritten
 from tests.llm.published import published
 from tests.llm.small import small
@@ -19,19 +20,16 @@ CHANGES = {
     "qwen3": {"head_dim": 64},
     "mistral": {"sliding_window": 4000},  # The converter leaves its window out.
 }
-#: The converter fails on `--fuse-gate-up-exps` for these.
-UNFUSED_EXPERTS = (
-    *("mixtral", "qwen3_moe", "gpt_oss", "glm4_moe", "laguna", "lfm2_moe"),
-    *("granitemoehybrid, Mamba", "nemotron_h, experts"),
-)
-QUICK = ("qwen2", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text, shared KV")
-each_family = pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(family, marks=[] if family in QUICK else [pytest.mark.slow])
-        for family in {**CHANGES, **FAMILIES}
-    ],
-)
+#: The converter can merge the experts of only these mixtures, and nothing of the second kind.
+FUSED_EXPERTS = ("qwen3_5_moe_text", "qwen3_next", "gemma4_text, experts")
+NEVER_MERGED = ("laguna", "lfm3", "deepseek_v3", "glm4_moe_lite")
+QUICK = ("qwen3_5_text", "qwen3_5_moe_text")
+
+
+def each_family(*left_out):
+    families = [family for family in {**CHANGES, **FAMILIES} if family not in left_out]
+    cases = [pytest.param(x, marks=[] if x in QUICK else [pytest.mark.slow]) for x in families]
+    return pytest.mark.parametrize("family", cases)
 
 
 @pytest.fixture
@@ -45,17 +43,17 @@ def kinds_of_tensor(path):
     return {name.split(".")[2] for name in GgufFile.open(path).tensors if name.startswith("blk.")}
 
 
-@each_family
+@each_family()
 def test_the_converter_s_usual_layout_is_read(saved):
     assert_exact(saved, published(saved.folder))
 
 
-@each_family
+@each_family(*NEVER_MERGED)
 def test_the_converter_s_merged_layout_is_read(saved, family):
-    flags = ["--fuse-qkv"] if family in UNFUSED_EXPERTS else ["--fuse-qkv", "--fuse-gate-up-exps"]
+    flags = ["--fuse-qkv", "--fuse-gate-up-exps"] if family in FUSED_EXPERTS else ["--fuse-qkv"]
     path = published(saved.folder, *flags)
     assert "attn_k" not in kinds_of_tensor(path)
-    assert "ffn_gate_exps" not in kinds_of_tensor(path) or family in UNFUSED_EXPERTS
+    assert ("ffn_gate_up_exps" in kinds_of_tensor(path)) or family not in FUSED_EXPERTS
     assert_exact(saved, path)
 
 
@@ -77,6 +75,15 @@ def test_the_layers_without_rope_are_those_that_the_file_lists(tmp_path):
 def test_weights_that_expect_rotated_inputs_are_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="Hadamard"):
         trueno.llm.load(small(tmp_path, {"prism.hadamard.version": 1}))
+
+
+def test_suppressed_tokens_are_never_drawn(tmp_path):
+    saved = Checkpoint.of(tmp_path, "gemma4_text, experts")
+    likeliest = np.argsort(-saved.logits(IDS)[-1]).tolist()
+    edit_json(tmp_path / "generation_config.json", suppress_tokens=[*likeliest[:3], 10**6])
+    with exact(saved.converted()) as model:
+        assert model.generate_sync(IDS, max_tokens=1, ignore_eos=True).tokens == [likeliest[3]]
+        assert np.isfinite(model.logits_sync(IDS[:2])).all()
 
 
 @pytest.mark.slow

@@ -9,19 +9,27 @@ import numpy as np
 from trueno.core.errors import InvalidValueError
 from trueno.llm.convert.mixes import KEPT
 from trueno.llm.convert.recipe import Recipe
+from trueno.llm.convert.sentence_modules import (
+    dense_tensors,
+    frame_keys,
+    has_pooling,
+    sentence_keys,
+)
 from trueno.llm.convert.vocabulary import translate_vocabulary
 from trueno.llm.files.checkpoint import read_json, well_formed
 from trueno.llm.files.reading import Settings, gathering, quoted
 from trueno.llm.files.tensors import Tensor, packed_floats
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.catalog import ARCHITECTURES
+from trueno.llm.models.encoders import RERANK_TEMPLATE, SCORER
 from trueno.llm.models.names import gguf_name
 from trueno.llm.models.network import SUPPRESSED, Blueprint
-from trueno.llm.models.translation import VARIANT, Keys, Tensors
+from trueno.llm.models.translation import VARIANT, Keys, Tensors, is_reranker
 
 _BY_MODEL_TYPE = {kind: each for each in ARCHITECTURES.values() for kind in each.model_types}
 _WRAPPERS = {kind: each for each in ARCHITECTURES.values() for kind in each.wrappers}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_ANSWERS = ("yes", "no")
 _SHARED_WITH_WRAPPER = (
     "quantization_config",
     "bos_token_id",
@@ -41,7 +49,7 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
         with well_formed("config.json"):
             config = Settings(_text_settings(values), refusals=refusals)
             method = config.get("quantization_config", {}).get("quant_method")
-            if config.get("quantization_config") and method != KEPT:
+            if not _is_readable(config.get("quantization_config", {})):
                 config.refuse(
                     "a checkpoint that is already quantized is not supported: "
                     f"quant_method is {quoted(method)}"
@@ -56,6 +64,16 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
         vocab_size = config.count("vocab_size")
         vocabulary = translate_vocabulary(folder, dict(config.values), vocab_size)
     architecture = ARCHITECTURES[keys.pop(VARIANT, architecture.name)]
+    reranks = _is_reranker(folder, architecture, config)
+    encodes = reranks or architecture.encodes or has_pooling(folder)
+    if encodes:
+        with gathering() as refusals:
+            own = Settings(config.values, refusals=refusals)
+            keys |= sentence_keys(folder, own, keys["context_length"], reranks)
+        vocabulary |= frame_keys(folder, vocabulary)
+    if reranks:
+        keys["classifier.output_labels"] = ["score"] if is_reranker(config) else list(_ANSWERS)
+        vocabulary[RERANK_TEMPLATE] = architecture.rerank_template
     tables = {
         name: Tensor.of(packed_floats(keys.pop(name)))
         for name in [name for name, value in keys.items() if isinstance(value, np.ndarray)]
@@ -69,7 +87,12 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
 
     def arrange(stored: Tensors) -> Tensors:
         tensors = _text_tensors(stored, is_wrapped=values["model_type"] in _WRAPPERS)
-        _untie(tensors, config.get("tie_word_embeddings"))
+        if reranks:
+            tensors[SCORER] = _scorer(tensors, vocabulary["tokenizer.ggml.tokens"])
+        if encodes:
+            tensors |= dense_tensors(folder)
+        else:
+            _untie(tensors, config.get("tie_word_embeddings"))
         with well_formed("the checkpoint"):
             architecture.rearrange(tensors, config)
         tensors = under_gguf_names(tensors, architecture) | tables
@@ -84,7 +107,7 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
 
     known = {*tables, *([] if config.get("tie_word_embeddings") else ["output.weight"])}
     shapes = Blueprint(metadata, vocab_size, known.__contains__).shapes
-    packed = {name: KEPT for name in shapes if method and name.endswith("_exps.weight")}
+    packed = {name: KEPT for name in shapes if method == KEPT and name.endswith("_exps.weight")}
     return Recipe(metadata, shapes, arrange, packed)
 
 
@@ -98,6 +121,32 @@ def _text_settings(values: dict[str, Any]) -> dict[str, Any]:
         values = {**values["text_config"], **values}
     architecture = _BY_MODEL_TYPE.get(kind := values.get("model_type", ""))
     return {**architecture.model_types[kind], **values} if architecture else values
+
+
+def _is_readable(quantization: dict[str, Any]) -> bool:
+    """MXFP4 is kept as it is, and FP8 and NVFP4 are widened."""
+    if quantization.get("quant_method") == "compressed-tensors":
+        groups = quantization["config_groups"].values()
+        are_floats = all(group["weights"]["type"] == "float" for group in groups)
+        return are_floats and not quantization.get("transform_config")
+    return not quantization or quantization.get("quant_method") in (KEPT, "fp8", "modelopt")
+
+
+def _is_reranker(folder: Path, architecture: Architecture, config: Settings) -> bool:
+    """The published ones are plain language models, which only their name tells apart."""
+    # In the hub client's cache, the name is two folders up.
+    place = folder.parents[1] if folder.parent.name == "snapshots" else folder.resolve()
+    is_named = "reranker" in place.name.lower()
+    return bool(architecture.rerank_template) and (is_named or is_reranker(config))
+
+
+def _scorer(tensors: Tensors, tokens: list[str]) -> Tensor:
+    """A classifier's own row, or the output matrix's rows for the two answers."""
+    if "model.score.weight" in tensors:
+        return tensors.pop("model.score.weight")
+    with well_formed("the reranker"):
+        answers = np.array([tokens.index(answer) for answer in _ANSWERS])
+        return tensors.get(_HEAD, tensors[_EMBEDDING]).rows(answers)
 
 
 def _sampling_keys(advice: Settings) -> dict[str, Any]:

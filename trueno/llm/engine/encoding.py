@@ -56,7 +56,9 @@ class EncoderRunner:
         feeds = batch.feeds()
 
         def job() -> NDArray[np.float32]:
-            wait = self._plan_of(batch.shape).start(feeds, ["out"])
+            plan = self._plan_of(batch.shape)
+            # Not every model has a use for every input.
+            wait = plan.start({name: feeds[name] for name in plan.inputs}, ["out"])
             return np.asarray(wait().outputs["out"][: len(batch.items)])
 
         return self._executor.worker.submit(job)

@@ -2,10 +2,12 @@
 
 import json
 import mmap
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +17,8 @@ from numpy.typing import NDArray
 from trueno.core.errors import InvalidValueError, MissingFileError, TruenoError, UnsupportedError
 from trueno.core.files import file_errors
 from trueno.llm.files.reading import blaming, map_file, name_failed_download, quoted, release_pages
-from trueno.llm.files.tensors import Tensor
+from trueno.llm.files.small_floats import fp8_tensor, nvfp4_tensor
+from trueno.llm.files.tensors import Floats, Tensor
 from trueno.quant.array import QuantizedArray
 from trueno.quant.host import Shape, as_shape
 
@@ -28,10 +31,17 @@ SETTINGS_FILES = (
     "1_Pooling/config.json",
 )
 """Every file that conversion may read, apart from the weights."""
+DENSE_FOLDERS = ("2_Dense", "3_Dense", "4_Dense")
+DENSE_FILES = tuple(
+    f"{folder}/{name}" for folder in DENSE_FOLDERS for name in ("config.json", WEIGHTS)
+)
+"""Those of the small layers that sentence-transformers may put after a model."""
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FLOATS = ("F32", "F16", "BF16")
 _MXFP4_BLOCK_BYTES = 16
+#: These are for libraries that round the activations and the cache to small floats too.
+_ACTIVATION_SCALE = re.compile(r"[._](input|input_global|activation|[kv])_scale$")
 
 
 @contextmanager
@@ -81,8 +91,12 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     """All tensors by name. One of a type that trueno lacks is refused when it is read."""
     if not (folder / WEIGHTS).exists() and not (folder / WEIGHTS_INDEX).exists():
         raise MissingFileError(f"{folder} has no {WEIGHTS} or {WEIGHTS_INDEX}")
+    return read_safetensors(folder, weight_files(folder))
+
+
+def read_safetensors(folder: Path, files: list[str]) -> dict[str, Tensor]:
     entries: dict[str, _Entry] = {}
-    for name in weight_files(folder):
+    for name in files:
         content = map_file(folder / name)
         with blaming(name), well_formed("the header"):
             entries.update(_parse_safetensors(content))
@@ -91,6 +105,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         for name in [name for name, entry in entries.items() if entry.dtype == "U8"]:
             if (stem := name.removesuffix("_blocks")) != name:
                 tensors[stem] = _mxfp4(stem, entries.pop(name), entries.pop(f"{stem}_scales"))
+        tensors |= _widened(entries, _fp8_block(folder))
     return tensors | {name: _floats(name, entry) for name, entry in entries.items()}
 
 
@@ -121,6 +136,49 @@ def _parse_safetensors(content: mmap.mmap) -> Iterator[tuple[str, _Entry]]:
         data = np.frombuffer(content, np.uint8, end - start, start)
         release = partial(release_pages, content, start, end - start)
         yield name, _Entry(str(entry["dtype"]), as_shape(entry["shape"]), data, release)
+
+
+def _fp8_block(folder: Path) -> list[int]:
+    """The rows and the columns that share a scale, where FP8 comes in blocks."""
+    settings = read_json(folder / "config.json").get("quantization_config") or {}
+    groups = (settings.get("config_groups") or {}).values()
+    blocks = [group["weights"].get("block_structure") for group in groups]
+    return next(filter(None, [settings.get("weight_block_size"), *blocks]), [128, 128])
+
+
+def _widened(entries: dict[str, _Entry], block: list[int]) -> dict[str, Tensor]:
+    """Takes the FP8 and NVFP4 matrices and their scales out of `entries`."""
+
+    def take_floats(name: str) -> Floats:
+        entry = entries.pop(name)
+        flat = replace(entry, shape=(prod(entry.shape),))
+        return _floats(name, flat).array.dequantize().reshape(entry.shape)
+
+    def take_bytes(name: str) -> NDArray[np.uint8]:
+        entry = entries.pop(name)
+        return entry.data.reshape(entry.shape)
+
+    tensors = {}
+    for name in [name for name, entry in entries.items() if entry.dtype == "U8"]:
+        stem = name.removesuffix("_packed")
+        # NVIDIA's tools store the factor of a whole matrix, and compressed-tensors its inverse.
+        if f"{stem}_scale_2" in entries:
+            factor = take_floats(f"{stem}_scale_2").item()
+        elif f"{stem}_global_scale" in entries:
+            factor = float(1 / take_floats(f"{stem}_global_scale").reshape(()))
+        else:
+            continue
+        with blaming(f"tensor {quoted(name)}"):
+            tensors[stem] = nvfp4_tensor(take_bytes(name), take_bytes(f"{stem}_scale"), factor)
+    for name in [name for name, entry in entries.items() if entry.dtype == "F8_E4M3"]:
+        # Despite its name, the second kind multiplies too.
+        for scale in {f"{name}_scale", f"{name}_scale_inv"} & entries.keys():
+            with blaming(f"tensor {quoted(name)}"):
+                tensors[name] = fp8_tensor(take_bytes(name), take_floats(scale), block)
+    if tensors:
+        for name in list(filter(_ACTIVATION_SCALE.search, entries)):
+            del entries[name]
+    return tensors
 
 
 def _floats(name: str, entry: _Entry) -> Tensor:

@@ -88,7 +88,8 @@ class GgufFile:
         """Take in some tensors of a file that goes with this one, each under `prefix`."""
         for name in names:
             self.tensors[prefix + name] = other.tensors[name]
-            self._places[prefix + name] = other._places[name]
+            if name in other._places:
+                self._places[prefix + name] = other._places[name]
 
     def release(self, name: str) -> None:
         """Let the system take back the memory of a tensor that is now on a device.
@@ -97,7 +98,8 @@ class GgufFile:
         """
         if name not in self.tensors:
             raise InvalidValueError(f"{self.path} has no tensor {name!r}")
-        release_pages(*self._places[name], self.tensors[name].nbytes)
+        if name in self._places:  # An adapter's are in memory.
+            release_pages(*self._places[name], self.tensors[name].nbytes)
 
     def __copy__(self) -> "GgufFile":
         """One that can `adopt` tensors and take further keys, while this one stays as it is."""

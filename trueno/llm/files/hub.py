@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,13 @@ from trueno.core.errors import FileAccessError, InvalidTypeError, MissingFileErr
 from trueno.core.files import atomic_path, cache_directory
 from trueno.core.optional import require
 from trueno.core.progress import is_watched
-from trueno.llm.files.checkpoint import SETTINGS_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
+from trueno.llm.files.checkpoint import (
+    DENSE_FILES,
+    SETTINGS_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    weight_files,
+)
 from trueno.llm.files.companions import draft_heads, gguf_model_in, gguf_models
 from trueno.llm.files.gguf_file import split_names
 from trueno.llm.files.gguf_header import Header, MoreNeeded, parse_header
@@ -121,12 +127,21 @@ class Repository:
         """Download all of the safetensors model but its weights, and return its folder."""
         if "config.json" not in self.files or not {WEIGHTS, WEIGHTS_INDEX} & set(self.files):
             raise MissingFileError(f"{self.name} has no safetensors model{self._gguf_advice()}")
-        settings = [self._fetch(name, False) for name in SETTINGS_FILES if name in self.files]
+        wanted = [name for name in (*SETTINGS_FILES, *DENSE_FILES) if name in self.files]
+        settings = [self._fetch(name, False) for name in wanted]
         return settings[0].parent
 
     def fetch_weights(self, folder: Path, progress: bool) -> None:
         for name in [WEIGHTS] if WEIGHTS in self.files else weight_files(folder):
             self._fetch(name, progress)
+
+    def fetch_files(self, names: Sequence[str], progress: bool) -> Path:
+        """Download files of the repository's top folder, and return that."""
+        for name in names:
+            if name not in self.files:
+                raise MissingFileError(f"{self.name} has no {name}")
+        paths = [self._fetch(name, progress) for name in names]
+        return paths[0].parent
 
     def fetch_gguf(self, tag: str, progress: bool) -> Path:
         """Download all parts of the GGUF model of one type or file name, and return the first."""

@@ -36,3 +36,5 @@ class Architecture:
     converted_since: int = 2
     #: GGUF's other names for it. `translate` chooses one under the key `VARIANT`.
     variants: tuple[str, ...] = ()
+    #: For a decoder that also comes as a reranker, the prompt around its {query} and {document}.
+    rerank_template: str | None = None

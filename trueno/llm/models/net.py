@@ -87,7 +87,7 @@ class Net(Parameters):
         h = self.norm(x, norm)
         self._trace.products += self.vocab_size * self.width
         matrix = self.tensor(self._output_matrix, self.vocab_size, self.width, packed=True)
-        return self.g.mul_mat(h, matrix)
+        return self.adapted([self.g.mul_mat(h, matrix)], h, "output", [self.vocab_size])[0]
 
     @property
     def _output_matrix(self) -> str:

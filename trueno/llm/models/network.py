@@ -20,6 +20,7 @@ from trueno.llm.files.reading import Settings, blaming, gathering, quoted
 from trueno.llm.files.tensors import Floats
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.catalog import architecture_named
+from trueno.llm.models.encoders import EncoderNet
 from trueno.llm.models.heads import Head, HeadNet, Target, frequent_tokens, holds_head
 from trueno.llm.models.net import MAX_LAYERS, Net, Step, depth_of
 from trueno.llm.models.rope import LONG_DIVISORS, TABLES
@@ -55,6 +56,10 @@ class Blueprint:
             raise InvalidValueError("general.architecture is missing")
         self.architecture = architecture_named(metadata["general.architecture"])
         settings = _settings_of(self.architecture, metadata)
+        self._is_causal = not self.architecture.encodes
+        if self._is_causal and settings.get("trueno.pooling", settings.get("pooling_type")):
+            self.architecture = replace(self.architecture, encodes=True, may_hold_head=False)
+            self._is_causal = bool(settings.get("attention.causal", True))
         self.vocab_size, self.trained_context = vocab_size, settings.count("context_length")
         #: The longest context that changes no result. LongRoPE's frequencies go by the context.
         self.own_context = self.trained_context
@@ -83,7 +88,7 @@ class Blueprint:
     def _survey(self, settings: Settings) -> Trace:
         g = ComputeGraph()
         trace = Trace(g, replace(self._model, settings=settings))
-        is_causal = not self.architecture.encodes
+        is_causal = self._is_causal
         otherwise = "bidirectional attention" if is_causal else "causal attention in an encoder"
         settings.insist("attention.causal", is_causal, otherwise)
         tokens, positions, segments = (g.add_leaf(1, "i32") for _ in range(3))
@@ -91,10 +96,17 @@ class Blueprint:
         if self.architecture.drafts_for:
             hidden = g.add_leaf((1, settings.count("embedding_length_out")))
             target = Target(hidden, hidden, tuple(range(self.vocab_size)), states=None)
-            self.architecture.forward(HeadNet(trace, step, target, has_own_file=True))
+            net: Net = HeadNet(trace, step, target, has_own_file=True)
         else:
-            self.architecture.forward(Net(trace, step))
+            net = self._net(trace, step)
+        #: The values in a row of the result.
+        self.result_size = self.architecture.forward(net).shape[-1]
         return trace
+
+    def _net(self, trace: Trace, step: Step) -> Net:
+        if self.architecture.encodes:
+            return EncoderNet(trace, step, self._is_causal)
+        return Net(trace, step)
 
     def _head(self, metadata: Mapping[str, Any], trace: Trace) -> Head | None:
         """Its tensors and states are added to those of the `trace`."""
@@ -164,7 +176,7 @@ class Blueprint:
         All positions are below `reach`, which is the context unless it is given.
         """
         step = Step(tokens, positions, rows, segments, reach)
-        return self.architecture.forward(Net(Trace(g, self._model, weights, views), step))
+        return self.architecture.forward(self._net(Trace(g, self._model, weights, views), step))
 
     def forward_with_hidden(
         self,

@@ -9,6 +9,10 @@ from trueno.graph.handle import NodeId
 from trueno.llm.models.trace import Cut, Trace, Weight
 from trueno.quant.host import Shape
 
+#: How the names of an adapter's two factors end. The second comes with the adapter's scale in it.
+LORA_A, LORA_B = "weight.lora_a", "weight.lora_b"
+_RMS_EPSILON, _LAYER_EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+
 
 class Parameters:
     """The tensors whose names start with `prefix`."""
@@ -51,10 +55,22 @@ class Parameters:
         A bias has no `columns`. `stack` counts the experts, which have one such tensor each.
         """
         stem, _, suffix = name.rpartition(".")
+        return self._parts(stem, suffix, self._merged.get(stem), sizes, columns, groups, stack)
+
+    def _parts(
+        self,
+        stem: str,
+        suffix: str,
+        merged: tuple[str, Cut] | None,
+        sizes: Sequence[int],
+        columns: Shape,
+        groups: int,
+        stack: Shape = (),
+    ) -> list[NodeId]:
         rows = groups * sum(sizes)
         outer: tuple[Cut, ...] = ()
-        if stem in self._merged:
-            stem, place = self._merged[stem]
+        if merged:
+            stem, place = merged
             rows, outer = place.period, (place,)
         name, stored = f"{self._prefix}{stem}.{suffix}", (*stack, rows, *columns)
         parts = []
@@ -76,7 +92,23 @@ class Parameters:
             results = list(map(self.g.add, results, biases))
         self._trace.products += groups * sum(sizes) * x.shape[-1]
         self._trace.widest = max(self._trace.widest, groups * max(sizes))
-        return results
+        return self.adapted(results, x, name, sizes, groups)
+
+    def adapted(
+        self, results: list[NodeId], x: NodeId, name: str, sizes: Sequence[int], groups: int = 1
+    ) -> list[NodeId]:
+        """The products of x with the parts of a matrix, plus what an adapter adds to them.
+
+        Its two factors may be for the matrix alone, or for the tensor that has merged it.
+        """
+        is_own = self._trace.model.has(f"{self._prefix}{name}.{LORA_A}")
+        merged = None if is_own else self._merged.get(name)
+        first = f"{merged[0] if merged else name}.{LORA_A}"
+        if not (rank := self.rows_of(first, 0)):
+            return results
+        narrow = self.g.mul_mat(x, self.tensor(first, rank, x.shape[-1], packed=True))
+        seconds = self._parts(name, LORA_B, merged, sizes, (rank,), groups)
+        return [y + self.g.mul_mat(narrow, b) for y, b in zip(results, seconds, strict=True)]
 
     def linear_by_head(self, x: NodeId, name: str, size: int) -> NodeId:
         """(tokens, heads, size): each head of (tokens, heads, columns) has its own matrix."""
@@ -86,6 +118,13 @@ class Parameters:
         result: NodeId = (x.transpose(1, 0, 2) @ matrices.mT).transpose(1, 0, 2)
         return result
 
+    def layer_norm(self, x: NodeId, name: str, has_bias: bool = True) -> NodeId:
+        size, eps = x.shape[-1], self._epsilon(_LAYER_EPSILON, _RMS_EPSILON)
+        gain = self.tensor(f"{name}.weight", size)
+        if has_bias or self.has(f"{name}.bias"):
+            return self.g.layer_norm(x, gain, self.tensor(f"{name}.bias", size), eps)
+        return self.g.layer_norm(x, gain, self.g.constant(np.zeros(size, np.float32)), eps)
+
     def norm(self, x: NodeId, name: str, size: int | None = None, eps: float = 0) -> NodeId:
         """RMSNorm over each row, or over each head of `size` values. `eps` replaces the model's."""
         return self.norm_by(x, self.tensor(f"{name}.weight", size or x.shape[-1]), size, eps)
@@ -93,14 +132,17 @@ class Parameters:
     def norm_by(
         self, x: NodeId, gain: NodeId | None, size: int | None = None, eps: float = 0
     ) -> NodeId:
-        settings = self._trace.model.settings
-        usual = settings.get("attention.layer_norm_epsilon")  # Some files have only this one.
-        eps = eps or settings.number("attention.layer_norm_rms_epsilon", usual)
+        eps = eps or self._epsilon(_RMS_EPSILON, _LAYER_EPSILON)
         if gain is None:
             gain = self.g.constant(np.ones(size or x.shape[-1], np.float32))
         if size is None:
             return self.g.rms_norm(x, gain, eps)
         return self.g.reshape(self.g.rms_norm(self.g.reshape(x, (-1, size)), gain, eps), x.shape)
+
+    def _epsilon(self, key: str, other_key: str) -> float:
+        """llama.cpp's converter chooses the key by the config's spelling, not by the norm."""
+        settings = self._trace.model.settings
+        return settings.number(key, settings.get(other_key))
 
 
 def _cuts(sizes: Sequence[int]) -> list[Cut]:

@@ -50,6 +50,16 @@ def head_dim(config: Settings) -> int:
     return config.count("head_dim", usual)
 
 
+def is_reranker(config: Settings) -> bool:
+    """Whether the checkpoint ends in a classifier, which then must have one label."""
+    classes = config.get("architectures", [])
+    if not any(name.endswith("ForSequenceClassification") for name in classes):
+        return False
+    if (labels := len(config.get("id2label", "01"))) != 1:
+        config.refuse(f"a classifier with {labels} labels is not supported: a reranker has one")
+    return True
+
+
 def size_keys(config: Settings, ffn: str = "intermediate_size", activation: str = "silu") -> Keys:
     config.insist(
         "hidden_act" if activation == "silu" else "hidden_activation",

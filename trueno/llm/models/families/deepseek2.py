@@ -108,6 +108,7 @@ def translate(config: Settings) -> Keys:
     return keys | {
         "leading_dense_block_count": leading_dense_layers(config, "first_k_dense_replace"),
         "attention.head_count_kv": 1,
+        "trueno.rope_interleave": bool(config.get("rope_interleave", True)),  # For adapters.
         "attention.q_lora_rank": config.count_or_zero("q_lora_rank"),
         "attention.kv_lora_rank": rank,
         "attention.key_length": rank + turned_size,

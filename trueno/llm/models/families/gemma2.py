@@ -51,7 +51,6 @@ def score_scale(layer: Layer, is_27b: bool) -> float:
 
 
 def common_keys(config: Settings, period: int) -> Keys:
-    config.insist("use_bidirectional_attention", False, "bidirectional attention")
     return {
         **size_keys(config, activation="gelu_pytorch_tanh"),
         **window_keys(config, lambda number: (number + 1) % period),
@@ -60,6 +59,7 @@ def common_keys(config: Settings, period: int) -> Keys:
 
 
 def translate(config: Settings) -> Keys:
+    config.insist("use_bidirectional_attention", False, "bidirectional attention")
     caps = {key: config.number_or_none(key) or 0.0 for key in CAPS}
     return common_keys(config, period=2) | rope_keys(config) | caps
 

@@ -12,6 +12,7 @@ from trueno.llm.models.names import SANDWICH_NAMES
 from trueno.llm.models.net import Net
 from trueno.llm.models.rope import local_rope
 from trueno.llm.models.translation import (
+    VARIANT,
     Keys,
     head_dim,
     local_rope_keys,
@@ -48,7 +49,9 @@ def both_ropes(config: Settings, global_head_dim: int) -> Keys:
 
 def translate(config: Settings) -> Keys:
     config.insist("attn_logit_softcapping", None, "a cap on Gemma 3's attention scores")
+    encoder = {VARIANT: "gemma-embedding", "attention.causal": False}
     return {
+        **(encoder if config.get("use_bidirectional_attention") else {}),
         **gemma2.common_keys(config, config.count("sliding_window_pattern", 6)),
         **both_ropes(config, head_dim(config)),
         "final_logit_softcapping": config.number_or_none("final_logit_softcapping"),

@@ -1,6 +1,7 @@
 """Laguna: gated heads, windowed layers with a RoPE of their own, and sigmoid routing."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from gguf.constants import ExpertGatingFuncType
@@ -43,10 +44,14 @@ def forward(net: Net) -> NodeId:
         q, k, v = layer.qkv(h, normed=True)
         gates = layer.linear(h, "attn_gate", layer.rows_of("attn_gate.weight", layer.heads))
         rope = local_rope(net.settings, "neox", layer.head_dim) if layer.sliding else global_rope
-        attended = layer.gate_heads(layer.attend(q, k, v, rope), np.logaddexp(gates, 0))
+        attended = layer.gate_heads(layer.attend(q, k, v, rope), softplus(gates))
         x = x + layer.output(attended)
         x = x + layer.feed_forward(layer.norm(x, "ffn_norm"))
     return net.logits(x)
+
+
+def softplus(x: NodeId) -> NodeId:
+    return cast(NodeId, np.logaddexp(x, 0))
 
 
 def translate(config: Settings) -> Keys:

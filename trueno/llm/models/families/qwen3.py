@@ -5,6 +5,16 @@ from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import qwen2
 from trueno.llm.models.net import Net
 
+#: What its rerankers were trained on.
+RERANK_TEMPLATE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n"
+    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+
 
 def forward(net: Net) -> NodeId:
     x, rope = net.embed(), net.rope("neox")
@@ -16,5 +26,9 @@ def forward(net: Net) -> NodeId:
 
 
 ARCHITECTURE = Architecture(
-    "qwen3", forward, {"qwen3": {**qwen2.DEFAULTS, "head_dim": 128}}, qwen2.translate
+    "qwen3",
+    forward,
+    {"qwen3": {**qwen2.DEFAULTS, "head_dim": 128}},
+    qwen2.translate,
+    rerank_template=RERANK_TEMPLATE,
 )
