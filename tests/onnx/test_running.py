@@ -228,6 +228,16 @@ def test_an_int64_result_past_32_bits_is_right_or_else_an_error(name, nodes, fit
         network.run_sync({"x": large})
 
 
+@pytest.mark.parametrize("name", targets.select("native", "vulkan"))
+def test_gather_checks_an_index_into_a_single_value(name):
+    made = model("(float[1] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
+    network = checked(
+        made, targets.shared_device(name), {"x": np.float32([7]), "i": np.array([-1])}
+    )
+    with pytest.raises(OutOfRangeError, match="index 5 is out of range"):
+        network.run_sync({"x": [7], "i": [5]})
+
+
 DOUBLES = """(double[3,5] x) => (double[3,4] y) {
     p = MatMul(x, w)
     s = Softmax(p)

@@ -13,7 +13,7 @@ from trueno.backends.cpu.llvm.instructions import exp, exp2, log2, product, quot
 from trueno.backends.cpu.llvm.values import BITS, Value
 from trueno.core.dtypes import DTYPES, SMALL_TYPES
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Digit, Expr, Index, Opaque, word_of
+from trueno.graph.expr import Digit, Expr, Index, Opaque, Term, word_of
 from trueno.kernels.ir.function import Function
 from trueno.kernels.ir.kernel import Array
 
@@ -224,11 +224,14 @@ class Printer:
 
         A stencil's loads differ only by scalars, so they share the test of their one vector.
         """
-        scalars, vectors = [], []
+        scalars: list[Term] = []
+        vectors: list[Term] = []
         for term in index.terms:
             atom, _ = term
-            is_scalar = atom in self._values and self._values[atom].lanes == 1
-            (scalars if is_scalar else vectors).append(term)
+            if self._values[atom].lanes == 1:
+                scalars.append(term)
+            else:
+                vectors.append(term)
         offset: Value | int = 0
         match vectors:
             case [(atom, 1)]:
