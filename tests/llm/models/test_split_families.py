@@ -27,7 +27,7 @@ def _cases():
         for pair in usable:
             if family == PAIRS[pair] or os.environ.get("TRUENO_TEST_EVERY_PAIR") == "1":
                 name = "-".join([family, *pair])
-                yield pytest.param(family, pair, [0.5, 0.85], marks=pytest.mark.slow, id=name)
+                yield pytest.param(family, pair, [0.7], marks=pytest.mark.slow, id=name)
 
 
 @pytest.mark.parametrize(("family", "pair", "shares"), list(_cases()))

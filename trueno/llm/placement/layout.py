@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from trueno.backends.selection import DeviceChain
 from trueno.core.errors import OutOfMemoryError
 from trueno.core.sizes import size_text
-from trueno.llm.engine.scheduler import StepLimits
+from trueno.llm.engine.scheduler import StepLimits, bucket_below
 from trueno.llm.engine.sizes import (
     DEFAULT_SEQUENCES,
     FEWEST_SNAPSHOTS,
@@ -135,21 +135,21 @@ class Placer:
             demand = self.parts.demand(devices, budget, limits)
             if (assignment := assign(demand, supply)) is None:
                 continue
-            if assignment == all_on(assignment.head, demand):
-                return self._whole(devices[assignment.head])
             on_cpu = self._on_cpu(assignment, supply)
-            is_modest = budget.nbytes <= weights * _COSTLY_STATE_SHARE
             slows_tokens = on_cpu or (supply.ends_in_cpu and assignment.head == len(devices) - 1)
+            is_modest = budget.nbytes <= weights * _COSTLY_STATE_SHARE
             if slows_tokens and not is_modest and budget.tokens > self._least.tokens:
                 continue
-            visits = Visits()
-            if on_cpu and self._visits(on_cpu, devices).rows in range(1, limits.rows + 1):
+            if assignment == all_on(assignment.head, demand):
+                return self._whole(devices[assignment.head])
+            visits = self._visits(on_cpu, devices, limits.rows)
+            if visits.layers:
                 # The first device needs room for the visitors, and so keeps less.
                 roomy = replace(demand, visitors=self._largest_visit(on_cpu, devices[0]))
                 if (smaller := assign(roomy, supply)) and smaller.head == 0:
-                    demand, assignment = roomy, smaller
-                    visits = self._visits(self._on_cpu(assignment, supply), devices)
-            return self._layout(devices, budget, limits, demand, assignment, visits)
+                    visits = replace(visits, layers=self._on_cpu(smaller, supply))
+                    return self._layout(devices, budget, limits, roomy, smaller, visits)
+            return self._layout(devices, budget, limits, demand, assignment, Visits())
         return None
 
     def _supply(self, devices: Sequence[Device]) -> Supply:
@@ -174,8 +174,7 @@ class Placer:
                 budget = replace(roomier, context=min(tokens, context), tokens=tokens)
                 if tokens <= addressable and budget.nbytes <= most_bytes:
                     yield budget
-                # Down to the next power of two.
-                tokens = 1 << (tokens - 1).bit_length() - 1
+                tokens = bucket_below(tokens - 1)
         yield roomier
         yield least
 
@@ -190,18 +189,21 @@ class Placer:
             if places[key] == cpu
         }
 
-    def _visits(self, on_cpu: Mapping[str, int], devices: Sequence[Device]) -> Visits:
+    def _visits(
+        self, on_cpu: Mapping[str, int], devices: Sequence[Device], most_rows: int
+    ) -> Visits:
         """They pay from the rows that take the CPU as long as their upload takes."""
         parts, gpu, cpu = self.parts, devices[0], devices[-1]
         rate = executor_of(cpu).limits.products_per_second
-        if rate is None or not is_worth_visiting(gpu):
+        if not on_cpu or rate is None or not is_worth_visiting(gpu):
             return Visits()
         routed = [key for keys in parts.experts.values() for key in keys]
         used_share = parts.network.expert_products / max(parts.elements_in(routed), 1)
         experts = parts.elements_in(on_cpu.keys() & set(routed))
         products = parts.elements_in(on_cpu) - experts + experts * used_share
         upload_seconds = parts.bytes_on(gpu, on_cpu) / _UPLOAD_RATE
-        return Visits(on_cpu, max(round(upload_seconds / (products / rate)), _FEWEST_VISITING_ROWS))
+        rows = max(round(upload_seconds / (products / rate)), _FEWEST_VISITING_ROWS)
+        return Visits(on_cpu, rows) if rows <= most_rows else Visits()
 
     def _largest_visit(self, on_cpu: Mapping[str, int], gpu: Device) -> int:
         """Layers differ in their formats, so two sets of buffers serve them all."""
