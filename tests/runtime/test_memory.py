@@ -92,10 +92,9 @@ def test_memory_that_two_devices_share_with_the_host_counts_once(monkeypatch):
             cpu.upload(mebibytes(2))
 
 
-def test_only_a_software_adapter_keeps_its_caches_small():
+def test_only_a_software_adapter_keeps_its_caches_small(gpu):
     assert executor_of(targets.shared_device("native")).limits.cache_bytes is None
-    adapter = targets.shared_device("vulkan")
-    assert (executor_of(adapter).limits.cache_bytes is not None) == adapter.info.is_software
+    assert (executor_of(gpu).limits.cache_bytes is not None) == gpu.info.is_software
 
 
 def test_directx_gives_the_budget_of_the_matching_card(monkeypatch):
