@@ -156,7 +156,8 @@ def write_random_model(
     model = replace(shape, architecture=architecture or shape.architecture)
     family = model.architecture
 
-    extras = [] if tied else ["output.weight"]
+    # Every Mamba-2 layer has this bias, and llama.cpp may insist on it.
+    extras = ["ssm_conv1d.bias"] if tied else ["ssm_conv1d.bias", "output.weight"]
     if model.settings.get("nextn_predict_layers"):
         extras += ["nextn.eh_proj.weight", "nextn.shared_head_norm.weight"]
     if rope_freqs:

@@ -1,4 +1,4 @@
-"""Rotary embeddings, attention and gated delta layers: every kernel, with each option."""
+"""Rotary embeddings, attention and recurrent layers: every kernel, with each option."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -29,6 +29,7 @@ def cases() -> Iterator[Case]:
     yield case("q8_0 prompts", partial(_prompts, "q8_0"), _QUANTIZED)
     yield case("q8_0 decode", partial(_decode, 64, "q8_0"), _QUANTIZED)
     yield case("gated delta", _gated_delta)
+    yield case("Mamba-2", _mamba2)
     for style in ("normal", "neox"):
         yield Case("other ops", f"rope, {style}", partial(_rope, style), ROTATED)
 
@@ -86,4 +87,18 @@ def _gated_delta(b: RandomBatch) -> list[BufferId]:
         x, a, gate = (b.normal(len(places[0]), width) for width in (channels, _HEADS, _HEADS))
         view = state.at(*map(b.integers, places))
         results.append(b.gated_delta(x, a, gate, *weights, key_heads=_KV_HEADS, state=view))
+    return results
+
+
+def _mamba2(b: RandomBatch) -> list[BufferId]:
+    """A prompt, and then one token."""
+    channels = (2 * _KV_HEADS + _HEADS) * _HEAD_DIM
+    state = RecurrentState(b.device, 1, conv=(3, channels), memory=(_HEADS, _HEAD_DIM, _HEAD_DIM))
+    rates = b.upload(-np.geomspace(0.01, 1, _HEADS))
+    weights = b.normal(channels, 4), b.normal(channels), b.normal(_HEADS), rates, b.normal(_HEADS)
+    results = []
+    for positions in [*range(19), PADDING], [19]:
+        x, dt = b.normal(len(positions), channels), b.normal(len(positions), _HEADS)
+        view = state.at(b.integers(positions))
+        results.append(b.mamba2(x, dt, *weights, groups=_KV_HEADS, state=view))
     return results

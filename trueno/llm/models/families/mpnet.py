@@ -39,7 +39,7 @@ def buckets(length: int) -> NDArray[np.int32]:
     scaled = np.log2(np.maximum(distance, NEAR) / NEAR) / np.log2(FAR / NEAR)
     far = np.minimum(NEAR + (scaled * (BUCKETS - NEAR)).astype(int), BUCKETS - 1)
     found = np.where(distance < NEAR, distance, far) + np.where(ahead > 0, BUCKETS, 0)
-    return found.astype(np.int32)
+    return np.asarray(found, np.int32)
 
 
 def translate(config: Settings) -> Keys:
