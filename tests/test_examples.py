@@ -1,10 +1,15 @@
 import math
 import re
 import runpy
+import wave
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
+from huggingface_hub import hf_hub_download
 
+from tests.onnx.real import oracle, real_network
 from tests.support import CACHE
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -72,3 +77,29 @@ def test_torch_module(run):
     assert re.search(
         r"\(5, 10\) in [34] launches; as in PyTorch: True", run("torch_module", "wgpu")
     )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_transcribe_hears_what_onnx_runtime_hears(run, tmp_path, monkeypatch):
+    # "Hello world" in Piper's phonemes, with its padding after each.
+    phonemes = [1, 20, 59, 24, 120, 27, 100, 3, 35, 120, 62, 122, 24, 17, 10]
+    ids = np.array([[*(n for phoneme in phonemes for n in (phoneme, 0)), 2]])
+    inputs = {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.float32([0, 1, 0])}
+    (sound,) = oracle(real_network("piper"))(inputs).values()
+    with wave.open(str(tmp_path / "speech.wav"), "wb") as file:
+        file.setparams((1, 2, 22_050, 0, "NONE", ""))
+        file.writeframes((sound / abs(sound).max() * 20_000).astype("<i2").tobytes())
+    printed = run("transcribe", "cpu", str(tmp_path / "speech.wav"))
+    assert "world" in printed.lower()
+
+    class Peer:
+        def __init__(self, name):
+            path = hf_hub_download(*name.replace("/onnx", " onnx").split())
+            self._run, self.outputs = oracle(path), onnx.load(path).graph.output
+
+        def run_sync(self, inputs, on_device):
+            return self._run({name: np.asarray(x) for name, x in inputs.items()})
+
+    monkeypatch.setattr("trueno.onnx.load", Peer)
+    assert run("transcribe", "cpu", str(tmp_path / "speech.wav")) == printed

@@ -108,7 +108,7 @@ class Size:
     __rfloordiv__ = _arithmetic(operator.floordiv, reflected=True)
     __mod__ = _arithmetic(operator.mod)
     __rmod__ = _arithmetic(operator.mod, reflected=True)
-    __eq__ = _comparison(operator.eq)  # type: ignore[assignment]
+    __eq__ = _comparison(operator.eq)
     __lt__ = _comparison(operator.lt)
     __le__ = _comparison(operator.le)
     __gt__ = _comparison(operator.gt)
@@ -172,6 +172,7 @@ def _filler(x: Any) -> Callable[[list[int]], Any] | None:
     if isinstance(x, np.ndarray):
         items = _filler(x.ravel().tolist()) if x.dtype == object else None
         return items and (lambda values: np.array(items(values), np.int64).reshape(x.shape))
+    parts: dict[Any, Any]
     if isinstance(x, tuple | list):
         parts = dict(enumerate(x))
     elif isinstance(x, dict):

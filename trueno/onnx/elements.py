@@ -44,7 +44,7 @@ class Deferred(Typed):
         self.element, self.shape, self.is_constant, self._make = element, shape, True, make
 
     @cached_property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return self._make()
 
     @property

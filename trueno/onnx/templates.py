@@ -4,7 +4,7 @@ For a new shape that meets the conditions of that walk, the sizes are worked out
 steps, and only those are lowered. `core/symbols.py` says why that gives what a new walk would.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class _SymbolicTrace(Trace):
         self, run: Run, weights: Weights, available: frozenset[str], free: Sequence[Axis]
     ) -> None:
         self.formulas = Formulas(_sizes_at(free, run.feeds))
-        self._symbols = dict(zip(free, self.formulas.free, strict=True))
+        self._symbols: dict[Axis, Any] = dict(zip(free, self.formulas.free, strict=True))
         #: The arrays of sizes that the device computes with, each of which is one more input.
         self.sizes: dict[str, Array] = {}
         #: For each cut, the inputs that it has read, and their bytes.
@@ -38,7 +38,7 @@ class _SymbolicTrace(Trace):
         super().__init__(run, weights, available)
 
     def shape_of_input(self, name: str) -> Shape:
-        sizes: Any = enumerate(super().shape_of_input(name))
+        sizes = enumerate(super().shape_of_input(name))
         return tuple(self._symbols.get((name, axis), size) for axis, size in sizes)
 
     def constant(self, value: Any, dtype: str | None = None) -> Tensor:
@@ -106,11 +106,15 @@ class Template:
         )
         return Stage(sources, is_last=True, plan=plan, weights=self._weights, sizes=sizes)
 
-    def _signature_of(self, feeds: Feeds) -> Hashable:
+    def _signature_of(self, feeds: Feeds) -> list[object]:
         """All of the inputs' types and shapes but the free sizes."""
         free = set(self._free)
         return [
-            (name, x.dtype, [None if (name, axis) in free else n for axis, n in enumerate(x.shape)])
+            (
+                name,
+                str(x.dtype),
+                [None if (name, axis) in free else n for axis, n in enumerate(x.shape)],
+            )
             for name, x in feeds.items()
         ]
 

@@ -46,7 +46,11 @@ def trace_model(
     trace.budget = Budget(stored_values)
     leaves = [Typed(trace.input(x.name, widened(x.dtype)), x.dtype) for x in inputs]
     with np.errstate(all="ignore"):
-        return [x.data for x in _run_body(trace, body, {}, leaves)]
+        outputs = _run_body(trace, body, {}, leaves)
+        try:
+            return [x.data for x in outputs]
+        except ValueError as error:  # From a constant that no node has needed so far.
+            raise InvalidValueError(f"an output cannot be computed: {error}") from error
 
 
 def _run_body(
@@ -86,8 +90,8 @@ def _run_node(
     if results is None:
         results = _call_in_its_types(trace, node, node.meaning, scope, given)
         inputs = _host_arrays(given)
-        for result in _host_arrays(results):
-            trace.budget.spend_on_result(result, inputs)
+        for array in _host_arrays(results):
+            trace.budget.spend_on_result(array, inputs)
         if is_constant and all(isinstance(x, Deferred) or _host_arrays([x]) for x in results):
             node.folded[tuple(given)] = results
             for result in results:

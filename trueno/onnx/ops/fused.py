@@ -124,20 +124,20 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    match name, *parameters:
-        case ["Relu", *_]:
+    match name, parameters:
+        case "Relu", _:
             return apply(activations.relu, x)
-        case ["Sigmoid", *_]:
+        case "Sigmoid", _:
             return apply(activations.sigmoid, x)
-        case ["Tanh", *_]:
+        case "Tanh", _:
             return np.tanh(x)
-        case ["LeakyRelu", slope, *_]:
+        case "LeakyRelu", [slope, *_]:
             return apply(activations.LeakyRelu(slope), x)
-        case ["Clip", low, high]:
+        case "Clip", [low, high]:
             return np.clip(x, low, high)
-        case ["HardSigmoid", slope, offset]:
+        case "HardSigmoid", [slope, offset]:
             return np.clip(x * slope + offset, 0, 1)
-        case ["HardSwish", *_]:
+        case "HardSwish", _:
             return x * np.clip(x / 6 + 0.5, 0, 1)
     raise UnsupportedError(f"trueno lacks the fused activation {name!r} with {list(parameters)}")
 
