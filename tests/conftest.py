@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import targets
-from tests.support.slow_variants import is_slow_variant
+from tests.support.slow_variants import slow_variants
 
 # A developer's own settings must not decide what a test runs on.
 for variable in list(os.environ):
@@ -31,7 +31,7 @@ targets.prepare()
 def pytest_collection_modifyitems(config, items):
     # A run on hardware or under a profile has one or two targets, and so time for every variant.
     if not (targets.HARDWARE_ONLY or targets.PROFILE):
-        for item in filter(is_slow_variant, items):
+        for item in slow_variants(items):
             item.add_marker(pytest.mark.slow)
 
     # These need Wine, qemu or Node, so they run only when -m names them: `-m slow` does not.

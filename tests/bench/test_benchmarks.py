@@ -35,6 +35,7 @@ def figures_of(tmp_path, *arguments):
     return json.loads((tmp_path / "figures.json").read_text())["figures"]
 
 
+@pytest.mark.slow
 def test_the_simulator_gives_counts_for_both_backends_and_no_times(tmp_path):
     figures = figures_of(tmp_path, *SIMULATED, "--counts")
     assert {figure["unit"] for figure in figures} == {"count", "bytes", "x"}

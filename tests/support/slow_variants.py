@@ -1,12 +1,12 @@
 """The variants of parametrized tests that only `-m slow` runs.
 
-Most of the suite's time goes to compiling kernels. Each variant here compiles again what another
-variant, which always runs, has already checked.
+Most of the suite's time goes to compiling and emulating kernels. Each variant here does again, at
+another size or in another format, what a variant that always runs has already checked.
 """
 
-#: OpenGL takes the same WGSL as Vulkan. The op records and the elementwise ops still run on it.
+#: OpenGL takes the same WGSL as Vulkan. The elementwise ops still run on it.
 _SLOW_ON_OPENGL = ("tests/graph/ops/", "tests/graph/test_fusion.py", "tests/llm/", "tests/tracing/")
-_ALWAYS_ON_OPENGL = ("tests/graph/ops/test_records.py", "tests/graph/ops/test_elementwise.py")
+_ALWAYS_ON_OPENGL = ("tests/graph/ops/test_elementwise.py",)
 
 #: On a GPU backend, these families launch no kernel that the other families, or the ops' own
 #: tests, do not.
@@ -35,10 +35,42 @@ _FAMILIES_WITH_NO_NEW_KERNEL = (
     "smollm3",
 )
 
+#: Of these tests, only the first variant runs on each of the two emulated GPUs.
+_SAMPLED_TARGETS = ("cuda", "vulkan")
+_SAMPLED_TESTS = (
+    "test_a_layer_reads_the_keys_and_values_of_another",
+    "test_a_long_context_is_split_and_merged",
+    "test_a_scale_a_soft_cap_and_sinks",
+    "test_a_window_reads_nothing_older",
+    "test_chunks_and_single_tokens_continue_each_sequence",
+    "test_conv_is_pytorchs",
+    "test_every_tile_that_can_be_chosen",
+    "test_experts_in_exact_mode",
+    "test_experts_take_the_norm_before_and_the_residual_after",
+    "test_float_weights_of_any_size",
+    "test_get_rows_and_read_match_ggufs_dequantization",
+    "test_mul_mat_at_any_number_of_rows",
+    "test_mul_mat_with_any_number_of_blocks",
+    "test_mul_mat_with_exact_activations",
+    "test_prompts_and_decoding_rows_share_steps",
+    "test_stacks_above_the_binding_limit_are_split",
+    "test_weights_above_the_binding_limit_are_split",
+)
 
-def is_slow_variant(item):
-    """`item` is a test that pytest has collected."""
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+
+def slow_variants(items):
+    """Those of the tests that pytest has collected."""
+    sampled = set()
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        target = parameters.get("target") or parameters.get("gpu_target")
+        if _repeats_other_kernels(item, parameters) or (item.originalname, target) in sampled:
+            yield item
+        elif item.originalname in _SAMPLED_TESTS and target in _SAMPLED_TARGETS:
+            sampled.add((item.originalname, target))
+
+
+def _repeats_other_kernels(item, parameters):
     file, target = item.nodeid.partition("::")[0], parameters.get("target")
     if target == "opengl":
         return file.startswith(_SLOW_ON_OPENGL) and file not in _ALWAYS_ON_OPENGL
