@@ -8,6 +8,7 @@ from trueno.kernels.lowering.epilogue import Epilogue
 from trueno.kernels.lowering.products.shapes import ProductTile
 from trueno.kernels.lowering.products.tiled import TiledProduct
 from trueno.kernels.templates import Shader
+from trueno.quant.codebook_planes import codebook
 from trueno.quant.formats import FORMATS
 from trueno.quant.layout import GROUP, plane_widths
 from trueno.runtime.recorder import Recorder
@@ -19,7 +20,8 @@ WANTED_BYTES_IN_FLIGHT = 32 << 10
 
 #: Rows by tokens. A large tile decodes and loads the least for each product.
 _TILES = ((128, 128), (128, 64), (128, 32), (64, 32))
-#: Its few sums leave registers for a second block, which multiplies while the first decodes.
+#: Its few sums leave registers for a second block, which multiplies while the first decodes. For
+#: sm_80 the compiler needs a few registers more than that leaves.
 _PAIRED_TILE = (128, 32)
 # As in include/gemm/layout.cu: a step of a row or a token, and a float for each of its groups.
 _GROUPS_PER_STEP = 4
@@ -139,14 +141,12 @@ class GemmPlanner:
         """Those that fit the card, and that `tokens` would fill more than half, largest first."""
         found = []
         for rows, tile_tokens in _TILES:
-            alone = self._with_ring(GemmBlock(self.format, rows, tile_tokens))
-            paired = self._with_ring(replace(alone, resident=2))
-            if (rows, tile_tokens) == _PAIRED_TILE and paired.stages and paired.fits(self.gpu):
-                block = paired
-            else:
-                block = alone
+            block = self._with_ring(GemmBlock(self.format, rows, tile_tokens))
+            if (rows, tile_tokens) == _PAIRED_TILE and block.stages and self.gpu.architecture >= 90:
+                paired = self._with_ring(replace(block, resident=2))
+                block = paired if self._can_run(paired) else block
             is_half_empty = tile_tokens > _CHUNK_TOKENS and tokens <= tile_tokens // 2
-            if block.fits(self.gpu) and not is_half_empty:
+            if self._can_run(block) and not is_half_empty:
                 found.append(block)
         return found
 
@@ -178,6 +178,14 @@ class GemmPlanner:
         }
         threads = 2 * block.rows
         return ProductTile("gemm", block.tokens, block.rows, block.step_columns, threads, defines)
+
+    def _can_run(self, block: GemmBlock) -> bool:
+        """Whether it fits the card's shared memory and its registers."""
+        is_largest = (block.rows, block.tokens) == _TILES[0]
+        is_tight = block.resident > 1 or (is_largest and self.gpu.architecture >= 120)
+        # Looking weights up in a codebook takes a few registers more than those blocks have left.
+        has_codebook = FORMATS[self.format].is_quantized and codebook(self.format).size > 0
+        return block.fits(self.gpu) and not (is_tight and has_codebook)
 
     def _with_ring(self, block: GemmBlock) -> GemmBlock:
         """With the stages that keep memory busy, as far as they fit."""
