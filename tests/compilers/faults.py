@@ -43,8 +43,8 @@ def find_faults(sources, profile, compilers=(), note=lambda text: None):
             if binary.scratch_bytes:
                 blame(name, "AMD", f"it spills {binary.scratch_bytes} bytes to scratch memory")
     if "FXC" in compilers:
-        # DirectX offers neither with FXC, so it never gets these variants.
-        valid = {k: v for k, v in valid.items() if not re.search(r"subgroup[A-Z]|enable f16", v)}
+        # DirectX offers no subgroups with FXC, so it never gets these variants.
+        valid = {k: v for k, v in valid.items() if not re.search(r"subgroup[A-Z]", v)}
         verdicts = compile_with_fxc(list(valid.values()), FXC_SECONDS)
         for name, verdict in zip(valid, verdicts, strict=True):
             note(f"{name}: FXC: {verdict.seconds:.1f} s")

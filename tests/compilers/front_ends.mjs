@@ -9,7 +9,7 @@ const naga = await load("naga-wasm/dist/node.js");
 const dawn = (await load("webgpu/index.js")).create(["backend=vulkan"]);
 const adapter = await dawn.requestAdapter();
 const device = await adapter.requestDevice({
-  requiredFeatures: ["subgroups", "shader-f16"],
+  requiredFeatures: ["subgroups"],
   // wgpu checks the other limits itself, but not this one.
   requiredLimits: {
     maxComputeWorkgroupStorageSize: Number(sharedBytes),

@@ -16,7 +16,7 @@ if __name__ == "__main__":
     adapters = wgpu.gpu.enumerate_adapters_sync()
     adapter = next(each for each in adapters if each.info["backend_type"] == "Vulkan")
     device = adapter.request_device_sync(
-        required_features=["subgroup", "shader-f16"], required_limits=dict(adapter.limits)
+        required_features=["subgroup"], required_limits=dict(adapter.limits)
     )
     for own in dumps.iterdir():
         own.unlink()

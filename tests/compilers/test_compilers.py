@@ -24,7 +24,7 @@ from trueno.runtime.executor import executor_of
 
 pytestmark = pytest.mark.platforms
 
-#: Between them, these two get every variant: with subgroups and f16, and without.
+#: Between them, these two get every variant: with subgroups, and without.
 COMPILERS_OF = {"apple": ["AMD"], "directx": ["FXC"]}
 SUITES = ["tests/graph", "tests/llm/models/test_models.py"]
 

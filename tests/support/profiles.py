@@ -36,7 +36,7 @@ class Profile:
 _LARGE = {"shared_bytes": 32768, "threads": 1024, "buffer_bytes": 2**31 - 1}
 PROFILES = {
     "webgpu": Profile(),
-    "apple": Profile(**_LARGE, features=("timestamp-query", "subgroup", "shader-f16")),
+    "apple": Profile(**_LARGE, features=("timestamp-query", "subgroup")),
     # FXC has none of the optional paths.
     "directx": Profile(**_LARGE, storage_buffers=64, has_int8_dot=False),
     # The least that Vulkan allows a uniform, and a driver that gets dot products wrong.

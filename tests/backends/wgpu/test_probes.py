@@ -23,10 +23,9 @@ FAULTS = {
     "unsigned bytes": ("int8_dot", "@compute", UNSIGNED_DOT),
     "a sum of some lanes": ("subgroups", "subgroupAdd(value)", "subgroupInclusiveAdd(value)"),
     "a size that is untrue": ("subgroups", "thread, subgroup_size)", "thread, subgroup_size * 2u)"),
-    "halves swapped": ("f16", "pairs[thread] = pair", "pairs[thread] = pair.yx"),
     "a product of 32 bits": ("i64", "wide * i64(u64(x[i]))", "i64(i32(wide) * i32(x[i]))"),
     "a division in f32": ("f64", "a / b", "f64(f32(a) / f32(b))"),
-    "a compiler that refuses": ("f16", "enable f16;", ""),
+    "a compiler that refuses": ("subgroups", "subgroupMax(", "subgroupLargest("),
 }
 
 
@@ -43,7 +42,8 @@ def opened(**settings):
         collecting() as ran,
         trueno.open_device("wgpu", **settings) as device,
     ):
-        return executor_of(device).driver.features, len(ran), [str(x.message) for x in said]
+        probes = [name for name in ran if "pass_ended" not in name]
+        return executor_of(device).driver.features, len(probes), [str(x.message) for x in said]
 
 
 def test_every_path_that_an_adapter_offers_is_right():
@@ -58,7 +58,7 @@ def test_verdicts_are_kept_for_one_driver_version_and_made_again_if_damaged(cach
     assert opened() == (set(PATHS), len(PATHS) + 1, [])
     assert opened() == (set(PATHS), 0, [])
     (stored,) = cache.rglob("*.json")
-    for damage in (b"", b"[]", b'{"basics": true, "f16": "yes"', b'{"basics": 1}', b"\xff"):
+    for damage in (b"", b"[]", b'{"basics": true, "subgroups": "yes"', b'{"basics": 1}', b"\xff"):
         stored.write_bytes(damage)
         assert opened() == (set(PATHS), len(PATHS) + 1, [])
     monkeypatch.setitem(adapters.usable_adapters()[0].info, "description", "a newer driver")

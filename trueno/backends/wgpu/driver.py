@@ -1,4 +1,4 @@
-"""Memory and submission on wgpu.
+"""Memory and recordings on wgpu. `queue.py` submits them.
 
 wgpu aborts the process on a command buffer that is submitted twice, on a submit with a destroyed
 or mapped buffer, and on a binding of size 0. So commands are encoded anew for each run, nothing
@@ -10,18 +10,27 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import wgpu
-from wgpu.backends.wgpu_native._ffi import ffi, lib
+from wgpu.backends.wgpu_native._ffi import lib
 
 from trueno.backends.wgpu.adapters import twins_before
 from trueno.backends.wgpu.errors import device_errors
 from trueno.backends.wgpu.memory_size import adapter_memory
-from trueno.backends.wgpu.pipeline import Pipeline, compile_pipeline
+from trueno.backends.wgpu.pipeline import ComputePipeline, compile_pipeline
 from trueno.backends.wgpu.probes import probe_paths
+from trueno.backends.wgpu.queue import (
+    ON_A_GPU,
+    ON_SOFTWARE,
+    Dispatch,
+    Queue,
+    Recording,
+    create_buffer,
+    encode_pass,
+)
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import DeviceError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from trueno.core.numbers import ceil_div, round_up
@@ -46,9 +55,9 @@ _GRID_AXIS = 65535
 # llvmpipe silently leaves its loops after this many iterations of one thread.
 _LLVMPIPE_ITERATIONS = 65535
 _UNSETTLED_BYTES = 16 << 20
-_KEPT_STAGING_BYTES = 64 << 20
-_KEPT_STAGING_BUFFERS = 4
 _MAX_QUERIES = 4096
+#: An M1 takes 0.1 s for 2^37 multiply-adds. The queue cuts further where that proves too long.
+_OF_A_GPU: dict[str, Any] = {"products_per_submit": 2**37}
 #: The limits of a software adapter. It is slow, and fills every buffer as soon as it is made.
 _OF_SOFTWARE: dict[str, Any] = {
     "is_emulated": True,
@@ -56,13 +65,6 @@ _OF_SOFTWARE: dict[str, Any] = {
     "cheap_rows": CHEAP_ROWS_ON_CPU,
     "cache_bytes": 2**27,
 }
-
-
-class _Dispatch(NamedTuple):
-    pipeline: Any
-    bind_group: Any
-    grid: tuple[int, int]
-    buffers: list[Any]
 
 
 class WgpuDriver(Driver):
@@ -90,9 +92,9 @@ class WgpuDriver(Driver):
             buffers_per_kernel=limits["max-storage-buffers-per-shader-stage"],
             iterations=_LLVMPIPE_ITERATIONS if "llvmpipe" in info.name else None,
         )
-        if info.is_software:
-            self.limits = replace(self.limits, **_OF_SOFTWARE)
-        self._staging: list[Any] = []
+        self.limits = replace(self.limits, **(_OF_SOFTWARE if info.is_software else _OF_A_GPU))
+        with self._errors("opening"):
+            self.queue = Queue(device, info.name, ON_SOFTWARE if info.is_software else ON_A_GPU)
         self._unsettled = 0
         #: Buffers that a user holds too, and might destroy.
         self._exposed: WeakSet[Any] = WeakSet()
@@ -101,6 +103,7 @@ class WgpuDriver(Driver):
         return self._buffer(nbytes, _TENSOR_USAGE)
 
     def write(self, handle: Any, data: Bytes) -> None:
+        self.queue.check_is_running()
         with self._errors(f"writing {data.nbytes:,} bytes"):
             self._device.queue.write_buffer(handle, 0, data)
         self._unsettled += data.nbytes
@@ -113,11 +116,11 @@ class WgpuDriver(Driver):
         if self._unsettled > _UNSETTLED_BYTES:
             self.submit()()
 
-    def compile(self, kernel: Kernel | Builtin) -> Pipeline:
+    def compile(self, kernel: Kernel | Builtin) -> ComputePipeline:
         with self._errors(f"compiling {kernel.name}"):
             return compile_pipeline(self._device, kernel)
 
-    def record(self, launches: Sequence[Launch], pipelines: Sequence[Pipeline]) -> list[_Dispatch]:
+    def record(self, launches: Sequence[Launch], pipelines: Sequence[ComputePipeline]) -> Recording:
         # One uniform buffer holds the parameters of all launches.
         step = max(self._device.limits["min-uniform-buffer-offset-alignment"], ALIGNMENT)
         packed = [p.pack(launch.params) for launch, p in zip(launches, pipelines, strict=True)]
@@ -125,7 +128,7 @@ class WgpuDriver(Driver):
         offsets = list(accumulate(map(len, padded), initial=0))
         uniforms = self._buffer(offsets[-1], _Usage.UNIFORM | _Usage.COPY_DST)
         self.write(uniforms, np.frombuffer(b"".join(padded), np.uint8))
-        return [
+        dispatches = [
             self._bind(
                 launch, pipeline, {"buffer": uniforms, "offset": offset, "size": len(params)}
             )
@@ -133,33 +136,30 @@ class WgpuDriver(Driver):
                 launches, pipelines, offsets, padded, strict=False
             )
         ]
+        return Recording(dispatches)
 
     def submit(
         self,
-        recording: list[_Dispatch] | None = None,
+        recording: Recording | None = None,
         before: Sequence[Copy] = (),
         after: Sequence[Copy] = (),
         reads: Sequence[tuple[Any, int]] = (),
     ) -> Callable[[], list[Bytes]]:
-        self._check_alive(buffer for dispatch in recording or () for buffer in dispatch.buffers)
+        recording, self._unsettled = recording or Recording([]), 0
+        self._check_alive(x for dispatch in recording.dispatches for x in dispatch.buffers)
         self._check_alive(
             [*(copy.source for copy in (*before, *after)), *(read[0] for read in reads)]
         )
-        encoder = self._device.create_command_encoder()
-        _encode_copies(encoder, before)
-        if recording:
-            _encode_pass(encoder.begin_compute_pass(), recording)
-        _encode_copies(encoder, after)
-        return self._finish(encoder, reads)
+        return self.queue.submit(recording, before, after, reads)
 
-    def time(self, recording: list[_Dispatch]) -> list[float]:
+    def time(self, recording: Recording) -> list[float]:
         if "timestamp-query" not in self._device.features:
             raise UnsupportedError(f"{self.info.name} has no timestamp queries to profile with")
         # wgpu-py has no call for the length of a tick.
         tick = lib.wgpuQueueGetTimestampPeriod(self._device.queue._internal) * 1e-9
         seconds: list[float] = []
-        for first in range(0, len(recording), _MAX_QUERIES // 2):
-            chunk = recording[first : first + _MAX_QUERIES // 2]
+        for first in range(0, len(recording.dispatches), _MAX_QUERIES // 2):
+            chunk = recording.dispatches[first : first + _MAX_QUERIES // 2]
             count = 2 * len(chunk)
             with self._errors("timing"):
                 queries = self._device.create_query_set(type="timestamp", count=count)
@@ -171,12 +171,12 @@ class WgpuDriver(Driver):
                     "beginning_of_pass_write_index": 2 * number,
                     "end_of_pass_write_index": 2 * number + 1,
                 }
-                _encode_pass(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
-            self._finish(encoder, ())()
+                encode_pass(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
+            self.queue.run(encoder)
             # Some drivers resolve a query before the work that it follows has ended.
             encoder = self._device.create_command_encoder()
             encoder.resolve_query_set(queries, 0, count, stamps, 0)
-            ticks = self._finish(encoder, [(stamps, 8 * count)])()[0].view(np.int64)
+            ticks = self.queue.run(encoder, [(stamps, 8 * count)])[0].view(np.int64)
             seconds += (np.maximum(ticks[1::2] - ticks[::2], 0) * tick).tolist()
         return seconds
 
@@ -208,17 +208,14 @@ class WgpuDriver(Driver):
     def close(self) -> None:
         with suppress(DeviceError, OutOfMemoryError):  # A lost or full device must still close.
             self.submit()()
-        self._staging.clear()
+        self.queue.close()
         self._device = self._check_layout = None
 
     def _buffer(self, nbytes: int, usage: int) -> Any:
-        limit = self._device.limits["max-buffer-size"]
-        if nbytes > limit:
-            raise OutOfMemoryError(f"{nbytes:,} bytes exceed {self.info.name}'s limit of {limit:,}")
-        with self._errors(f"allocating {nbytes:,} bytes"):
-            return self._device.create_buffer(size=nbytes, usage=usage)
+        self.queue.check_is_running()
+        return create_buffer(self._device, self.info.name, nbytes, usage)
 
-    def _bind(self, launch: Launch, pipeline: Pipeline, params: dict[str, Any]) -> _Dispatch:
+    def _bind(self, launch: Launch, pipeline: ComputePipeline, params: dict[str, Any]) -> Dispatch:
         resources = []
         for name in pipeline.bindings:
             if name is None:
@@ -248,9 +245,7 @@ class WgpuDriver(Driver):
                 "number them with workgroup_index(workgroup_id, num_workgroups)"
             )
         buffers = [resource["buffer"] for resource in resources]
-        return _Dispatch(
-            pipeline.pipeline, bind_group, (ceil_div(launch.grid, rows), rows), buffers
-        )
+        return Dispatch(pipeline.pipeline, bind_group, (ceil_div(launch.grid, rows), rows), buffers)
 
     def _check_alive(self, buffers: Iterable[Any]) -> None:
         """A destroyed buffer aborts a submit. Only binding it anew reports that as an error."""
@@ -259,69 +254,11 @@ class WgpuDriver(Driver):
             with self._errors("using a GPUBuffer of yours"):
                 self._device.create_bind_group(layout=self._check_layout, entries=[entry])
 
-    def _finish(self, encoder: Any, reads: Sequence[tuple[Any, int]]) -> Callable[[], list[Bytes]]:
-        offsets = list(accumulate((round_up(nbytes, 8) for _, nbytes in reads), initial=0))
-        # Mapping the staging buffer is also how a run without reads waits.
-        staging = self._take_staging(max(offsets[-1], 8))
-        for (handle, nbytes), offset in zip(reads, offsets, strict=False):
-            encoder.copy_buffer_to_buffer(handle, 0, staging, offset, nbytes)
-        if not reads:
-            encoder.clear_buffer(staging, 0, 8)
-        with self._errors("running"):
-            self._device.queue.submit([encoder.finish()])
-        self._unsettled = 0
-        # Plain "READ" makes a submit of its own.
-        mapped = staging.map_async("READ_NOSYNC", 0, max(offsets[-1], 8))
 
-        def wait() -> list[Bytes]:
-            with self._errors("running"):
-                mapped.sync_wait()
-            arrays = [
-                np.frombuffer(staging.read_mapped(offset, nbytes), np.uint8)
-                for (_, nbytes), offset in zip(reads, offsets, strict=False)
-            ]
-            staging.unmap()
-            if staging.size <= _KEPT_STAGING_BYTES:
-                self._staging = [staging, *self._staging][:_KEPT_STAGING_BUFFERS]
-            return arrays
-
-        return wait
-
-    def _take_staging(self, nbytes: int) -> Any:
-        if fitting := [buffer for buffer in self._staging if buffer.size >= nbytes]:
-            smallest = min(fitting, key=lambda buffer: buffer.size)
-            self._staging.remove(smallest)
-            return smallest
-        return self._buffer(round_up(nbytes, 4096), _Usage.MAP_READ | _Usage.COPY_DST)
-
-
-def _check_access(launch: Launch, pipeline: Pipeline) -> None:
+def _check_access(launch: Launch, pipeline: ComputePipeline) -> None:
     """Refuse a user's kernel that could overwrite its inputs, which others may still read."""
     if isinstance(launch.kernel, Kernel):
         for name in pipeline.written - {"out"}:
             raise InvalidValueError(
                 f"{pipeline.name}: only out may be read_write; declare {name} as var<storage, read>"
             )
-
-
-def _encode_copies(encoder: Any, copies: Sequence[Copy]) -> None:
-    for copy in copies:
-        encoder.copy_buffer_to_buffer(
-            copy.source, copy.source_offset, copy.target, copy.target_offset, copy.nbytes
-        )
-
-
-def _encode_pass(compute_pass: Any, dispatches: Sequence[_Dispatch]) -> None:
-    """Through the C API: wgpu-py's wrappers would take most of a decode step's host time.
-
-    All that they could refuse was checked when it was recorded, and `finish` validates again.
-    """
-    native, no_offsets = compute_pass._internal, ffi.NULL
-    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
-    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
-    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-    for pipeline, bind_group, (x, y), _ in dispatches:
-        set_pipeline(native, pipeline._internal)
-        set_bind_group(native, 0, bind_group._internal, 0, no_offsets)
-        dispatch(native, x, y, 1)
-    compute_pass.end()

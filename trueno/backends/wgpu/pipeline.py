@@ -30,7 +30,7 @@ _BOUNDS_CHECKS = 1
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class ComputePipeline:
     name: str
     pipeline: Any
     layout: Any
@@ -57,7 +57,7 @@ class Pipeline:
         return packed
 
 
-def compile_pipeline(device: Any, kernel: Kernel | Builtin) -> Pipeline:
+def compile_pipeline(device: Any, kernel: Kernel | Builtin) -> ComputePipeline:
     written = kernel.source("wgsl") if isinstance(kernel, Builtin) else kernel.wgsl or ""
     # Blanking comments keeps every line where the author put it.
     code = _COMMENT.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), written)
@@ -91,7 +91,7 @@ def compile_pipeline(device: Any, kernel: Kernel | Builtin) -> Pipeline:
             raise
         raise CompileError(_explain(kernel.name, written, str(error))) from None
     uniforms = [found["type"] for found in declarations if _holds_scalars(found)]
-    return Pipeline(
+    return ComputePipeline(
         kernel.name,
         pipeline,
         layout,

@@ -50,11 +50,6 @@ def _subgroups(x: _Words, size: int) -> list[NDArray[Any]]:
     return [np.broadcast_to(column, lanes.shape) for column in columns]
 
 
-def _f16(x: _Words, _: int) -> list[NDArray[Any]]:
-    pairs = np.stack([x & 31, x >> 27]).astype(np.int32) - 16
-    return list(pairs * pairs[:, np.arange(len(x)) ^ 1] + pairs[::-1])
-
-
 def _halves(values: NDArray[Any]) -> list[NDArray[Any]]:
     words = values.view(np.int64)
     return [words >> 32, words]
@@ -78,7 +73,6 @@ def _f64(x: _Words, _: int) -> list[NDArray[Any]]:
 PATHS = {
     "int8_dot": Probe(_int8_dot),
     "subgroups": Probe(_subgroups, "subgroup"),
-    "f16": Probe(_f16, "shader-f16"),
     "i64": Probe(_i64, "shader-int64"),
     "f64": Probe(_f64, "shader-f64"),
 }
