@@ -12,8 +12,7 @@ import trueno
 from benchmarks import gemm_counts
 from benchmarks.simulation import bench_engine
 from trueno.bench.report import Figure
-from trueno.check.compare import tiled
-from trueno.kernels.tiles import Tiles
+from trueno.kernels.tiles import Tiles, tiled
 from trueno.runtime.driver import Launch
 
 MODEL = "llama-3-8b"

@@ -13,6 +13,7 @@ from functools import cache
 import trueno
 from tests.support.profiles import PROFILES
 from trueno.kernels import tiles
+from trueno.llm import tuning
 from trueno.runtime.executor import executor_of
 
 HARDWARE_ONLY = os.environ.get("TRUENO_TEST_HARDWARE") == "1"
@@ -65,6 +66,8 @@ def prepare():
         from tests import cuda_sim
 
         cuda_sim.install()
+        # The simulator passes for a GPU, but has no speed to time.
+        tuning.SECONDS = 0
 
 
 def select(*names):

@@ -13,15 +13,15 @@ from tests.support import targets
 from tests.support.tools import TINY_SIZES, break_kernel
 from trueno.batch import forget_plan, plan_of_batch
 from trueno.check.cases import all_cases
-from trueno.check.compare import tiled
 from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import DeviceError, UnsupportedError
 from trueno.kernels import tiles
+from trueno.kernels.timing import beats
 from trueno.runtime.driver import DeviceInfo
 from trueno.runtime.executor import executor_of
 from trueno.runtime.program import plan_of
 from trueno.tune import search as tune
-from trueno.tune.search import Tuner, beats, device_seconds
+from trueno.tune.search import Tuner, device_seconds
 from trueno.tune.workloads import Sizes, workload_for
 
 #: A choice that no default makes, and that shows in a program as a kernel of its own.
@@ -153,7 +153,7 @@ def test_each_parameter_is_timed_on_work_that_it_changes(affected, monkeypatch, 
     outputs = workload_for(parameter).build(batch, Sizes(vocabulary=1024, layers=1))
     for value in (min(tiles.CHOICES[parameter]), max(tiles.CHOICES[parameter])):
         forget_plan(batch)
-        with tiled(affected, tiles.Tiles(**{parameter: value})):
+        with tiles.tiled(affected, tiles.Tiles(**{parameter: value})):
             batch.execute_sync(outputs)
     least, most = ([(x.kernel, x.grid) for x in launches] for launches in recorded[-2:])
     assert least != most

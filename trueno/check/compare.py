@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from trueno.batch import BufferId
 from trueno.check.case import Build, Case
 from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import TruenoError
-from trueno.kernels.tiles import Tiles, tiles_of, use_tiles
+from trueno.kernels.tiles import tiled, tiles_of
 from trueno.runtime.device import Device
 from trueno.runtime.element_types import types_on
 
@@ -69,13 +68,3 @@ def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
     wide = expected.astype(np.float64)
     worst = float((np.abs(found - wide) / (np.abs(wide) + np.sqrt(np.mean(wide**2)))).max())
     return math.inf if math.isnan(worst) else worst
-
-
-@contextmanager
-def tiled(device: Device, tiles: Tiles) -> Iterator[None]:
-    before = tiles_of(device)
-    use_tiles(device, tiles)
-    try:
-        yield
-    finally:
-        use_tiles(device, before)

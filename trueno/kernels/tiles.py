@@ -1,13 +1,15 @@
-"""The shapes of the kernels' tiles: defaults, choices, and what `trueno tune` stored."""
+"""The shapes of the kernels' tiles: defaults, choices, and what timing them has stored."""
 
 import hashlib
 import json
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from trueno.core.files import atomic_path, cache_directory
@@ -124,11 +126,36 @@ def use_tiles(device: Device, tiles: Tiles) -> None:
     _in_use[device] = tiles
 
 
+@contextmanager
+def tiled(device: Device, tiles: Tiles) -> Iterator[None]:
+    before = tiles_of(device)
+    use_tiles(device, tiles)
+    try:
+        yield
+    finally:
+        use_tiles(device, before)
+
+
 def store_tiles(device: Device, tiles: Tiles) -> Path:
     """Keep `tiles` for this device and driver. They outlive a change to the kernels, since every
-    choice stays right."""
+    choice stays right. What was chosen for models on top of the old ones is dropped."""
+    return _store(device, {"tiles": asdict(tiles)})
+
+
+def store_model_choices(device: Device, model: str, choices: Mapping[str, int]) -> None:
+    """Keep values that hold only for one `model`, which is a digest of its shapes."""
+    record = _newest_record(device) or {}
+    models = {**_sound_models(record), model: dict(choices)}
+    _store(device, {"tiles": record.get("tiles", {}), "models": models})
+
+
+def stored_model_choices(device: Device, model: str) -> Mapping[str, int] | None:
+    return _sound_models(_newest_record(device) or {}).get(model)
+
+
+def _store(device: Device, contents: Mapping[str, object]) -> Path:
     identity = _identity(device)
-    record = {"format": _FORMAT_VERSION, "for": identity, "tiles": asdict(tiles)}
+    record = {"format": _FORMAT_VERSION, "for": identity, **contents}
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     path = cache_directory() / "tuning" / f"{digest}.json"
     with atomic_path(path) as partial:
@@ -141,19 +168,33 @@ def _identity(device: Device) -> list[str]:
 
 
 def _stored(device: Device) -> Tiles | None:
-    """From the newest sound file for `device`.
+    record = _newest_record(device)
+    return replace(default_tiles(device), **record["tiles"]) if record else None
+
+
+def _newest_record(device: Device) -> dict[str, Any] | None:
+    """That of the newest sound file for `device`.
 
     Files are found by what they say, not by name: in those of version 0.1, a digest of the kernels
     follows the identity, and is part of the name.
     """
     found = []
     for path in (cache_directory() / "tuning").glob("*.json"):
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             record = json.loads(path.read_bytes())
-            chosen = record["tiles"]
-            valid = all(type(value) is int and value in CHOICES[n] for n, value in chosen.items())
-            if valid and record["for"][:3] == _identity(device):
-                found.append((path.stat().st_mtime_ns, chosen))
-    if not found:
-        return None
-    return replace(default_tiles(device), **max(found, key=itemgetter(0))[1])
+            if _are_choices(record["tiles"]) and record["for"][:3] == _identity(device):
+                found.append((path.stat().st_mtime_ns, record))
+    return max(found, key=itemgetter(0))[1] if found else None
+
+
+def _sound_models(record: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    models = record.get("models")
+    if not isinstance(models, dict):
+        return {}
+    return {model: choices for model, choices in models.items() if _are_choices(choices)}
+
+
+def _are_choices(values: object) -> bool:
+    return isinstance(values, dict) and all(
+        type(value) is int and value in CHOICES.get(name, ()) for name, value in values.items()
+    )

@@ -33,6 +33,7 @@ from trueno.llm.placement.layout import Layout, Placer
 from trueno.llm.placement.parts import Parts
 from trueno.llm.placement.weights import Weights
 from trueno.llm.text.tokenizer import Tokenizer
+from trueno.llm.tuning import choose_tiles
 from trueno.runtime.device import Device
 
 
@@ -99,6 +100,7 @@ def load(
         if progress and len(layout.devices) > 1:
             print(f"Placed {layout.placement.summary}", file=sys.stderr, flush=True)
         weights.read(progress)
+        choose_tiles(weights.buffers.values(), network.states, may_time=warm, shown=progress)
         if warm:
             engine.runner.warm(progress)
     except OutOfMemoryError as error:

@@ -1,6 +1,5 @@
 """Coordinate descent over the tile parameters, on the device's own clock."""
 
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,16 +10,15 @@ from numpy.typing import NDArray
 
 from trueno.batch import forget_plan, plan_of_batch
 from trueno.check.cases import all_cases
-from trueno.check.compare import check, evaluate, open_reference, relative_error, tiled
+from trueno.check.compare import check, evaluate, open_reference, relative_error
 from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import DeviceError, TruenoError, UnsupportedError
-from trueno.kernels.tiles import CHOICES, Tiles, default_tiles, store_tiles, use_tiles
+from trueno.kernels.tiles import CHOICES, Tiles, default_tiles, store_tiles, tiled, use_tiles
+from trueno.kernels.timing import race, same_launches
 from trueno.runtime.device import Device
-from trueno.runtime.program import Program, plan_of
+from trueno.runtime.program import Program
 from trueno.tune.workloads import Sizes, Workload, workload_for
 
-_ROUNDS = 9
-_LEAST_GAIN = 1.03
 _MOST_PASSES = 2
 
 Verdict = Literal["chosen", "no faster", "no effect", "wrong", "failed"]
@@ -111,22 +109,14 @@ class Tuner:
             challenger = arena.compile(candidate)
         except TruenoError as error:
             return "failed", None, str(error)
-        if _launches(challenger) == _launches(incumbent):
+        if same_launches(challenger, incumbent):
             return "no effect", None, ""
-        # In turns, so that a drifting clock rate or a busy neighbour slows both alike.
-        rounds = [(self._clock(incumbent), self._clock(challenger)) for _ in range(_ROUNDS)]
-        old, new = zip(*rounds, strict=True)
-        speedup = statistics.median(old) / statistics.median(new)
-        if not beats(new, old):
+        speedup, is_faster = race(challenger, incumbent, self._clock)
+        if not is_faster:
             return "no faster", speedup, ""
         if (error_found := arena.error()) > arena.workload.tolerance:
             return "wrong", speedup, f"it differs from the reference by {error_found:.1e}"
         return "chosen", speedup, ""
-
-
-def beats(new: Sequence[float], old: Sequence[float]) -> bool:
-    """Whether even the slower quartile of `new` is clearly below the faster one of `old`."""
-    return statistics.quantiles(new)[-1] * _LEAST_GAIN < statistics.quantiles(old)[0]
 
 
 def device_seconds(program: Program) -> float:
@@ -136,7 +126,3 @@ def device_seconds(program: Program) -> float:
     except UnsupportedError:
         seconds = 0
     return seconds or program.run_sync().elapsed_us / 1e6
-
-
-def _launches(program: Program) -> list[object]:
-    return [(launch.kernel, launch.grid, launch.params) for launch in plan_of(program).launches]
