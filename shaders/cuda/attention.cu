@@ -25,6 +25,7 @@ __device__ void stage(Staged<Item, ROWS, BY_OCTET>& octets, Row* tile, float fac
 
 // Two blocks on an SM would leave too few registers for the results of large heads.
 extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 64 ? 1 : 2) attention(${parameters()}) {
+    follow_earlier_kernels();
     __shared__ Row query_tile[QUERIES], kv_tile[KEYS];
     // By key, with a team's queries side by side. The padding spreads keys over the banks.
     __shared__ alignas(16) float weights[KEYS][QUERIES + 4];

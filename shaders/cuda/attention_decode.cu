@@ -18,14 +18,31 @@
 constexpr u32 HEADS = ${HEADS}, WARPS = THREADS / WARP;
 constexpr u32 TEAM = least(WARP, power_of_two_from(OCTETS < 2 ? 2 : OCTETS)), TEAMS = WARP / TEAM;
 constexpr u32 MY_OCTETS = ceil_div(OCTETS, TEAM);
-// Loads of the cache that a lane issues together.
-constexpr u32 IN_FLIGHT = least(8, 128 / sizeof(Stored));
+// Each half of a warp keeps the softmax of every other head, so a lane has one of each pair.
+constexpr u32 PAIRS = ceil_div(HEADS, 2);
+// Loads of the cache that a lane issues together. Several heads need those registers for their sums,
+// and have enough arithmetic for each load to hide the next, which comes from L2.
+constexpr u32 IN_FLIGHT = least(8, 128 / sizeof(Stored)) / (HEADS * MY_OCTETS > 1 ? 2 : 1);
+// While one block of an SM starts or merges, another keeps loads in flight. Two blocks of eight
+// warps have 128 registers a thread, and three of four have 168, which more than four heads need.
+// Blocks are larger only where there are fewer than SMs.
+constexpr u32 RESIDENT_BLOCKS = WARPS > 8 ? 1 : WARPS > 4 ? 2 : 3;
 
-// An online softmax: `sums` and `weight` are relative to exp(peak). `weight` counts a lane's slot.
+// Online softmaxes: `sums` and `weights` are relative to exp(peak). A weight counts a lane's slot.
 struct Running {
-    Octet sums[MY_OCTETS] = {};
-    float peak = LOWEST, weight = 0;
+    Octet sums[HEADS][MY_OCTETS] = {};
+    float peaks[PAIRS], weights[PAIRS] = {};
+
+    __device__ Running() {
+        #pragma unroll
+        for (float& peak : peaks) peak = LOWEST;
+    }
 };
+
+// What the half that keeps head `h` has for a slot.
+__device__ float of_head(const float (&values)[PAIRS], u32 h, u32 slot) {
+    return __shfl_sync(WHOLE_WARP, values[h / 2], h % 2 * PAGE + slot);
+}
 
 __device__ void prefetch_page(Page page, u32 lane) {
     #pragma unroll
@@ -51,10 +68,10 @@ __device__ __forceinline__ void in_batches(Load load, Use use) {
 
 // Adds `count` slots of a page, from `first`. What a recycled page holds beside them is never loaded.
 __device__ __forceinline__ void attend(
-    Page page, u32 first, u32 count, float soft_cap, const Octet (&queries)[HEADS + 1][OCTETS], Running (&running)[HEADS]
+    Page page, u32 first, u32 count, float soft_cap, const Octet (&queries)[HEADS + 1][OCTETS], Running& running
 ) {
     const u32 lane = threadIdx.x % WARP, slot = lane % PAGE;
-    float scores[HEADS] = {}, weights[HEADS];
+    float scores[HEADS] = {};
     in_batches<ceil_div(OCTETS, 2)>(
         [&](u32 i) {
             const u32 octet = 2 * i + lane / PAGE;
@@ -65,17 +82,25 @@ __device__ __forceinline__ void attend(
             for (u32 h = 0; h < HEADS; h++) scores[h] += dot(queries[h][min(2 * i + lane / PAGE, OCTETS - 1)], key, 0);
         });
 
+    const bool is_upper = lane >= PAGE;
+    float weights[PAIRS], rescales[PAIRS];
+    #pragma unroll
+    for (u32 pair = 0; pair < PAIRS; pair++) {
+        // The halves have scored alternate octets, and each gives the other its head's part.
+        const float even = scores[2 * pair], odd = scores[least(2 * pair + 1, HEADS - 1)];
+        const float product = (is_upper ? odd : even) + __shfl_xor_sync(WHOLE_WARP, is_upper ? even : odd, PAGE);
+        const float score = slot - first < count ? capped(product, soft_cap) : negative_infinity();
+        const float peak = fmaxf(running.peaks[pair], across_lanes<Max, PAGE>(score));
+        rescales[pair] = __expf(running.peaks[pair] - peak);
+        weights[pair] = __expf(score - peak);
+        running.peaks[pair] = peak;
+        running.weights[pair] = running.weights[pair] * rescales[pair] + weights[pair];
+    }
     #pragma unroll
     for (u32 h = 0; h < HEADS; h++) {
-        const float product = across_lanes<Sum, WARP, PAGE>(scores[h]);
-        const float score = slot - first < count ? capped(product, soft_cap) : negative_infinity();
-        const float peak = fmaxf(running[h].peak, across_lanes<Max, PAGE>(score));
-        const float rescale = __expf(running[h].peak - peak);
-        weights[h] = __expf(score - peak);
-        running[h].peak = peak;
-        running[h].weight = running[h].weight * rescale + weights[h];
+        const float rescale = of_head(rescales, h, 0);
         #pragma unroll
-        for (Octet& sum : running[h].sums) sum = sum * rescale;
+        for (Octet& sum : running.sums[h]) sum = sum * rescale;
     }
 
     #pragma unroll
@@ -89,8 +114,8 @@ __device__ __forceinline__ void attend(
             [&](u32 i, Octet value) {
                 #pragma unroll
                 for (u32 h = 0; h < HEADS; h++) {
-                    const float weight = __shfl_sync(WHOLE_WARP, weights[h], i * TEAMS + lane / TEAM);
-                    running[h].sums[mine] = scaled_add(value, weight, running[h].sums[mine]);
+                    const float weight = of_head(weights, h, i * TEAMS + lane / TEAM);
+                    running.sums[h][mine] = scaled_add(value, weight, running.sums[h][mine]);
                 }
             });
     }
@@ -103,7 +128,7 @@ __device__ float4 across_teams(float4 v) {
 
 #buffer float4* out
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(${parameters()}) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention_decode(${parameters()}) {
     follow_earlier_kernels();
     // The heads' queries, and after them the new key.
     __shared__ Octet rotated[HEADS + 1][OCTETS];
@@ -155,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(${paramet
     }
     __syncthreads();
 
-    Running running[HEADS];
+    Running running;
     for (u32 first_key = begin + warp * PAGE; first_key < end; first_key += WARPS * PAGE) {
         const Page page = next;
         const u32 from = max(first_key, oldest);
@@ -165,11 +190,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(${paramet
 
     #pragma unroll
     for (u32 h = 0; h < HEADS; h++) {
-        const float weight = across_lanes<Sum, PAGE>(running[h].weight);
-        if (lane == 0) part_stats[h][warp] = {running[h].peak, weight};
+        const float weight = across_lanes<Sum, PAGE>(running.weights[h / 2]);
+        if (lane == h % 2 * PAGE) part_stats[h][warp] = {running.peaks[h / 2], weight};
         #pragma unroll
         for (u32 mine = 0; mine < MY_OCTETS; mine++) {
-            const Octet sum = {across_teams(running[h].sums[mine].low), across_teams(running[h].sums[mine].high)};
+            const Octet sum = {across_teams(running.sums[h][mine].low), across_teams(running.sums[h][mine].high)};
             if (lane < TEAM && mine * TEAM + lane < OCTETS) part_sums[h][warp][mine * TEAM + lane] = sum;
         }
     }

@@ -86,16 +86,7 @@ struct Right {
 #if FORMAT == "image"
 #include "include/image.cu"
 #else
-struct Operand {
-    const float* values;
-    u32 rows;
-
-    using Row = u32;
-    __device__ Row row(u32 number) const { return number; }
-    __device__ float operator()(Row row, u32 column) const { return values[column * rows + row]; }
-};
-
-#define OPERAND_AT(values) Operand{values, w_rows}
+#include "include/plain_operand.cu"
 #endif
 
 struct Right {

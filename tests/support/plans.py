@@ -31,6 +31,18 @@ def product(dtype, tokens, rows, columns):
     return lambda g, tensor: g.mul_mat(tensor((tokens, columns)), tensor((rows, columns), dtype))
 
 
+def attention(device, heads, kv_heads, head_dim, dtype, rows, tables=()):
+    """With a context of 4,096. `tables` is `(rows,)` if each row has its own sequence."""
+    cache = trueno.KvCache(device, 16, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
+
+    def build(g, tensor):
+        view = cache.at(tensor((rows,), "i32"), tensor((*tables, 256), "i32"))
+        q, k, v = (tensor((rows, count * head_dim)) for count in (heads, kv_heads, kv_heads))
+        return g.attention(q, k, v, heads, kv_heads, cache=view)
+
+    return build
+
+
 def layer(device, name, tokens, context=4096, finer="q6_k", outputs=1):
     """A Q4_K_M layer of the model `name`, and its output matrix for `outputs` tokens.
 

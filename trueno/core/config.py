@@ -50,6 +50,8 @@ class Config:
     """On CUDA from sm_89, multiply five rows or more in FP8, through cuBLASLt."""
     memory_limit: int | None = None
     """The most memory that trueno may hold on the device: bytes, or a size such as `"6 GiB"`."""
+    tf32: bool = False
+    """On CUDA from sm_80, round the operands of float products to TF32, for tensor cores."""
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class Config:
         graph_replay: bool | str | None = None,
         fp8: bool | str | None = None,
         memory_limit: int | str | None = None,
+        tf32: bool | str | None = None,
         **unknown: object,
     ) -> None:
         given = _parse(
@@ -72,6 +75,7 @@ class Config:
                 fuse=fuse,
                 graph_replay=graph_replay,
                 fp8=fp8,
+                tf32=tf32,
                 memory_limit=memory_limit,
                 **unknown,
             )
@@ -207,5 +211,6 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "fuse": _switch,
     "graph_replay": _switch,
     "fp8": _switch,
+    "tf32": _switch,
     "memory_limit": _size,
 }

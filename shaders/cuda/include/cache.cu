@@ -92,12 +92,15 @@ struct Cache {
         return valid ? position : -1;
     }
 
-    __device__ Page page_of(u32 sequence, u32 position, u32 kv_head) const {
-        const int page = pages[sequence * table_pages + position / PAGE];
+    __device__ int page_number(u32 sequence, u32 position) const { return pages[sequence * table_pages + position / PAGE]; }
+
+    __device__ Page page_at(int page, u32 kv_head) const {
         const bool valid = u32(page) < pool_pages;
         if (!valid) report(fault, page_check, page);
         return {octets + ((kv_head - first_kv_head) * pool_pages + (valid ? page : 0)) * PAGE_SIZE, valid};
     }
+
+    __device__ Page page_of(u32 sequence, u32 position, u32 kv_head) const { return page_at(page_number(sequence, position), kv_head); }
 };
 
 #buffer ${CONST}Stored* cache

@@ -2,6 +2,7 @@
 // of them that have the same sequence and kv head, token after token, and one of `splits`
 // stretches of their keys, which it walks KEYS at a time through shared memory.
 #include "include/entry.cu"
+#include "include/dependent_launch.cu"
 #include "include/workgroup.cu"
 #include "include/fault.cu"
 #include "include/quads.cu" ALIGNED=HEAD_DIM % 4 == 0
@@ -24,6 +25,8 @@ struct Range {
     u32 begin, end;
 
     __device__ bool has(u32 key) const { return key >= begin && key < end; }
+    __device__ bool covers(Range keys) const { return begin <= keys.begin && keys.end <= end; }
+    __device__ bool overlaps(Range keys) const { return begin < keys.end && keys.begin < end; }
 };
 
 __device__ Octet load_octet(const float* x, u32 head, u32 octet) {

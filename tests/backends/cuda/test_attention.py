@@ -4,23 +4,15 @@ import numpy as np
 import pytest
 
 import trueno
+from benchmarks.attention_counts import decoding_kernel, prompt_loop
 from tests.backends.cuda.binaries import compiled
-from tests.backends.cuda.plans import as_card, planned
+from tests.backends.cuda.plans import as_card, planned, skip_unless_it_runs
 from tests.graph.ops.test_kv_cache import Layer
 from tests.support import targets
+from tests.support.plans import attention
+from tests.support.tools import break_kernel
 
 SLOW = pytest.mark.slow
-
-
-def attention(device, heads, kv_heads, head_dim, dtype, rows, tables=()):
-    cache = trueno.KvCache(device, 16, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
-
-    def build(g, tensor):
-        view = cache.at(tensor((rows,), "i32"), tensor((*tables, 256), "i32"))
-        q, k, v = (tensor((rows, count * head_dim)) for count in (heads, kv_heads, kv_heads))
-        return g.attention(q, k, v, heads, kv_heads, cache=view)
-
-    return build
 
 
 def gated_delta(device, rows):
@@ -52,7 +44,8 @@ def test_large_tiles_and_heads_that_share_their_keys(cuda, rng, shape, dtype, le
         (90, "int8", "q8_0", "attention_mma"),
         (90, "int8", "f32", "attention"),
         (90, "f32", "f16", "attention"),
-        (75, "int8", "f16", "attention"),
+        (75, "int8", "f16", "attention_mma"),
+        (70, "int8", "f16", "attention"),
     ],
 )
 def test_prompts_take_tensor_cores_but_never_in_exact_mode(
@@ -62,7 +55,7 @@ def test_prompts_take_tensor_cores_but_never_in_exact_mode(
     _, launch = planned(device, attention(device, 32, 8, 128, dtype, 512), architecture)
     binary = compiled(launch.kernel, architecture)
     assert launch.kernel.name == kernel
-    assert binary.count(r"HMMA\.16816\.F32") == (64 if kernel == "attention_mma" else 0)
+    assert bool(binary.count(r"HMMA\.168(8|16)\.F32")) == (kernel == "attention_mma")
     assert binary.resources["STACK"] == binary.resources["LOCAL"] == 0
 
 
@@ -86,8 +79,64 @@ def test_no_kernel_spills(cuda, shape):
 
 @pytest.mark.simulator
 def test_the_tensor_cores_tiles_have_no_bank_conflicts(simulator, cuda, rng):
-    with simulator.count(memory=True) as counted:
+    with as_card(cuda), simulator.count(memory=True) as counted:
         Layer(cuda, rng, (2, 1, 128), [70], "f16").check((0, 0, 70), form="one")
     (launch,) = (launch for launch in counted.launches if launch.name == "attention_mma")
-    assert np.sum(["ldmatrix" in access.instruction for access in launch.shared]) == 32
+    assert np.sum(["ldmatrix" in access.instruction for access in launch.shared]) == 64
     assert [access for access in launch.shared if access.conflicts] == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape", "dtype", "options"),
+    [
+        (75, (2, 1, 64), "f16", {}),
+        (80, (6, 1, 48), "f16", {"window": 70, "soft_cap": 5.0}),
+        pytest.param(75, (5, 1, 32), "q8_0", {"window": 40}, marks=SLOW),
+        pytest.param(80, (2, 2, 256), "f16", {}, marks=SLOW),
+    ],
+)
+def test_prompts_are_right_on_each_kind_of_tensor_core(
+    cuda, rng, architecture, shape, dtype, options
+):
+    skip_unless_it_runs(cuda, architecture)
+    layer = Layer(cuda, rng, shape, [200, 30], dtype, **options)
+    with as_card(cuda, architecture):
+        layer.check((0, 0, 131), (1, 0, 30), padding=3)
+        layer.check((0, 131, 200))
+
+
+@pytest.mark.simulator
+def test_tensor_cores_that_get_attention_wrong_are_switched_off(monkeypatch, tmp_path, rng):
+    monkeypatch.setenv("TRUENO_CACHE", str(tmp_path))
+    break_kernel(monkeypatch, "attention_mma", "page_at(next_page,", "page_at(0,")
+    with targets.open_target("cuda") as device, pytest.warns(match="f16_attention") as said:
+        Layer(device, rng, (4, 1, 128), [100], "f16").check((0, 0, 100), form="one")
+    assert len(said) == 1
+
+
+def test_a_prompts_keys_are_copied_ahead_with_one_page_lookup_a_step(cuda):
+    loop = prompt_loop(cuda, 90)
+    assert sum(op.startswith("LDGSTS") for op in loop) == 16
+    assert sum(op.partition(".")[0] == "LDG" for op in loop) == 1
+    assert len(loop) <= 7 * sum(op.startswith("HMMA") for op in loop)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [90, *(pytest.param(n, marks=[SLOW, pytest.mark.platforms]) for n in (75, 80, 86, 120))],
+)
+@pytest.mark.parametrize(("heads", "kv_heads", "rows"), [(32, 8, 1), (64, 8, 8)])
+def test_two_blocks_of_decoding_fit_an_sm_and_none_spills(
+    cuda, architecture, heads, kv_heads, rows
+):
+    found = decoding_kernel(cuda, architecture, heads, kv_heads, rows)
+    assert found.blocks_on_an_sm >= 2 and found.spilled_bytes == 0
+
+
+@SLOW
+@pytest.mark.platforms
+@pytest.mark.parametrize("architecture", [75, 80, 86, 120])
+@pytest.mark.parametrize("shape", [(32, 8, 128, "f16"), (8, 4, 256, "f16"), (12, 2, 128, "q8_0")])
+def test_a_prompts_attention_spills_on_no_card(cuda, architecture, shape):
+    _, launch = planned(cuda, attention(cuda, *shape, 512), architecture)[:2]
+    assert compiled(launch.kernel, architecture).resources["STACK"] == 0

@@ -85,8 +85,12 @@ def test_every_kernel_and_format_compiles(cuda, monkeypatch, architecture):
         (gemv,) = kernels(cuda, product(formats[0], 1, 64, 256), architecture)
         found.add(with_every_format(gemv, formats))
     expected = {path.stem for path in shader_folder("cuda").glob("*.cu")}
-    expected -= {"attention_mma"} if architecture < 80 else set()
-    expected -= {"narrow"} if architecture < 75 else set()
+    expected -= {"attention_mma", "narrow"} if architecture < 75 else set()
+    if architecture >= 80:
+        device = targets.shared_device("cuda", tf32=True)
+        found |= {*kernels(device, product("f32", 40, 64, 256), architecture)}
+    else:
+        expected -= {"matmul_tf32"}
     if architecture >= 89:
         monkeypatch.setattr("trueno.backends.cuda.fp8._probe", lambda device: None)
         with targets.open_target("cuda", fp8=True) as device:

@@ -15,7 +15,7 @@ CASES = [
     if case.group not in BY_FORMAT or case.name.startswith(("q4_k", "f16"))
 ]
 #: Kernels that no op launches with the default settings.
-OPTIONAL = {"delay", "read_all", "fp8_convert", "fp8_finish"}
+OPTIONAL = {"delay", "read_all", "fp8_convert", "fp8_finish", "matmul_tf32"}
 NEED_TENSOR_CORES = {"attention_mma", "narrow"}
 
 
@@ -36,6 +36,6 @@ def launched(cuda, monkeypatch):
 def test_every_kernel_runs_and_gives_numpys_result(cuda, launched):
     assert [str(outcome) for outcome in check(cuda, CASES) if not outcome.passed] == []
     expected = {path.stem for path in shader_folder("cuda").glob("*.cu")} - OPTIONAL
-    if executor_of(cuda).driver.gpu.architecture < 80:
+    if executor_of(cuda).driver.gpu.architecture < 75:
         expected -= NEED_TENSOR_CORES
     assert expected - launched == set()

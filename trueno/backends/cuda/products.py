@@ -5,11 +5,11 @@ import math
 from trueno.backends.cuda.devices import gpu_of
 from trueno.backends.cuda.fp8 import Fp8Kernels
 from trueno.backends.cuda.gemm import GemmPlanner, launch_gemm
-from trueno.backends.cuda.paths import HALF_TENSOR_CORES, INT8_TENSOR_CORES
+from trueno.backends.cuda.paths import HALF_TENSOR_CORES, INT8_TENSOR_CORES, TF32_TENSOR_CORES
 from trueno.core.numbers import ceil_div
 from trueno.kernels.lowering.products import ProductLowering
 from trueno.kernels.lowering.products.operands import Activations, Matrix
-from trueno.kernels.lowering.products.shapes import GemvShape, Shapes
+from trueno.kernels.lowering.products.shapes import GemvShape, ProductTile, Shapes
 from trueno.kernels.paths import may_take
 from trueno.runtime.recorder import Recorder
 
@@ -26,8 +26,11 @@ _MOST_UNITS_FOR_HALF_A_WARP = 112
 _OVERHEAD_STEPS = 4
 _MOST_SPLITS = 32
 _LARGE_MATMUL_TILE = 128
+# The columns of a step of `matmul_tf32`.
+_TF32_STEP = 32
 #: The first architecture whose tensor cores take each type.
-_TENSOR_CORES_FROM = {"int8": 75, "f16": 75, "bf16": 80}
+_TENSOR_CORES_FROM = {"int8": 75, "f16": 75, "bf16": 80, "tf32": 80}
+_TENSOR_CORE_PATHS = {"int8": INT8_TENSOR_CORES, "tf32": TF32_TENSOR_CORES, **HALF_TENSOR_CORES}
 
 
 class CudaShapes(Shapes):
@@ -85,11 +88,20 @@ class CudaShapes(Shapes):
         return is_half and is_whole and not is_exact and self.has_tensor_cores(weight.dtype)
 
     def has_tensor_cores(self, form: str) -> bool:
-        """For activations in "int8", "f16" or "bf16". The first call for each runs its trial."""
+        """For activations in "int8", "f16", "bf16" or "tf32". The first call runs a trial."""
         if not self.tiles.tensor_cores or self._gpu.architecture < _TENSOR_CORES_FROM[form]:
             return False
-        path = INT8_TENSOR_CORES if form == "int8" else HALF_TENSOR_CORES[form]
-        return may_take(self.recorder.device, path)
+        return may_take(self.recorder.device, _TENSOR_CORE_PATHS[form])
+
+    def matmul(self, batches: int, tokens: int, rows: int, packed: bool) -> ProductTile:
+        plain = super().matmul(batches, tokens, rows, packed)
+        config = self.recorder.device.config
+        # A few tokens wait for memory, and not for arithmetic.
+        gains = tokens >= self.tiles.matmul_staged_from
+        if config.tf32 and config.activations != "f32" and gains and self.has_tensor_cores("tf32"):
+            side = plain.tokens
+            return ProductTile("matmul_tf32", side, side, _TF32_STEP, defines={"SIDE": side})
+        return plain
 
     def staged_sums(self, batches: int, tokens: int, rows: int, packed: bool) -> tuple[int, int]:
         # Only 8 x 8 sums to a thread keep the multipliers busier than shared memory.

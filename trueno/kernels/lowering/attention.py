@@ -54,7 +54,8 @@ class AttentionTile(NamedTuple):
     threads: int
     queries: int
     keys: int
-    lanes: int = 0
+    #: What else its template takes.
+    defines: Mapping[str, object]
 
 
 class Decoder(NamedTuple):
@@ -113,7 +114,7 @@ class AttentionLowering(Part):
         # The loops over a tile are unrolled, so a thread with more values takes fewer keys.
         most = min(self.recorder.limits.shared_bytes // key_bytes, 256 // values)
         keys = next((count for count in (8, 4) if count <= most), 2)
-        return AttentionTile("attention", size * lanes, size, keys, lanes)
+        return AttentionTile("attention", size * lanes, size, keys, {"LANES": lanes})
 
     def decoder(self, heads: Heads, rows: int) -> Decoder:
         tiles, octets = tiles_of(self.recorder.device), heads.head_dim // 8
@@ -228,7 +229,7 @@ class AttentionLowering(Part):
             tile.threads,
             QUERIES=tile.queries,
             KEYS=tile.keys,
-            LANES=tile.lanes,
+            **tile.defines,
             MASK=mask and ("f32" if mask.dtype == "f32" else "i32"),
             CAPPED=bool(call.operation.soft_cap),
             **call.defines,
