@@ -4,6 +4,7 @@ import shutil
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +18,7 @@ from trueno.check.random_batch import RandomBatch
 from trueno.core.errors import DeviceError, UnsupportedError
 from trueno.kernels import tiles
 from trueno.kernels.timing import beats
-from trueno.runtime.driver import DeviceInfo
+from trueno.runtime.driver import DeviceInfo, Limits
 from trueno.runtime.executor import executor_of
 from trueno.runtime.program import plan_of
 from trueno.tune import search as tune
@@ -113,6 +114,7 @@ def test_tiles_do_not_outlive_the_driver(fresh, monkeypatch):
 def test_a_file_of_the_first_release_applies_until_the_device_is_tuned_again(tmp_path):
     class Tuned:
         info = DeviceInfo("wgpu", "Tuned Adapter", is_software=False, driver="1.2.3")
+        _executor = SimpleNamespace(limits=Limits(binding_bytes=2**27))
 
     # Stored by commit e22e8ba, whose kernels' digest is in its name.
     (released,) = (Path(__file__).parent / "released").iterdir()

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from trueno.core.files import atomic_path, cache_directory
 from trueno.runtime.device import Device
+from trueno.runtime.executor import executor_of
 
 _FORMAT_VERSION = 1
 # Where it works but is emulated: Metal and OpenGL have no such instruction, and neither have most
@@ -110,7 +111,7 @@ _in_use: WeakKeyDictionary[Device, Tiles] = WeakKeyDictionary()
 
 
 def default_tiles(device: Device) -> Tiles:
-    if device.info.is_software:
+    if executor_of(device).limits.is_emulated:
         return SOFTWARE
     return Tiles(int8_dot=int(not _WITHOUT_INT8_DOT.search(device.info.name)))
 
