@@ -159,7 +159,7 @@ class GeneratedKernels(NativePart):
     ) -> Parameters:
         """Only the last stage finishes its states."""
         run = stage.walk.width if stage.walk else stage.steps
-        is_wide = ops <= _MOST_WIDE_OPS and run >= _SHORTEST_WIDE_RUN
+        is_wide = len(stage.start) == 1 and ops <= _MOST_WIDE_OPS and run >= _SHORTEST_WIDE_RUN
         code = Code("reduce", self.processor, _WIDE_LANES if is_wide else None)
         parameters = Parameters(code, self.recorder.check)
         stage.write(parameters, term, finish if stage.chunks == 1 else lambda state: state)
