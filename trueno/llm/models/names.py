@@ -49,6 +49,8 @@ def gguf_name(name: str, own_names: Mapping[str, str]) -> str:
     """A name that is not known stays as it is in its layer, and may be refused by that."""
     parts = _PARTS.fullmatch(name)
     assert parts is not None
-    block = "" if parts["layer"] is None else f"blk.{parts['layer']}."
-    stem = own_names.get(parts["stem"]) or USUAL_NAMES.get(parts["stem"], parts["stem"])
-    return block + stem + parts["suffix"].replace("_", ".")
+    stem = own_names.get(parts["stem"]) or USUAL_NAMES.get(parts["stem"])
+    suffix = parts["suffix"].replace("_", ".")
+    if parts["layer"] is None:
+        return stem + suffix if stem else name
+    return f"blk.{parts['layer']}.{stem or parts['stem']}{suffix}"
