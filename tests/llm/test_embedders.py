@@ -160,6 +160,9 @@ def test_qwen_s_reranker_scores_yes_against_no(tmp_path):
     found = reranker.rerank_sync("Why?", TEXTS)
     np.testing.assert_allclose(found, logits[:, yes] - logits[:, no], atol=1e-3)
     assert reranker.count_tokens(TEXTS, "Why?") == sum(map(len, ids))
+    # Its makers' own recipe reads the two logits, which programs could always do here.
+    np.testing.assert_allclose(reranker.logits_sync(ids[0], chunk=512)[-1], logits[0], atol=2e-2)
+    assert len(reranker.generate_sync(ids[0], max_tokens=1, ignore_eos=True).tokens) == 1
 
 
 def test_modernbert_s_reranker_matches_transformers(tmp_path):

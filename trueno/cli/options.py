@@ -33,6 +33,7 @@ _LOAD_SETTINGS = (
     "cache_tokens",
     "host_cache",
     "draft",
+    "lora",
 )
 _IS_ENCODER = "is an encoder; use trueno embed"
 
@@ -111,6 +112,7 @@ def add_load_options(parser: ArgumentParser) -> None:
 def add_model_options(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_load_options(parser)
+    parser.add_argument("--lora", metavar="ADAPTER", help="a LoRA adapter: a PEFT folder or GGUF")
     parser.add_argument("--draft", metavar="HEAD", help="a draft head that is not beside MODEL")
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import threading
 from collections.abc import Callable, Iterable
-from typing import Self, SupportsIndex, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from trueno.llm.engine.encoding import EncoderRunner, TextBatch
 from trueno.llm.files.checkpoint import well_formed
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.reading import Settings, blaming, quoted
+from trueno.llm.model import Model
 from trueno.llm.models.encoders import RERANK_TEMPLATE, SCORER
 from trueno.llm.models.network import Network
 from trueno.llm.text.framing import Framing, TemplateFraming
@@ -187,6 +189,44 @@ class Encoder:
                 f"the results are not finite: {self.name}'s weights are damaged"
             )
         return ordered
+
+
+class DecoderEncoder(Encoder):
+    """An embedder or a reranker that is a language model too, and has all that a `Model` has.
+
+    That model is loaded when it is first used, and takes memory of its own.
+    """
+
+    def __init__(
+        self,
+        file: GgufFile,
+        network: Network,
+        device: Device | None,
+        context: int | None,
+        load_model: Callable[[], Model],
+    ) -> None:
+        self._load_model, self._loading = load_model, threading.Lock()
+        self._model: Model | None = None
+        super().__init__(file, network, device, context)
+
+    @property
+    def model(self) -> Model:
+        with self._loading:
+            if self._model is None:
+                if self._open_runner is None:
+                    raise StateError("the model is closed")
+                self._model = self._load_model()
+            return self._model
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    def close(self) -> None:
+        super().close()
+        if self._model is not None:
+            self._model.close()
 
 
 def _framing(file: GgufFile, tokenizer: Tokenizer, limit: int, lowercase: bool) -> Framing:

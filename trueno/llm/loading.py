@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from trueno.backends.selection import DeviceChain
@@ -11,7 +12,7 @@ from trueno.core.errors import InvalidValueError, OutOfMemoryError
 from trueno.core.numbers import whole_number
 from trueno.core.sizes import parse_size
 from trueno.graph.cache import CACHE_DTYPES, ROPE_POSITIONS
-from trueno.llm.encoder import Encoder
+from trueno.llm.encoder import DecoderEncoder, Encoder
 from trueno.llm.engine.engine import Engine
 from trueno.llm.engine.plans import Planner
 from trueno.llm.engine.scheduler import Scheduler
@@ -28,7 +29,7 @@ from trueno.llm.files.reading import blaming
 from trueno.llm.model import Model
 from trueno.llm.models.memory import Need
 from trueno.llm.models.network import Network, read_network
-from trueno.llm.opening import open_model
+from trueno.llm.opening import open_model, without_pooling
 from trueno.llm.placement.layout import Layout, Placer
 from trueno.llm.placement.parts import Parts
 from trueno.llm.placement.weights import Weights
@@ -49,12 +50,13 @@ def load(
     max_queue: int = 1024,
     host_cache: int | str | None = None,
     draft: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | None = None,
     progress: bool = False,
     warm: bool = False,
 ) -> Model | Any:
     """Load a GGUF file, or a safetensors folder or hub model, which is converted once.
 
-    The result is a `Model`, or for BERT and XLM-RoBERTa an `Encoder`.
+    The result is a `Model`, or for an embedder or a reranker an `Encoder`.
 
     A list of devices is filled in its order, and one device is never left. Without `device`, under
     `backend="auto"`, a model that is too large for the GPU spreads to other cards and the CPU.
@@ -64,6 +66,7 @@ def load(
     once. Prefixes that leave a GPU's pool may take `host_cache` of the host's memory. Up to
     `max_sequences` (64) run at once, and up to `max_queue` more wait. `warm` compiles now all that
     requests can need. `draft` names the model's draft head, unless that is in or beside its file.
+    `lora` names an adapter: a PEFT folder or hub name, or a GGUF file.
     """
     for name, value, lowest in (
         ("context", context, 1),
@@ -76,14 +79,49 @@ def load(
     host_bytes = None if host_cache is None else _host_bytes(host_cache)
     if kv_dtype not in CACHE_DTYPES:
         raise InvalidValueError(f"kv_dtype is {kv_dtype!r}; use one of {', '.join(CACHE_DTYPES)}")
-    file = open_model(source, quantize, progress, draft)
-    network = read_network(file, context)
-    if network.architecture.encodes:
-        return Encoder(file, network, DeviceChain.of(device).first, context)
+    file = open_model(source, quantize, progress, draft, lora)
+    network, chain = read_network(file, context), DeviceChain.of(device)
+    as_model = partial(
+        _model,
+        chain=chain,
+        context=context,
+        kv_dtype=kv_dtype,
+        cache_tokens=cache_tokens,
+        max_sequences=max_sequences,
+        max_queue=max_queue,
+        host_bytes=host_bytes,
+        progress=progress,
+        warm=warm,
+    )
+    if not network.architecture.encodes:
+        return as_model(file, network)
+    if not network.is_causal:
+        return Encoder(file, network, chain.first, context)
+
+    def load_decoder() -> Model:
+        plain = without_pooling(file)
+        return as_model(plain, read_network(plain, context))
+
+    return DecoderEncoder(file, network, chain.first, context, load_decoder)
+
+
+def _model(
+    file: GgufFile,
+    network: Network,
+    *,
+    chain: DeviceChain,
+    context: int | None,
+    kv_dtype: str,
+    cache_tokens: int | None,
+    max_sequences: int | None,
+    max_queue: int,
+    host_bytes: int | None,
+    progress: bool,
+    warm: bool,
+) -> Model:
     with blaming(file.path):
         tokenizer = Tokenizer.from_metadata(file.metadata)
         network.check_vocabulary(tokenizer.vocab_size)
-    chain = DeviceChain.of(device)
     if context is None and network.own_context > network.context:
         network = read_network(file, network.own_context)
     least = least_budget(
@@ -97,7 +135,7 @@ def load(
     placer = Placer(Parts(network, formats), chain, least, max_sequences, max_queue)
     try:
         layout, weights, engine = _allocate(file, network, placer, host_bytes)
-        if progress and len(layout.devices) > 1:
+        if progress and layout.devices != (chain.first,):
             print(f"Placed {layout.placement.summary}", file=sys.stderr, flush=True)
         weights.read(progress)
         choose_tiles(weights.buffers.values(), network.states, may_time=warm, shown=progress)

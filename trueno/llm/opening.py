@@ -75,3 +75,15 @@ def _adapter_path(source: Source, progress: bool) -> Path:
         if tag
         else repository.fetch_files(PEFT_FILES, progress)
     )
+
+
+def without_pooling(file: GgufFile) -> GgufFile:
+    """The language model that an embedder or a reranker was made from."""
+    plain = copy.copy(file)
+    for key in file.metadata:
+        if key.endswith((".pooling_type", ".trueno.pooling")):
+            del plain.metadata[key]
+    for name in file.tensors:
+        if name.startswith(("cls.", "dense_")):
+            del plain.tensors[name]
+    return plain

@@ -91,7 +91,7 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
             tensors[SCORER] = _scorer(tensors, vocabulary["tokenizer.ggml.tokens"])
         if encodes:
             tensors |= dense_tensors(folder)
-        else:
+        if _HEAD in tensors or not encodes:
             _untie(tensors, config.get("tie_word_embeddings"))
         with well_formed("the checkpoint"):
             architecture.rearrange(tensors, config)
@@ -103,7 +103,9 @@ def decoder_recipe(folder: Path, values: dict[str, Any]) -> Recipe:
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         blueprint = Blueprint(metadata, vocab_size, shapes.__contains__, shapes=shapes)
         blueprint.check(shapes)
-        return {name: tensors[name] for name in blueprint.shapes}
+        # An embedder keeps its output matrix, so that it can still run as a language model.
+        wanted = [*blueprint.shapes, *tensors.keys() & {"output.weight"}]
+        return {name: tensors[name] for name in wanted}
 
     known = {*tables, *([] if config.get("tie_word_embeddings") else ["output.weight"])}
     shapes = Blueprint(metadata, vocab_size, known.__contains__).shapes

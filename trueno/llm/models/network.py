@@ -56,10 +56,10 @@ class Blueprint:
             raise InvalidValueError("general.architecture is missing")
         self.architecture = architecture_named(metadata["general.architecture"])
         settings = _settings_of(self.architecture, metadata)
-        self._is_causal = not self.architecture.encodes
-        if self._is_causal and settings.get("trueno.pooling", settings.get("pooling_type")):
+        self.is_causal = not self.architecture.encodes
+        if self.is_causal and settings.get("trueno.pooling", settings.get("pooling_type")):
             self.architecture = replace(self.architecture, encodes=True, may_hold_head=False)
-            self._is_causal = bool(settings.get("attention.causal", True))
+            self.is_causal = bool(settings.get("attention.causal", True))
         self.vocab_size, self.trained_context = vocab_size, settings.count("context_length")
         #: The longest context that changes no result. LongRoPE's frequencies go by the context.
         self.own_context = self.trained_context
@@ -88,7 +88,7 @@ class Blueprint:
     def _survey(self, settings: Settings) -> Trace:
         g = ComputeGraph()
         trace = Trace(g, replace(self._model, settings=settings))
-        is_causal = self._is_causal
+        is_causal = self.is_causal
         otherwise = "bidirectional attention" if is_causal else "causal attention in an encoder"
         settings.insist("attention.causal", is_causal, otherwise)
         tokens, positions, segments = (g.add_leaf(1, "i32") for _ in range(3))
@@ -105,7 +105,7 @@ class Blueprint:
 
     def _net(self, trace: Trace, step: Step) -> Net:
         if self.architecture.encodes:
-            return EncoderNet(trace, step, self._is_causal)
+            return EncoderNet(trace, step, self.is_causal)
         return Net(trace, step)
 
     def _head(self, metadata: Mapping[str, Any], trace: Trace) -> Head | None:
