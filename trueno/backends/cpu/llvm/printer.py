@@ -228,7 +228,8 @@ class Printer:
         vectors: list[Term] = []
         for term in index.terms:
             atom, _ = term
-            if self._values[atom].lanes == 1:
+            # The ramp is a vector that has not been printed as a term.
+            if atom in self._values and self._values[atom].lanes == 1:
                 scalars.append(term)
             else:
                 vectors.append(term)
