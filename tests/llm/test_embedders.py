@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.support.reference import PROSE
 from trueno.core.errors import InvalidValueError
 from trueno.llm.convert.weights import convert
 from trueno.llm.models.families.qwen3 import RERANK_TEMPLATE
+from trueno.serve import app
 
 slow = pytest.mark.slow
 TEXTS = ["Why is a storm made of noise?", "the llama, and why " * 9, "a"]
@@ -163,6 +165,18 @@ def test_qwen_s_reranker_scores_yes_against_no(tmp_path):
     # Its makers' own recipe reads the two logits, which programs could always do here.
     np.testing.assert_allclose(reranker.logits_sync(ids[0], chunk=512)[-1], logits[0], atol=2e-2)
     assert len(reranker.generate_sync(ids[0], max_tokens=1, ignore_eos=True).tokens) == 1
+
+
+async def test_the_server_offers_qwen_s_reranker_for_scores_and_for_text(tmp_path):
+    save(tmp_path / "reranker", "qwen3", transformers.AutoModelForCausalLM)
+    transport = httpx.ASGITransport(app({"m": loaded(tmp_path / "reranker")}))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        scores = await client.post("/v1/rerank", json={"query": "Why?", "documents": TEXTS})
+        text = await client.post(
+            "/v1/completions", json={"model": "m", "prompt": "a", "max_tokens": 1}
+        )
+    assert len(scores.json()["results"]) == len(TEXTS)
+    assert text.json()["usage"]["completion_tokens"] == 1
 
 
 def test_modernbert_s_reranker_matches_transformers(tmp_path):

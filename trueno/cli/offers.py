@@ -14,7 +14,7 @@ from trueno.backends.selection import DeviceChain
 from trueno.cli import generation, options
 from trueno.core.errors import InvalidValueError, OutOfMemoryError
 from trueno.core.sizes import size_text
-from trueno.llm.encoder import Encoder
+from trueno.llm.encoder import DecoderEncoder, Encoder
 from trueno.llm.files.hub import is_gguf
 from trueno.llm.files.pulled import all_pulled
 from trueno.llm.inspection import Report, inspect
@@ -79,7 +79,7 @@ class FileOffer:
         nbytes = need.weights + need.state
         if nbytes <= free:
             return True
-        devices = [first] if self.kind is Encoder else self.chain.devices()
+        devices = [first] if self.kind is not Model else self.chain.devices()
         if nbytes > (most := _free_bytes(devices) + _held_bytes(devices)):
             raise OutOfMemoryError(f"{self.name} needs {need}, but has at most {size_text(most)}")
         fast = [device for device in devices if device is first or device.info.backend != "cpu"]
@@ -88,7 +88,7 @@ class FileOffer:
     @contextmanager
     def open(self) -> Iterator[Served[Any]]:
         settings = {key: value for key, value in self._own.loading.items() if key != "quantize"}
-        if self.kind is Encoder and "context" in settings and self._report.blueprint:
+        if self.kind is not Model and "context" in settings and self._report.blueprint:
             settings["context"] = min(settings["context"], self._report.blueprint.trained_context)
         with load(self.file, self.chain, progress=True, warm=True, **settings) as model:
             if isinstance(model, Encoder):
@@ -104,7 +104,7 @@ class FileOffer:
 
     @cached_property
     def _report(self) -> Report:
-        context = None if self.kind is Encoder else self._own.loading.get("context")
+        context = None if self.kind is not Model else self._own.loading.get("context")
         return inspect(self.file, context, self._own.loading["kv_dtype"])
 
 
@@ -131,7 +131,9 @@ def named_offers(
     offers = {}
     for name, file in files.items():
         blueprint = inspect(file).blueprint
-        kind = Encoder if blueprint and blueprint.architecture.encodes else Model
+        kind: type[Model | Encoder] = Model
+        if blueprint and blueprint.architecture.encodes:
+            kind = DecoderEncoder if blueprint.is_causal else Encoder
         offers[name] = FileOffer(name, file, kind, chain, arguments)
     return offers
 

@@ -13,6 +13,7 @@ from trueno.cli.console import warn
 from trueno.core.config import BACKENDS, Config, resolve_config
 from trueno.core.errors import InvalidValueError
 from trueno.llm.convert.mixes import FILE_TYPES
+from trueno.llm.encoder import DecoderEncoder
 from trueno.llm.loading import load
 from trueno.llm.model import Model
 
@@ -147,6 +148,8 @@ def opened(arguments: Namespace, kind: type[T], warm: bool = False) -> Iterator[
         )
         for remark in remarks:
             warn(remark.message)
+        if isinstance(model, DecoderEncoder) and not isinstance(model, kind):
+            model = model.model
         if not isinstance(model, kind):
             use = "generates text; use trueno run" if isinstance(model, Model) else _IS_ENCODER
             raise InvalidValueError(f"{model.name} {use}")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from trueno.core.errors import InvalidTypeError, OutOfMemoryError, TruenoError
-from trueno.llm.encoder import Encoder
+from trueno.llm.encoder import DecoderEncoder, Encoder
 from trueno.llm.model import Model
 from trueno.serve.errors import Refusal, log
 
@@ -49,6 +49,8 @@ class _AlreadyLoaded:
 
     @property
     def kind(self) -> type[Model | Encoder]:
+        if isinstance(self.served.model, DecoderEncoder):
+            return DecoderEncoder
         return Model if isinstance(self.served.model, Model) else Encoder
 
     def fits_now(self) -> bool:
@@ -124,7 +126,10 @@ class Models:
             if stay.loading:
                 await asyncio.shield(stay.loading)  # Others may be waiting for it too.
             assert stay.served
-            yield stay.served
+            served, both = stay.served, stay.served.model
+            if isinstance(both, DecoderEncoder) and not isinstance(both, kinds):
+                served = Served(name, await asyncio.to_thread(lambda: both.model), {})
+            yield served
         finally:
             stay.users -= 1
             stay.last_used = time.monotonic()
@@ -133,6 +138,8 @@ class Models:
     def _meant(self, name: str | None, kinds: tuple[type, ...], any_name: bool) -> str:
         offers = self.offers()
         fitting = [known for known, offer in offers.items() if offer.kind in kinds]
+        kinds = (*kinds, DecoderEncoder)  # It serves as either, but gives way to the others.
+        fitting = fitting or [known for known, offer in offers.items() if offer.kind in kinds]
         if len(fitting) == 1 and (name is None or (any_name and name not in offers)):
             return fitting[0]
         if name is None:
