@@ -107,6 +107,8 @@ def test_every_kind_of_work_runs_and_agrees_under_the_real_clock(timed, model_fi
         ("attention_threads", "attention", (64,)),
     ]
     monkeypatch.setattr(tuning, "CANDIDATES", kinds)
+    monkeypatch.setattr(tuning, "_PROMPT_TOKENS", 8)
+    monkeypatch.setattr(tuning, "_CONTEXT", 128)
     monkeypatch.setattr(tuning, "replay_seconds", lambda x: timed.append(x) or replay_seconds(x))
     inline_tokens_after(model_file, warm=True)
     assert len(set(map(id, timed))) == 2 * len(kinds)
