@@ -53,8 +53,17 @@ def assert_matches_llama_cpp(tokenizer, path, text=None):
     assert tokenizer.encode(text, special=True) == llama_cpp.tokenize(path, text, bos=False)
 
 
+def test_laguna_splits_at_line_ends_and_then_as_qwen_2_does():
+    """The build of llama.cpp that the tests run is older than this split."""
+    laguna, qwen = (Tokenizer.from_metadata(byte_pairs(split)) for split in ("laguna", "qwen2"))
+    text = shuffled_text()
+    runs = ("".join(run) for _, run in itertools.groupby(text, lambda c: c == "\n"))
+    assert laguna.encode(text) == [token for run in runs for token in qwen.encode(run)]
+    assert laguna.encode(text) != qwen.encode(text)
+
+
 # This llama.cpp gives Pixtral Llama 3's split and leaves out GLM-4's lookup of whole words.
-@pytest.mark.parametrize("kind", sorted({*KINDS, *SPLITS} - {"pixtral"}))
+@pytest.mark.parametrize("kind", sorted({*KINDS, *SPLITS} - {"pixtral", "laguna"}))
 def test_ids_match_llama_cpp(kind, tmp_path):
     metadata = KINDS[kind]() if kind in KINDS else byte_pairs(kind)
     path = write_vocabulary(metadata, tmp_path / "vocabulary.gguf")
