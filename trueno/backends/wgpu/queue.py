@@ -62,7 +62,7 @@ ON_SOFTWARE = Watchdog(submit_seconds=math.inf, patience_seconds=None)
 
 
 class _Submitted(NamedTuple):
-    index: int
+    submission: int
     staging: Any
     #: Of each read in `staging`: its offset and its size.
     places: list[tuple[int, int]]
@@ -236,7 +236,9 @@ def _read(device: Any, submitted: _Submitted) -> list[Bytes]:
     """Waits for one submit, and copies out what it read."""
     staging = submitted.staging._internal
     size = round_up(sum(submitted.places[-1]), _COUNT_BYTES)
-    libf.wgpuDevicePoll(device._internal, True, ffi.new("WGPUSubmissionIndex *", submitted.index))
+    libf.wgpuDevicePoll(
+        device._internal, True, ffi.new("WGPUSubmissionIndex *", submitted.submission)
+    )
     _map(device, staging, size)
     memory = ffi.buffer(libf.wgpuBufferGetConstMappedRange(staging, 0, size), size)
     arrays = [
