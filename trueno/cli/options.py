@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trueno.backends.selection import DeviceChain, open_exactly, open_fastest
 from trueno.cli.console import warn
@@ -143,12 +143,12 @@ def opened(arguments: Namespace, kind: type[T], warm: bool = False) -> Iterator[
         # A missing model should be one line, not a remark on the device and then the error.
         with warnings.catch_warnings(record=True) as remarks:
             chain = stack.enter_context(opened_devices(arguments))
-        model = stack.enter_context(
+        model: Any = stack.enter_context(
             load(arguments.model, chain, progress=True, warm=warm, **settings)
         )
         for remark in remarks:
             warn(remark.message)
-        if isinstance(model, DecoderEncoder) and not isinstance(model, kind):
+        if kind is Model and isinstance(model, DecoderEncoder):
             model = model.model
         if not isinstance(model, kind):
             use = "generates text; use trueno run" if isinstance(model, Model) else _IS_ENCODER
