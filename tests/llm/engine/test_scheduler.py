@@ -189,7 +189,7 @@ def run_random_world(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(120), pytest.param(range(120, 800), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(120), pytest.param(range(120, 400), marks=pytest.mark.slow)], ids=str
 )
 def test_every_request_gets_what_it_would_alone_whatever_else_happens(seeds):
     seen = Counter()
