@@ -7,6 +7,7 @@ import pytest
 
 import trueno
 from tests.support import targets
+from trueno.llm.model import prepare
 from trueno.llm.synthetic import ModelShape
 from trueno.runtime.executor import executor_of
 
@@ -79,3 +80,29 @@ def device_held(model):
 def with_limits(monkeypatch, device, **limits):
     driver = executor_of(device).driver
     monkeypatch.setattr(driver, "limits", replace(driver.limits, **limits))
+
+
+class PartlyRight:
+    """Guesses three tokens of a known text, and spoils every fifth."""
+
+    cost = 0.0
+
+    def __init__(self, text):
+        self.drafter = self
+        self.guesses = [token if place % 5 else token ^ 1 for place, token in enumerate(text)]
+
+    def odds(self, tokens):
+        return [1.0] * 3
+
+    def note(self, guessed, right):
+        pass
+
+    def draft(self, wanted):
+        return [self.guesses[len(request.tokens) :][:length] for request, length in wanted]
+
+
+def tokens_with_guesses(model, prompt, answer, **options):
+    """It guesses in every step, though a random model's text gives no reason to."""
+    job = prepare(model, prompt, options)
+    job.request.guess_sources = [PartlyRight([*prompt, *answer])]
+    return [piece.token for piece in job.stream_sync()]

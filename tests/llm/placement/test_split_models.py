@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 import trueno
-from tests.llm.engine.support import KINDS, SMALL, device_held, load, with_limits
+from tests.llm.engine.support import (
+    KINDS,
+    SMALL,
+    device_held,
+    load,
+    tokens_with_guesses,
+    with_limits,
+)
 from tests.llm.placement.support import EXACT, plans_of, split_model
 from tests.support import targets
 from trueno.backends import selection
@@ -64,14 +71,13 @@ async def test_batching_prefixes_preemption_and_speculation_work_across_the_cut(
                 tasks = [asyncio.create_task(call) for call in calls]
                 await asyncio.sleep(0.05)
             assert [done.tokens for done in await asyncio.gather(*tasks)] == expected
-        model.generate_sync(prompts[0], **GREEDY)
+        assert tokens_with_guesses(model, prompts[0], expected[0], **GREEDY) == expected[0]
         assert model.generate_sync(next_turn, **GREEDY).tokens == expected_next
         stats = model.stats
     assert stats.shared_tokens and stats.steps < stats.generated_tokens
     # A hybrid's slots let too few run at once to fill its pool.
     assert stats.preemptions or kind == "recurrent"
-    # This one's random text never repeats, so there is nothing to guess from.
-    assert stats.guessed_tokens or kind == "windows and shared KV"
+    assert 0 < stats.accepted_tokens < stats.guessed_tokens
 
 
 @pytest.mark.parametrize(
