@@ -21,6 +21,8 @@ any_batch = ({0: torch.export.Dim.DYNAMIC},)
 net = trueno.onnx.from_torch(module, (torch.randn(2, 3, 16, 16),), dynamic_shapes=any_batch)
 
 images = torch.randn(5, 3, 16, 16)
+before = net.device.stats.launches
 (logits,) = net.run_sync({"input": images}).values()
+launches = net.device.stats.launches - before
 same = torch.allclose(torch.from_numpy(logits), module(images), atol=1e-4)
-print(f"{logits.shape} in {net.device.stats.launches} launches; as in PyTorch: {same}")
+print(f"{logits.shape} in {launches} launches; as in PyTorch: {same}")

@@ -11,8 +11,10 @@ MODULES = {
     )
     for path in sorted(ROOT.glob("trueno/**/*.py"))
 }
-#: wgpu-py has no public way to its native objects, and named tuples spell their methods so.
-FOREIGN = {"_internal", "_device", "_asdict", "_replace", "_fields", "_name_", "_value_"}
+#: wgpu-py has no public way to its native objects, nor PyTorch to its trees of tensors. Named
+#: tuples and enums spell their members so.
+FOREIGN = {"_internal", "_device", "_pytree"}
+FOREIGN |= {"_asdict", "_make", "_replace", "_fields", "_name_", "_value_"}
 
 
 def is_private(name):

@@ -29,7 +29,7 @@ CASES = {
     'get_rows: ids is f32; create it with dtype="i32"': lambda b: b.get_rows(
         zeros(b, 2, 2), zeros(b, 1)
     ),
-    "relu: needs f32, but an input is f16": lambda b: b.relu(zeros(b, 2, dtype="f16")),
+    "relu: needs f32 or f64, but an input is f16": lambda b: b.relu(zeros(b, 2, dtype="f16")),
     "rope: x has 10 columns, which do not divide into 4 heads": lambda b: b.rope(
         zeros(b, 1, 10), zeros(b, 1, dtype="i32"), 4
     ),
@@ -42,7 +42,7 @@ CASES = {
     "attention: 3 heads cannot share 2": lambda b: b.attention(
         zeros(b, 1, 6), k := zeros(b, 1, 4), k, 3, 2
     ),
-    "attention: heads have 600 values; the limit is 512": lambda b: b.attention(
+    "attention: heads have 600 values; the limit is 576": lambda b: b.attention(
         *[zeros(b, 1, 600)] * 3
     ),
     "attention: mask .* does not broadcast": lambda b: b.attention(

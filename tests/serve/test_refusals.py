@@ -319,7 +319,7 @@ async def test_bodies_routes_and_methods(model, monkeypatch):
         ({"Host": "localhost.other.test:8000"}, 403),
         ({"Origin": "https://page.test"}, 200),
         ({"Origin": "https://page.test.other.test"}, 403),
-        ({"Origin": "http://localhost:8000"}, 403),
+        ({"Origin": "http://localhost:8001"}, 403),
         ({"Origin": "null"}, 403),
         ({"Authorization": ""}, 401),
         ({"Authorization": f"bearer {KEY}"}, 200),

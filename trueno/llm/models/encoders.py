@@ -85,7 +85,7 @@ class EncoderNet(Net):
         return result
 
     def _layer(self, number: int, sliding: bool) -> Layer:
-        return EncoderLayer(self, self._trace, number, self._settings_of(number), sliding)
+        return EncoderLayer(self, self.trace, number, self.settings_of(number), sliding)
 
 
 def pooling_of(settings: Settings, key: str = "pooling_type") -> str:

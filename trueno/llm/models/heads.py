@@ -45,7 +45,7 @@ class HeadNet(Net):
     def __init__(self, trace: Trace, step: Step, target: Target, has_own_file: bool) -> None:
         super().__init__(trace, step)
         self.target = target
-        self._numbers = range(self._blocks) if has_own_file else range(self.depth, self.depth + 1)
+        self._numbers = range(self.blocks) if has_own_file else range(self.depth, self.depth + 1)
         self._own = Parameters(trace, f"blk.{self.depth}.nextn.")
 
     def embed(self, name: str = "token_embd", size: int | None = None) -> NodeId:
@@ -61,9 +61,9 @@ class HeadNet(Net):
             self.hidden = self.norm(x, norm)
         count = len(self.target.tokens)
         cuts = (Selection(self.target.tokens),) if count < self.vocab_size else ()
-        name, stored = self._prefix + self._output_matrix, (self.vocab_size, self.width)
-        matrix = self._trace.use(Weight(name, stored, (count, self.width), True, cuts))
-        self._trace.products += count * self.width
+        name, stored = self.prefix + self.output_matrix, (self.vocab_size, self.width)
+        matrix = self.trace.use(Weight(name, stored, (count, self.width), True, cuts))
+        self.trace.products += count * self.width
         return self.g.mul_mat(self.hidden, matrix)
 
     def layer_with(self, cache: Kv) -> int:

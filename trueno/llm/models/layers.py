@@ -55,7 +55,7 @@ class Layer(Parameters):
     def window(self) -> int | None:
         """None if the layer sees the whole context."""
         size = self.settings.count("attention.sliding_window") if self.sliding else None
-        return size if size and size < self._trace.model.context else None
+        return size if size and size < self.trace.model.context else None
 
     def qkv(self, h: NodeId, normed: bool = False) -> tuple[NodeId, NodeId, NodeId]:
         """Queries, keys and values. `normed` insists on the norms of the heads of the first two."""
@@ -81,7 +81,7 @@ class Layer(Parameters):
 
     def attend_in(self, cache: Kv, q: NodeId, k: NodeId, v: NodeId, **options: Any) -> NodeId:
         """The same, for a cache whose sizes are not those that the file gives the heads."""
-        self._trace.widest = max(self._trace.widest, q.shape[-1])
+        self.trace.widest = max(self.trace.widest, q.shape[-1])
         return self.keep(cache, q.shape, partial(self._attention, q, k, v, options))
 
     def cache(self, rope: Rotary | None) -> Kv:
@@ -94,11 +94,11 @@ class Layer(Parameters):
 
     def keep(self, state: LayerState, shape: Shape, op: Callable[[Any], NodeId]) -> NodeId:
         """Declare what this layer remembers. `op` takes a view of it, and gives that `shape`."""
-        self._trace.states.append(state)
-        self._trace.state_layers.append(self.number)
-        if self._trace.buffers is None:
+        self.trace.states.append(state)
+        self.trace.state_layers.append(self.number)
+        if self.trace.buffers is None:
             return self.g.add_leaf(shape)
-        return op(self._trace.views[len(self._trace.states) - 1])
+        return op(self.trace.views[len(self.trace.states) - 1])
 
     def output(self, attended: NodeId) -> NodeId:
         return self.linear(attended, "attn_output", self.width)
@@ -197,9 +197,9 @@ class Layer(Parameters):
                 stacked("ffn_up_exps.bias", size),
                 stacked("ffn_down_exps.bias", width),
             )
-        self._trace.products += 3 * used * size * width
-        self._trace.expert_products += 3 * used * size * width
-        self._trace.widest = max(self._trace.widest, used * max(size, width))
+        self.trace.products += 3 * used * size * width
+        self.trace.expert_products += 3 * used * size * width
+        self.trace.widest = max(self.trace.widest, used * max(size, width))
         return self.g.experts(h, ids, weights, gate, up, down, activation=activation, biases=biases)
 
     def _attention(

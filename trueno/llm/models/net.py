@@ -38,9 +38,9 @@ class Net(Parameters):
         self.reach, self.vocab_size = step.reach or trace.model.context, trace.model.vocab_size
         self.token_types = trace.model.token_types
         self.width = self.settings.count("embedding_length")
-        self._blocks, self.depth = self.settings.count("block_count"), depth_of(self.settings)
+        self.blocks, self.depth = self.settings.count("block_count"), depth_of(self.settings)
         self._numbers = range(self.depth)
-        trace.spare += [f"blk.{number}." for number in range(self.depth, self._blocks)]
+        trace.spare += [f"blk.{number}." for number in range(self.depth, self.blocks)]
 
     def embed(self, name: str = "token_embd", size: int | None = None) -> NodeId:
         table = self.tensor(f"{name}.weight", self.vocab_size, size or self.width, packed=True)
@@ -67,7 +67,7 @@ class Net(Parameters):
             every = self.settings.count(key, period)
             odd_one = 0 if from_first else every - 1
             flags = [number % every != odd_one for number in range(self.depth)]
-        return flags + [False] * (self._blocks - len(flags))
+        return flags + [False] * (self.blocks - len(flags))
 
     def rope(
         self,
@@ -77,30 +77,30 @@ class Net(Parameters):
         magnitude: float | None = None,
     ) -> Rotary:
         """The style "normal" pairs a head's neighbours, and "neox" its two halves."""
-        head_dim = head_dim or head_dim_of(self._settings_of(0))
-        return scaled_rope(self._trace, style, head_dim, whole_pairs, magnitude)
+        head_dim = head_dim or head_dim_of(self.settings_of(0))
+        return scaled_rope(self.trace, style, head_dim, whole_pairs, magnitude)
 
     def logits(self, x: NodeId, norm: str = "output_norm") -> NodeId:
         """The last norm, and the output matrix, for which the embedding may stand in."""
         self.hidden = x
         x = x if self.step.rows is None else self.g.get_rows(x, self.step.rows)
         h = self.norm(x, norm)
-        self._trace.products += self.vocab_size * self.width
-        matrix = self.tensor(self._output_matrix, self.vocab_size, self.width, packed=True)
+        self.trace.products += self.vocab_size * self.width
+        matrix = self.tensor(self.output_matrix, self.vocab_size, self.width, packed=True)
         return self.adapted([self.g.mul_mat(h, matrix)], h, "output", [self.vocab_size])[0]
 
     @property
-    def _output_matrix(self) -> str:
+    def output_matrix(self) -> str:
         return "output.weight" if self.has("output.weight") else "token_embd.weight"
 
     def _layer(self, number: int, sliding: bool) -> Layer:
-        return Layer(self._trace, number, self._settings_of(number), sliding)
+        return Layer(self.trace, number, self.settings_of(number), sliding)
 
-    def _settings_of(self, number: int) -> Settings:
+    def settings_of(self, number: int) -> Settings:
         own = {
             key: value[number]
             for key, value in self.settings.values.items()
-            if isinstance(value, list) and len(value) == self._blocks
+            if isinstance(value, list) and len(value) == self.blocks
         }
         return replace(self.settings, values={**self.settings.values, **own})
 

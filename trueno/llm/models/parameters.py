@@ -18,8 +18,8 @@ class Parameters:
     """The tensors whose names start with `prefix`."""
 
     def __init__(self, trace: Trace, prefix: str) -> None:
-        self._trace, self.g = trace, trace.g
-        self._prefix = trace.model.prefix + prefix
+        self.trace, self.g = trace, trace.g
+        self.prefix = trace.model.prefix + prefix
         #: For each matrix that this file has merged with others: their tensor, and its rows there.
         self._merged: dict[str, tuple[str, Cut]] = {}
 
@@ -33,19 +33,19 @@ class Parameters:
         stem, dot, suffix = name.rpartition(".")
         if stem in self._merged:
             stem, _ = self._merged[stem]
-        return self._trace.model.has(self._prefix + stem + dot + suffix)
+        return self.trace.model.has(self.prefix + stem + dot + suffix)
 
     def rows_of(self, name: str, default: int) -> int:
         """Those of a matrix whose size the file's keys do not tell."""
-        shape = self._trace.model.shapes.get(self._prefix + name)
+        shape = self.trace.model.shapes.get(self.prefix + name)
         return shape[0] if shape else default
 
     def ignore(self, *starts: str) -> None:
         """Files may hold tensors whose names start so, to no purpose."""
-        self._trace.spare += [self._prefix + start for start in starts]
+        self.trace.spare += [self.prefix + start for start in starts]
 
     def tensor(self, name: str, *shape: int, packed: bool = False) -> NodeId:
-        return self._trace.use(Weight(self._prefix + name, shape, shape, packed))
+        return self.trace.use(Weight(self.prefix + name, shape, shape, packed))
 
     def parts(
         self, name: str, sizes: Sequence[int], *columns: int, groups: int = 1, stack: Shape = ()
@@ -72,12 +72,12 @@ class Parameters:
         if merged:
             stem, place = merged
             rows, outer = place.period, (place,)
-        name, stored = f"{self._prefix}{stem}.{suffix}", (*stack, rows, *columns)
+        name, stored = f"{self.prefix}{stem}.{suffix}", (*stack, rows, *columns)
         parts = []
         for size, cut in zip(sizes, _cuts(sizes), strict=True):
             cuts = (*outer, cut) if len(sizes) > 1 else outer
             shape = (*stack, groups * size, *columns)
-            parts.append(self._trace.use(Weight(name, stored, shape, bool(columns), cuts)))
+            parts.append(self.trace.use(Weight(name, stored, shape, bool(columns), cuts)))
         return parts
 
     def linear(self, x: NodeId, name: str, size: int) -> NodeId:
@@ -90,8 +90,8 @@ class Parameters:
         if self.has(f"{name}.bias"):
             biases = self.parts(f"{name}.bias", sizes, groups=groups)
             results = list(map(self.g.add, results, biases))
-        self._trace.products += groups * sum(sizes) * x.shape[-1]
-        self._trace.widest = max(self._trace.widest, groups * max(sizes))
+        self.trace.products += groups * sum(sizes) * x.shape[-1]
+        self.trace.widest = max(self.trace.widest, groups * max(sizes))
         return self.adapted(results, x, name, sizes, groups)
 
     def adapted(
@@ -101,7 +101,7 @@ class Parameters:
 
         Its two factors may be for the matrix alone, or for the tensor that has merged it.
         """
-        is_own = self._trace.model.has(f"{self._prefix}{name}.{LORA_A}")
+        is_own = self.trace.model.has(f"{self.prefix}{name}.{LORA_A}")
         merged = None if is_own else self._merged.get(name)
         first = f"{merged[0] if merged else name}.{LORA_A}"
         if not (rank := self.rows_of(first, 0)):
@@ -114,7 +114,7 @@ class Parameters:
         """(tokens, heads, size): each head of (tokens, heads, columns) has its own matrix."""
         _, heads, columns = x.shape
         matrices = self.tensor(f"{name}.weight", heads, size, columns)
-        self._trace.products += heads * size * columns
+        self.trace.products += heads * size * columns
         result: NodeId = (x.transpose(1, 0, 2) @ matrices.mT).transpose(1, 0, 2)
         return result
 
@@ -141,7 +141,7 @@ class Parameters:
 
     def _epsilon(self, key: str, other_key: str) -> float:
         """llama.cpp's converter chooses the key by the config's spelling, not by the norm."""
-        settings = self._trace.model.settings
+        settings = self.trace.model.settings
         return settings.number(key, settings.get(other_key))
 
 
