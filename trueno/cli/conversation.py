@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.files import atomic_path, file_errors
 from trueno.llm.model import DEFAULT_MAX_TOKENS, Model
-from trueno.llm.text.chat import Message
+from trueno.llm.text.messages import Message
 
 _SAVED_FORM = "a JSON object whose \"messages\" are a user's and an assistant's texts in turns"
 

@@ -199,6 +199,17 @@ CHATS = {
         assistant("", ORDER, ("order", {"title": "W2"})),
         *(result("W4", 1), result("W3", 0)),
     ],
+    "only a system": [system("W1")],
+    "an empty reply": [user("W1"), assistant(""), user("W2")],
+    "a call that was cut short": [*ASK, assistant("", ("order", '{"title": "W1')), result("W2")],
+    "another server's ids": [
+        *ASK,
+        {
+            "role": "assistant",
+            "tool_calls": [assistant("", ORDER)["tool_calls"][0] | {"id": "t_1"}],
+        },
+        result("W2") | {"tool_call_id": "t_1"},
+    ],
     "all of a reply": [*ASK, assistant("So.", ORDER, reasoning_content="Hm."), result("W2")],
 }
 
@@ -226,6 +237,15 @@ def test_text_parts_are_the_templates_to_join_or_else_get_a_line_between_them():
     assert shown(lists, chat) == "(12)(34)"
     first_only = "{% set c = messages[0].content %}{{ c if c is string else c[0].text }}"
     assert shown(first_only, chat) == "12\n34"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_is_shown_tools_as_clients_really_write_them(name):
+    choice = {"type": "integer", "enum": [1, 2], "default": 1}
+    fields = {"a": {}, "b": choice, "c": {"oneOf": [choice], "default": None}}
+    bare = {"type": "function", "function": {"name": "W1", "description": None}}
+    prompt = shown(name, ASK, tools=[bare, tool("W2", {"properties": fields})])
+    assert "W1" in prompt and "W2" in prompt
 
 
 def test_gpt_oss_gets_its_own_reply_back_with_each_result_after_its_call():

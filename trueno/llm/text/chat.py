@@ -10,9 +10,7 @@ from typing import Any, NoReturn
 from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.core.optional import require
 from trueno.llm.text.messages import Chat, Message, checked, text_of
-from trueno.llm.text.quirks import PROBE_TOOLS, QUIRKS, Quirk, said, with_descriptions
-
-__all__ = ["ChatTemplate", "Message"]
+from trueno.llm.text.quirks import PROBE_TOOLS, QUIRKS, TOOL_QUIRKS, Quirk, said
 
 # Marks the end of a message that is to be continued. No valid text holds a lone surrogate.
 _CUT = "\udffe"
@@ -60,8 +58,9 @@ class ChatTemplate:
         try:
             chat = [_escaped(m, _unchanged) for m in checked(messages)]
             chat = [_escaped(m, partial(escape, role=m["role"])) for m in self._repaired(chat)]
-            if isinstance(tools, list | tuple) and self._needs_descriptions:
-                tools = [*map(with_descriptions, tools)]
+            if isinstance(tools, list | tuple):
+                for repair in self._tool_repairs:
+                    tools = [*map(repair, _escaped(tools, _unchanged))]
             given = _escaped({"tools": tools, **_checked_variables(template)}, escape)
         except RecursionError:
             raise InvalidValueError("a message is nested too deeply, or contains itself") from None
@@ -95,9 +94,13 @@ class ChatTemplate:
         return chat
 
     @cached_property
-    def _needs_descriptions(self) -> bool:
-        bare = {"type": "function", "function": {"name": "look"}}
-        return self._tried([said("user", "Hello.")], [bare]) is None
+    def _tool_repairs(self) -> list[Callable[[Any], Any]]:
+        chat = [said("user", "Hello.")]
+        return [
+            repair
+            for function, repair in TOOL_QUIRKS
+            if self._tried(chat, [{"type": "function", "function": function}]) is None
+        ]
 
     def _tried(self, chat: Chat, tools: object) -> str | None:
         variables = self._variables | {"add_generation_prompt": True, "tools": tools}

@@ -20,6 +20,7 @@ class TooLongError(InvalidValueError):
         self.context = context
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
+        """Another process gets the plain error, since this one cannot be made from its text."""
         return InvalidValueError, (str(self),)
 
 

@@ -4,6 +4,7 @@ No template is known by name. Each quirk has a probe: a small chat of its kind. 
 fails on the probe, or leaves out one of its words that start with `shown_`, has the quirk.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -29,7 +30,7 @@ def said(role: str, content: object, **more: object) -> dict[str, Any]:
     return {"role": role, "content": content, **more}
 
 
-def probe_call(number: int, name: str, arguments: Mapping[str, object]) -> dict[str, Any]:
+def probe_call(number: int, name: str, arguments: object) -> dict[str, Any]:
     function = {"name": name, "arguments": arguments}
     return {"id": f"probeid0{number}", "type": "function", "function": function}
 
@@ -41,7 +42,7 @@ def probe_tool(name: str, types: Mapping[str, str]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def with_descriptions(tool: Any) -> Any:
+def _with_descriptions(tool: Any) -> Any:
     """A tool with the fields that OpenAI's form lets it leave out, and some templates need."""
     match tool:
         case {"function": {**function}}:
@@ -49,6 +50,19 @@ def with_descriptions(tool: Any) -> Any:
             empty = {"type": "object", "properties": {}}
             return {**tool, "function": {"description": "", "parameters": empty} | given}
     return tool
+
+
+def _defaults_as_text(part: Any) -> Any:
+    """gpt-oss's template adds the default of a choice to a string, whatever its type."""
+    if isinstance(part, list):
+        return [*map(_defaults_as_text, part)]
+    if not isinstance(part, Mapping):
+        return part
+    changed = {key: _defaults_as_text(value) for key, value in part.items()}
+    is_choice = any(isinstance(part.get(key), list) for key in ("enum", "oneOf"))
+    if is_choice and not isinstance(part.get("default", ""), str):
+        changed["default"] = json.dumps(part["default"])
+    return changed
 
 
 def _renamed(old: str, new: str, chat: Chat) -> Chat:
@@ -92,18 +106,51 @@ def _with_reasoning(chat: Chat) -> Chat:
     return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in chat]
 
 
-def _arguments_as_json(chat: Chat) -> Chat:
-    def as_json(call: Any) -> Any:
-        match call:
-            case {"function": {"arguments": {**arguments}} as function}:
-                text = json.dumps(arguments, ensure_ascii=False)
-                return {**call, "function": {**function, "arguments": text}}
-        return call
+def _with_a_user(chat: Chat) -> Chat:
+    is_only_system = all(message["role"] == "system" for message in chat)
+    return [*chat, said("user", "")] if is_only_system else chat
 
+
+def _without_empty_replies(chat: Chat) -> Chat:
+    """A last one is there to be continued."""
+    kept = [m for m in chat[:-1] if m["role"] != "assistant" or "tool_calls" in m or m["content"]]
+    return kept + chat[-1:]
+
+
+def _each_call(change: Callable[[Any], Any], chat: Chat) -> Chat:
     return [
-        m | {"tool_calls": [*map(as_json, m["tool_calls"])]} if "tool_calls" in m else m
+        m | {"tool_calls": [*map(change, m["tool_calls"])]} if "tool_calls" in m else m
         for m in chat
     ]
+
+
+def _arguments_as_json(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": {**arguments}} as function}:
+            text = json.dumps(arguments, ensure_ascii=False)
+            return {**call, "function": {**function, "arguments": text}}
+    return call
+
+
+def _arguments_as_object(call: Any) -> Any:
+    """Those of a call that was cut short are no JSON."""
+    match call:
+        case {"function": {"arguments": arguments} as function} if not isinstance(arguments, dict):
+            return {**call, "function": {**function, "arguments": {"arguments": arguments}}}
+    return call
+
+
+def _with_short_ids(chat: Chat) -> Chat:
+    """Mistral's templates take only nine letters and digits, which other servers' ids are not."""
+
+    def shortened(key: str, holder: Any) -> Any:
+        given = holder.get(key) if isinstance(holder, dict) else None
+        if not isinstance(given, str) or re.fullmatch("[a-zA-Z0-9]{9}", given):
+            return holder
+        return holder | {key: hashlib.sha256(ascii(given).encode()).hexdigest()[:9]}
+
+    results = [shortened("tool_call_id", message) for message in chat]
+    return _each_call(partial(shortened, "id"), results)
 
 
 def _preambles_as_reasoning(chat: Chat) -> Chat:
@@ -161,6 +208,8 @@ _DEVELOPERS = [said("developer", "shown_first"), _ASK, _ANSWER, said("developer"
 _CALL = said("assistant", "", tool_calls=[probe_call(1, "look", {"word": "a"})])
 _CALLS = [probe_call(number, "look", {"word": f"shown_{number}"}) for number in (1, 2)]
 _RESULT = said("tool", "Done.", tool_call_id="probeid01", name="look")
+_CUT_CALL = _CALL | {"tool_calls": [probe_call(1, "look", '{"word')]}
+_FOREIGN_CALL = _CALL | {"tool_calls": [probe_call(1, "look", {}) | {"id": "another_servers_id"}]}
 _PARTS = [{"type": "text", "text": text} for text in ("shown_first", "shown_second")]
 _PARTS_BY_ROLE = {
     "system": [said("system", _PARTS), _ASK],
@@ -170,14 +219,25 @@ _PARTS_BY_ROLE = {
 
 SEVERAL_CALLS = Quirk([_ASK, _CALL | {"tool_calls": _CALLS}], _one_call_a_turn)
 
+_CHOICE = {"properties": {"size": {"type": "integer", "enum": [1, 2], "default": 1}}}
+#: A tool that some templates fail on, and what repairs any tool of its kind.
+TOOL_QUIRKS = (
+    ({"name": "look"}, _with_descriptions),
+    ({"name": "look", "description": "A tool.", "parameters": _CHOICE}, _defaults_as_text),
+)
+
 #: In the order of their repairs. A probe gets those of the quirks before it.
 QUIRKS = (
     Quirk([_ASK, _ANSWER, _ASK], _with_reasoning),
-    Quirk([_ASK, _CALL, _RESULT], _arguments_as_json),
+    Quirk([_ASK, _CUT_CALL, _RESULT], partial(_each_call, _arguments_as_object)),
+    Quirk([_ASK, _CALL, _RESULT], partial(_each_call, _arguments_as_json)),
+    Quirk([_ASK, said("assistant", ""), _ASK], _without_empty_replies),
     Quirk(_DEVELOPERS, partial(_renamed, "developer", "system")),
     Quirk([_SYSTEM, _LATER_SYSTEM, _ASK], partial(_merge_neighbours, "system", "system")),
     Quirk([_SYSTEM, _ASK, _ANSWER, _LATER_SYSTEM, _ASK], _later_systems_as_users),
     Quirk([_SYSTEM, _ASK], partial(_renamed, "system", "user")),
+    Quirk([_SYSTEM], _with_a_user),
+    Quirk([_ASK, _FOREIGN_CALL], _with_short_ids),
     Quirk([_SYSTEM, _ASK, _CALL, _RESULT], _systems_as_users_before_results),
     Quirk([_USER, said("user", "shown_later")], partial(_merge_neighbours, "user", "user")),
     Quirk(

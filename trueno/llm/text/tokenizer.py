@@ -17,10 +17,11 @@ from trueno.core.errors import (
     UnsupportedError,
 )
 from trueno.llm.text.byte_pairs import BytePairs
-from trueno.llm.text.chat import ChatTemplate, Message
+from trueno.llm.text.chat import ChatTemplate
 from trueno.llm.text.editing import infill_of, turn_tokens
 from trueno.llm.text.lengths import TooLongError, enough_of
 from trueno.llm.text.literal_tokens import LiteralTokens, TokenSet, check_text
+from trueno.llm.text.messages import Message
 from trueno.llm.text.sentence_pieces import SentencePieces
 from trueno.llm.text.unigrams import Unigrams
 from trueno.llm.text.vocabulary import Codec, Vocabulary, damaged

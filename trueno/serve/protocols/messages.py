@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 
 from trueno.llm.model import Model
+from trueno.llm.text.lengths import TooLongError
 from trueno.llm.text.prompts import frame
 from trueno.llm.text.results import Piece
 from trueno.serve.errors import Refusal
@@ -64,7 +65,10 @@ def read(served: Served[Model], fields: Fields) -> tuple[Request, Reply]:
 def count_tokens(served: Served[Model], fields: Fields) -> Json:
     request, _ = read(served, fields)
     limit = most_counted(served.model)
-    framed = frame(served.model.tokenizer, request.prompts[0], request.options, limit)
+    try:
+        framed = frame(served.model.tokenizer, request.prompts[0], request.options, limit)
+    except TooLongError:
+        fields.refuse("messages", f"has more than the limit of {limit:,} tokens")
     return {"input_tokens": len(framed.ids)}
 
 
@@ -152,7 +156,7 @@ class _Reply:
         return self._head | {"content": content, **self._ending(), "usage": _usage(usage)}
 
     def opening(self, usage: Usage) -> Iterator[Event]:
-        message = self._head | {"content": [], **self._ending(), "usage": _usage(usage)}
+        message: Json = self._head | {"content": [], **self._ending(), "usage": _usage(usage)}
         yield {"type": "message_start", "message": message}
 
     def add(self, choice: int, piece: Piece) -> Iterator[Event]:

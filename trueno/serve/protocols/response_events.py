@@ -50,7 +50,7 @@ class ResponseEvents:
         return self._finished(usage)
 
     def opening(self, usage: Usage) -> Iterator[Event]:
-        response = self._head | {"status": "in_progress", "output": [], "usage": None}
+        response: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
         yield self._event("created", response=response)
         yield self._event("in_progress", response=response)
 
