@@ -140,7 +140,8 @@ class ResultFile:
         with file_errors("write", self._path):
             is_torn = self._path.is_file() and self._read_earlier(self._path, resume)
             self._stream = self._path.open("ab")
-            self._stream.write(b"\n" * is_torn)
+            if is_torn:
+                self._stream.write(b"\n")
 
     def has(self, request: Record) -> bool:
         return _digest(request) in self._finished

@@ -26,11 +26,11 @@ def load(
     """
     newest = require("onnx", "loading an ONNX model", "onnx").defs.onnx_opset_version()
     from trueno.onnx.files import ModelFile
-    from trueno.onnx.reading import Reader, opsets_of
+    from trueno.onnx.reading import ModelReader, opsets_of
     from trueno.onnx.tracing import trace_model
 
     file = ModelFile(source)
-    reader, graph = Reader(file, opsets_of(file.model.opset_import)), file.model.graph
+    reader, graph = ModelReader(file, opsets_of(file.model.opset_import)), file.model.graph
     if (opset := reader.opsets.get("", 0)) > newest:
         raise UnsupportedError(
             f"{file.name} has opset {opset}, but the onnx package ends at {newest}: upgrade it"

@@ -39,7 +39,7 @@ def has_function(schema: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Reader:
+class ModelReader:
     file: ModelFile
     opsets: Mapping[str, int]
     #: All that the model needs and trueno lacks, in the order found.
@@ -247,7 +247,7 @@ class _Expansion:
     """One of ONNX's function ops. Its body may depend on the types and shapes of the inputs."""
 
     def __init__(
-        self, reader: Reader, schema: Any, node: Node, given: Mapping[str, AttributeProto]
+        self, reader: ModelReader, schema: Any, node: Node, given: Mapping[str, AttributeProto]
     ) -> None:
         self._reader, self._schema, self._node, self._given = reader, schema, node, given
         self._bodies: dict[bytes, Body] = {}

@@ -15,7 +15,7 @@ from trueno.runtime.worker import finished
 from trueno.tracing import trees
 from trueno.tracing.arguments import Arguments
 from trueno.tracing.code import located
-from trueno.tracing.trace import TooLongError, Trace
+from trueno.tracing.trace import Trace, TraceTooLongError
 from trueno.tracing.traced import Traced
 
 #: For each function. The one that was used longest ago makes way.
@@ -101,7 +101,7 @@ class Jitted:
         try:
             return make(numbers_vary=True)
         except Exception as error:
-            if not arguments.numbers or isinstance(error, TooLongError):
+            if not arguments.numbers or isinstance(error, TraceTooLongError):
                 raise
         # Some code takes only a real number, and some branches on an array made from one.
         return make(numbers_vary=False)

@@ -34,7 +34,7 @@ from trueno.tracing.typed import is_known
 MOST_OPS = 200_000
 
 
-class TooLongError(UnsupportedError):
+class TraceTooLongError(UnsupportedError):
     """Another trace of the same call would only take as long to fail."""
 
 
@@ -55,7 +55,7 @@ class _Memoized(Graph):
 
     def add(self, operation: Op, inputs: Sequence[object]) -> Any:
         if len(self.nodes) > MOST_OPS:
-            raise TooLongError(
+            raise TraceTooLongError(
                 f"the function unrolls to more than {MOST_OPS:,} ops; work on whole arrays, or jit "
                 "one step of the loop, with on_device=True, and call that"
             )

@@ -45,7 +45,6 @@ def test_large_tiles_and_heads_that_share_their_keys(cuda, rng, shape, dtype, le
         (90, "int8", "f32", "attention"),
         (90, "f32", "f16", "attention"),
         (75, "int8", "f16", "attention_mma"),
-        (70, "int8", "f16", "attention"),
     ],
 )
 def test_prompts_take_tensor_cores_but_never_in_exact_mode(
@@ -57,6 +56,12 @@ def test_prompts_take_tensor_cores_but_never_in_exact_mode(
     assert launch.kernel.name == kernel
     assert bool(binary.count(r"HMMA\.168(8|16)\.F32")) == (kernel == "attention_mma")
     assert binary.resources["STACK"] == binary.resources["LOCAL"] == 0
+
+
+def test_prompts_do_without_tensor_cores_before_sm_75(cuda):
+    """NVIDIA's disassembler no longer reads that code, so only the plan is checked."""
+    _, launch = planned(cuda, attention(cuda, 32, 8, 128, "f16", 512), 70)
+    assert launch.kernel.name == "attention"
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,8 @@ def _launch(
         raise CudaError(Status.NOT_SUPPORTED, "the simulator does not implement `extra` arguments")
     kernel = device.get(handle, Kernel)
     kernel.check_launch(grid, block, dynamic_shared)
-    check_arguments(kernel, arguments)
+    if not is_dependent:  # CuPy makes no such launch, and a vain search for its list takes long.
+        check_arguments(kernel, arguments)
     parameters = b""
     for index, (offset, size) in enumerate(kernel.code.parameters):
         parameters = parameters.ljust(offset, b"\0") + ctypes.string_at(arguments[index], size)

@@ -174,7 +174,7 @@ def test_an_expert_out_of_range_is_an_error(rng, gpu_target, tokens, wrong):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"activation": "relu"}, "unknown activation 'relu'"),
+        ({"activation": "mish"}, "unknown activation 'mish'"),
         ({"x": np.zeros((3, 32))}, "x has 32 columns"),
         ({"weights": np.zeros((3, 1))}, "must both have"),
         ({"biases": [np.zeros((5, HIDDEN))] * 3}, "the biases have shapes"),

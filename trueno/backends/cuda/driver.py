@@ -185,5 +185,6 @@ class CudaDriver(Driver):
             # A device that cannot be opened is a DeviceError, so that `auto` moves on.
             full = is_out_of_memory(error) and action != "opening"
             kind = OutOfMemoryError if full else DeviceError
-            advice = "; CUDA will not work again in this process" * bool(_LOST.search(str(error)))
+            is_lost = _LOST.search(str(error))
+            advice = "; CUDA will not work again in this process" if is_lost else ""
             raise kind(f"{self.info.name} failed while {action}: {error}{advice}") from None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from trueno.core.errors import UnsupportedError
-from trueno.llm.text.pipeline import Pipeline
+from trueno.llm.text.pipeline import TextPipeline
 from trueno.llm.text.vocabulary import Vocabulary, damaged
 
 
@@ -98,7 +98,7 @@ class BytePairs:
         return b"".join(_BYTE_OF_CHARACTER.get(c) or c.encode() for c in self._tokens[token_id])
 
 
-def _pipeline(vocabulary: Vocabulary, split: Split) -> Pipeline:
+def _pipeline(vocabulary: Vocabulary, split: Split) -> TextPipeline:
     cuts = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in split.patterns
@@ -116,7 +116,7 @@ def _pipeline(vocabulary: Vocabulary, split: Split) -> Pipeline:
         "ignore_merges": vocabulary.value("trueno.whole_words", bool, split.whole_words),
     }
     composes = vocabulary.value("normalizer.nfc", bool, False)
-    return Pipeline({"type": "NFC"} if composes else None, [*cuts, to_bytes], model)
+    return TextPipeline({"type": "NFC"} if composes else None, [*cuts, to_bytes], model)
 
 
 def _checked_merges(vocabulary: Vocabulary) -> list[str]:

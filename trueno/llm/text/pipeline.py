@@ -14,7 +14,7 @@ Step: TypeAlias = Mapping[str, Any]
 _LONG_TEXT = 2**14
 
 
-class Pipeline:
+class TextPipeline:
     """Normalizes text, cuts it into words, and has a model turn each word into ids."""
 
     def __init__(self, normalizer: Step | None, cuts: Sequence[Step], model: Step) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from gguf import TokenType
 
-from trueno.llm.text.pipeline import Pipeline, Step
+from trueno.llm.text.pipeline import Step, TextPipeline
 from trueno.llm.text.vocabulary import SPACE, Vocabulary, damaged
 
 
@@ -34,7 +34,7 @@ class Unigrams:
             "unk_id": vocabulary.role_id("unknown", self.default_ids),
             "byte_fallback": False,
         }
-        self._pipeline = Pipeline(_normalizer(vocabulary), cuts, model)
+        self._pipeline = TextPipeline(_normalizer(vocabulary), cuts, model)
 
     def adds_space(self, first: bool) -> bool:
         return self._adds_space

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trueno.llm.text.pipeline import Pipeline
+from trueno.llm.text.pipeline import TextPipeline
 from trueno.llm.text.vocabulary import SPACE, Vocabulary, damaged
 
 INSIDE = "##"
@@ -42,7 +42,7 @@ class WordPieces:
             "continuing_subword_prefix": INSIDE,
             "max_input_chars_per_word": LONGEST_WORD,
         }
-        self._pipeline = Pipeline(normalizer, [{"type": "BertPreTokenizer"}], model)
+        self._pipeline = TextPipeline(normalizer, [{"type": "BertPreTokenizer"}], model)
 
     def adds_space(self, first: bool) -> bool:
         return first
