@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 64 ? 1 : 2) att
     StagedKeys staged_keys;
     StagedValues staged_values;
     const Range needed = {0, range.begin < range.end ? block.count() : 0};
-    staged_queries.load(0, needed, [&](u32 number, u32 octet) { return load_octet(q, block.query(number).row_head, octet); });
+    staged_queries.load(0, needed, [&](u32 number, u32 octet) { return load_octet<HEAD_DIM>(q, block.query(number).row_head, octet); });
     stage(staged_queries, query_tile, scale);
     staged_keys.load(block, range.begin / KEYS * KEYS, range);
 
@@ -137,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 64 ? 1 : 2) att
         #pragma unroll
         for (u32 i = 0; i < MY_QUADS; i++) {
             const u32 quad = i * LANES + lane, column = quad % OCTETS * 8 + quad / OCTETS * 4;
-            if (result && quad < QUADS && column < HEAD_DIM) store_quad(result + column, HEAD_DIM - column, sums[r][i] * factor);
+            if (result && quad < QUADS && column < VALUE_DIM) store_quad(result + column, VALUE_DIM - column, sums[r][i] * factor);
         }
     }
 }

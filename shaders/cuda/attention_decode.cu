@@ -16,8 +16,8 @@
 #include "include/soft_cap.cu"
 
 constexpr u32 HEADS = ${HEADS}, WARPS = THREADS / WARP;
-constexpr u32 TEAM = least(WARP, power_of_two_from(OCTETS < 2 ? 2 : OCTETS)), TEAMS = WARP / TEAM;
-constexpr u32 MY_OCTETS = ceil_div(OCTETS, TEAM);
+constexpr u32 TEAM = least(WARP, power_of_two_from(VALUE_OCTETS < 2 ? 2 : VALUE_OCTETS)), TEAMS = WARP / TEAM;
+constexpr u32 MY_OCTETS = ceil_div(VALUE_OCTETS, TEAM), VALUE_QUADS = 2 * VALUE_OCTETS;
 // Each half of a warp keeps the softmax of every other head, so a lane has one of each pair.
 constexpr u32 PAIRS = ceil_div(HEADS, 2);
 // Loads of the cache that a lane issues together. Several heads need those registers for their sums,
@@ -109,7 +109,7 @@ __device__ __forceinline__ void attend(
         in_batches<PAGE / TEAMS>(
             [&](u32 i) {
                 const u32 slot = i * TEAMS + lane / TEAM;
-                return slot - first < count && octet < OCTETS ? page.value(slot, octet) : Loaded{};
+                return slot - first < count && octet < VALUE_OCTETS ? page.value(slot, octet) : Loaded{};
             },
             [&](u32 i, Octet value) {
                 #pragma unroll
@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const u32 row = family / launch_kv_heads, kv_head = first_kv_head + family % launch_kv_heads;
     const u32 new_head = row * kv_heads + kv_head, first_head = new_head * sharing + member;
     const auto result_of = [=](u32 h) { return out + ((first_head + h) * splits + split) * (result_size / 4); };
-    const bool is_partial = result_size > HEAD_DIM, has_new_token = ${int(STORES)} && split == 0;
+    const bool is_partial = result_size > VALUE_DIM, has_new_token = ${int(STORES)} && split == 0;
 
     const int found = pool.position_of(row);
     const u32 position = max(found, 0), cached = position + ${int(not STORES)};
@@ -150,8 +150,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const u32 span = ceil_div(cached - origin, splits * WARPS * PAGE) * WARPS * PAGE;
     const u32 begin = origin + split * span, end = min(begin + span, cached);
     if (found < 0 || (split > 0 && begin >= end)) {
-        if (is_partial && threadIdx.x < HEADS) result_of(threadIdx.x)[QUADS] = {LOWEST, 0};
-        for (u32 i = threadIdx.x; i < HEADS * QUADS && !is_partial; i += THREADS) result_of(0)[i] = {};
+        if (is_partial && threadIdx.x < HEADS) result_of(threadIdx.x)[VALUE_QUADS] = {LOWEST, 0};
+        for (u32 i = threadIdx.x; i < HEADS * VALUE_QUADS && !is_partial; i += THREADS) result_of(0)[i] = {};
         return;
     }
 
@@ -166,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
 #if STORES
         // One path for q and k, so that a warp that has both does not run them in turn.
         const Octet turned = (head < HEADS ? TURNED_HEAD(q, first_head + head) : TURNED_HEAD(k, new_head))(octet);
-        const Loaded key = as_cached(turned), value = as_cached(VALUE_HEAD(new_head)(octet));
+        const Loaded key = as_cached(turned), value = as_cached(VALUE_OCTET(new_head, octet));
         rotated[head][octet] = head < HEADS ? turned * scale : widened(key);
         if (head < HEADS) {
             part_sums[head][WARPS][octet] = widened(value);
@@ -195,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         #pragma unroll
         for (u32 mine = 0; mine < MY_OCTETS; mine++) {
             const Octet sum = {across_teams(running.sums[h][mine].low), across_teams(running.sums[h][mine].high)};
-            if (lane < TEAM && mine * TEAM + lane < OCTETS) part_sums[h][warp][mine * TEAM + lane] = sum;
+            if (lane < TEAM && mine * TEAM + lane < VALUE_OCTETS) part_sums[h][warp][mine * TEAM + lane] = sum;
         }
     }
     // The last warps have the fewest pages.
@@ -207,8 +207,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     }
     __syncthreads();
 
-    for (u32 item = threadIdx.x; item < HEADS * QUADS; item += THREADS) {
-        const u32 h = item / QUADS, quad = item % QUADS;
+    for (u32 item = threadIdx.x; item < HEADS * VALUE_QUADS; item += THREADS) {
+        const u32 h = item / VALUE_QUADS, quad = item % VALUE_QUADS;
         float peak = LOWEST, weight = 0;
         float4 sum = {};
         #pragma unroll
@@ -220,6 +220,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
             weight += part_stats[h][part].y * factor;
         }
         result_of(h)[quad] = sum * __fdividef(1, weight);
-        if (is_partial && quad == 0) result_of(h)[QUADS] = {peak, weight};
+        if (is_partial && quad == 0) result_of(h)[VALUE_QUADS] = {peak, weight};
     }
 }

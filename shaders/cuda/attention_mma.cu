@@ -71,7 +71,7 @@ struct Queries {
 // An online softmax in base 2, which is what the hardware's exponential has. `sums` and `weights`
 // are relative to 2^peak, and `weights` counts only this lane's keys.
 struct Running {
-    float peaks[2] = {LOWEST, LOWEST}, weights[2] = {}, sums[OCTETS][4] = {};
+    float peaks[2] = {LOWEST, LOWEST}, weights[2] = {}, sums[VALUE_OCTETS][4] = {};
 
     // Gives the weights of a query's keys, as pairs of f16.
     __device__ __forceinline__ void weigh(u32 half, const Scores& scores, u32 (&pairs)[KEYS / 8][2]) {
@@ -83,7 +83,7 @@ struct Running {
         peaks[half] = peak;
         weights[half] *= rescale;
         #pragma unroll
-        for (u32 i = 0; i < 2 * OCTETS; i++) sums[i / 2][2 * half + i % 2] *= rescale;
+        for (u32 i = 0; i < 2 * VALUE_OCTETS; i++) sums[i / 2][2 * half + i % 2] *= rescale;
         #pragma unroll
         for (u32 n = 0; n < KEYS / 8; n++) {
             const float low = exp2f(scores[n][2 * half] - peak), high = exp2f(scores[n][2 * half + 1] - peak);
@@ -97,7 +97,7 @@ struct Running {
         for (u32 n = 0; n < KEYS / 8; n += 2) {
             const uint4 a = {pairs[n][0], pairs[n][1], pairs[n + 1][0], pairs[n + 1][1]};
             #pragma unroll
-            for (u32 octet = 0; octet < OCTETS; octet += 2) {
+            for (u32 octet = 0; octet < VALUE_OCTETS; octet += 2) {
                 const uint4 b = load_transposed_fragments(&values.at(8 * n + lane() % 16, octet + lane() / 16));
                 mma_f16(sums[octet], a, b.x, b.y);
                 mma_f16(sums[octet + 1], a, b.z, b.w);
@@ -111,7 +111,7 @@ struct Running {
         float* result = block.finish(my_query(half), out, result_size, {peaks[half] * LN_2, weight}, my_column() == 0);
         if (!result) return;
         #pragma unroll
-        for (u32 octet = 0; octet < OCTETS; octet++) {
+        for (u32 octet = 0; octet < VALUE_OCTETS; octet++) {
             *reinterpret_cast<float2*>(result + 8 * octet + my_column()) = {sums[octet][2 * half] * factor, sums[octet][2 * half + 1] * factor};
         }
     }

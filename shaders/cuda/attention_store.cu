@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_store(${paramete
 #if STORES
     } else if (found >= 0) {
         const Loaded key = as_cached(TURNED_HEAD(k, head)(octet));
-        const Loaded value = as_cached(VALUE_HEAD(head)(octet));
+        const Loaded value = as_cached(VALUE_OCTET(head, octet));
         store_token(pool.page_of(tile.sequence, position, kv_head), position, octet, key, value);
 #endif
     }

@@ -8,10 +8,12 @@
 // Adjacent threads have the same slice of adjacent queries, so they all load the same word of a
 // key, which shared memory serves at once.
 const HEAD_DIM = ${HEAD_DIM}u;
+const VALUE_DIM = ${VALUE_DIM}u;
 const KEYS = ${KEYS}u;
 const LANES = ${LANES}u;
 const QUERIES = THREADS / LANES;
 const OCTETS = (HEAD_DIM + 7u) / 8u;
+const VALUE_OCTETS = (VALUE_DIM + 7u) / 8u;
 // The octets of a thread's slice, and its quads.
 const SLICE = (OCTETS + LANES - 1u) / LANES;
 const QUADS = 2u * SLICE;
@@ -34,10 +36,10 @@ alias Slice = array<vec4<f32>, QUADS>;
 #include "include/entry.wgsl"
 #include "include/soft_cap.wgsl" "Scores"
 #include "include/attention_queries.wgsl"
-#include "include/attention_staging.wgsl" "key", "k", BY_OCTET=bool(CACHE)
-#include "include/attention_staging.wgsl" "value", "v", BY_OCTET=False
-#include "include/head_quads.wgsl" "q"
-#include "include/quads.wgsl" "out", HEAD_DIM % 4 == 0, WRITTEN=True
+#include "include/attention_staging.wgsl" "key", "k", HEAD_DIM, BY_OCTET=bool(CACHE)
+#include "include/attention_staging.wgsl" "value", "v", VALUE_DIM, BY_OCTET=LATENT
+#include "include/head_quads.wgsl" "q", HEAD_DIM
+#include "include/quads.wgsl" "out", VALUE_DIM % 4 == 0, WRITTEN=True
 
 // An online softmax: `sums` and `weight` are relative to exp(peak).
 struct Running { sums: Slice, peak: f32, weight: f32 }
@@ -101,18 +103,18 @@ fn add_values(running: ptr<function, Running>, scored: array<Masked, PACKS>, lan
 
 // What a result has after its head, if `result_size` leaves room, is for attention_merge.wgsl.
 fn store_result(running: Running, index: u32, lane: u32, has_keys: bool) {
-    let is_partial = params.result_size > HEAD_DIM;
+    let is_partial = params.result_size > VALUE_DIM;
     let result = index * params.result_size;
     // The largest weight is 1, so only a query that saw no key has a smaller sum. It gives zeros.
     let factor = 1.0 / max(running.weight, 1.0);
     if is_partial && lane == 0u {
-        store_out(result + HEAD_DIM, 2u, vec4(running.peak, running.weight, 0.0, 0.0));
+        store_out(result + VALUE_DIM, 2u, vec4(running.peak, running.weight, 0.0, 0.0));
     }
     #pragma unroll
     for (var i = 0u; i < QUADS; i++) {
         let column = 4u * (lane * QUADS + i);
-        if column < HEAD_DIM && (has_keys || !is_partial) {
-            store_out(result + column, HEAD_DIM - column, running.sums[i] * factor);
+        if column < VALUE_DIM && (has_keys || !is_partial) {
+            store_out(result + column, VALUE_DIM - column, running.sums[i] * factor);
         }
     }
 }

@@ -5,7 +5,8 @@
 // A workgroup owns HEADS query heads that share a kv head, and one of `splits` stretches of the
 // context. It takes THREADS keys at a time. First each thread scores one key. Then the threads
 // regroup into teams of one thread per octet; a team sums every TEAMS-th value, with an online
-// softmax of its own. The teams are merged at the end.
+// softmax of its own. The teams are merged at the end. Where values are shorter than keys, a team's
+// last threads repeat the last octet, and write nothing.
 //
 // The new token is taken from shared memory, since no workgroup may wait for another's store.
 var<storage, read_write> out: array<vec4<f32>>;
@@ -85,7 +86,7 @@ fn add_values(running: ptr<function, ForEachHead>, first_key: u32, count: u32, t
     #pragma unroll
     for (var h = 0u; h < HEADS; h++) { (*running)[h] = rescaled((*running)[h], peaks[h]); }
     for (var key = team; key < count; key += TEAMS) {
-        let value = cached_value(Slot(key_pages[key], (first_key + key) % PAGE, true), octet);
+        let value = cached_value(Slot(key_pages[key], (first_key + key) % PAGE, true), min(octet, VALUE_OCTETS - 1u));
         #pragma unroll
         for (var h = 0u; h < HEADS; h++) { (*running)[h] = with_value((*running)[h], scores[h][key], value); }
     }
@@ -96,10 +97,12 @@ fn add_values(running: ptr<function, ForEachHead>, first_key: u32, count: u32, t
 fn store_result(index: u32, octet: u32, result: Running) {
     let first = index * (params.result_size / 4u);
     let sum = result.sum * (1.0 / max(result.weight, 1.0));
-    out[first + 2u * octet] = sum[0];
-    out[first + 2u * octet + 1u] = sum[1];
-    if octet == 0u && params.result_size > HEAD_DIM {
-        out[first + 2u * OCTETS] = vec4(result.peak, result.weight, 0.0, 0.0);
+    if octet < VALUE_OCTETS {
+        out[first + 2u * octet] = sum[0];
+        out[first + 2u * octet + 1u] = sum[1];
+    }
+    if octet == 0u && params.result_size > VALUE_DIM {
+        out[first + 2u * VALUE_OCTETS] = vec4(result.peak, result.weight, 0.0, 0.0);
     }
 }
 

@@ -17,15 +17,27 @@ ROPE_POSITIONS = 2**24
 CACHE_DTYPES = ("f16", "f32", "q8_0")
 
 
-def token_bytes(kv_heads: int, head_dim: int, dtype: str) -> int:
-    """What a cache takes for the keys and the values of one token."""
+def token_bytes(
+    kv_heads: int, head_dim: int, dtype: str, value_dim: int | None = None, latent: bool = False
+) -> int:
+    """What a cache takes for the keys and the values of one token. See `KvCache`."""
+    value_dim = value_dim or head_dim
     if dtype not in CACHE_DTYPES:
         raise InvalidValueError(f"a KV cache holds 'f16', 'f32' or 'q8_0', not {dtype!r}")
-    if head_dim % (multiple := 32 if dtype == "q8_0" else 8):
+    if value_dim > head_dim:
         raise InvalidValueError(
-            f"a KV cache needs heads of a multiple of {multiple}, not {head_dim}, to hold {dtype}"
+            f"a KV cache's value_dim, {value_dim}, cannot be above its head_dim, {head_dim}"
         )
-    return FORMATS[dtype].nbytes((2 * kv_heads, head_dim))
+    for size in (head_dim, value_dim):
+        if size % (multiple := 32 if dtype == "q8_0" else 8):
+            raise InvalidValueError(
+                f"a KV cache needs heads of a multiple of {multiple}, not {size}, to hold {dtype}"
+            )
+    stored = head_dim if latent else head_dim + value_dim
+    if dtype == "q8_0":
+        # Each block of a key has a word for its own step and that of a block of values.
+        return kv_heads * (stored + 4 * (head_dim // multiple))
+    return FORMATS[dtype].nbytes((kv_heads, stored))
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +84,9 @@ class CacheSettings:
     head_dim: int
     dtype: str
     rotary: Rotary
+    value_dim: int
+    #: Whether a value is the end of its key, and so is not stored.
+    latent: bool
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ class KvCache:
     `dtype` is "f16", "f32" or "q8_0". `frequencies` (radians per position, one for each pair of a
     head) replaces `theta` for scaled embeddings, and `magnitude` multiplies the rotated values.
     With n frequencies, only the first 2n values of a head turn.
+
+    A head of values has `value_dim` of them, which may be fewer than `head_dim`. In a `latent`
+    cache they are the last ones of the rotated key, so only the keys are stored.
     """
 
     def __init__(
@@ -33,11 +36,16 @@ class KvCache:
         style: str = "normal",
         frequencies: Sequence[float] | None = None,
         magnitude: float = 1.0,
+        value_dim: int | None = None,
+        latent: bool = False,
     ) -> None:
-        for name, value in (("tokens", tokens), ("kv_heads", kv_heads), ("head_dim", head_dim)):
+        value_dim = head_dim if value_dim is None else value_dim
+        sizes = dict(tokens=tokens, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim)
+        for name, value in sizes.items():
             if whole_number(name, value) < 1:
                 raise InvalidValueError(f"{name} must be at least 1, not {value}")
-        check_addressable(device, tokens, head_dim, dtype)
+        head_bytes = token_bytes(1, int(head_dim), dtype, int(value_dim), latent)
+        check_addressable(device, tokens, head_bytes)
         if frequencies is None:
             frequencies = Rotary.from_theta(
                 head_dim, real_number("theta", theta), style
@@ -49,17 +57,16 @@ class KvCache:
             )
         rotary = Rotary(tuple(map(float, frequencies)), style, real_number("magnitude", magnitude))
         pages = ceil_div(int(tokens), PAGE_TOKENS)
-        self._settings = CacheSettings(pages, int(kv_heads), int(head_dim), dtype, rotary)
-        shape = (int(kv_heads), pages, PAGE_TOKENS * token_bytes(1, int(head_dim), dtype) // 4)
+        self._settings = CacheSettings(pages, int(kv_heads), int(head_dim), dtype, rotary, int(value_dim), bool(latent))
+        shape = (int(kv_heads), pages, PAGE_TOKENS * head_bytes // 4)
         executor = executor_of(device)
         self._words = executor.worker.call(executor.empty, shape, "i32", True)
         self._pages_in_order: Buffer | None = None
 
     @staticmethod
-    def most_tokens(device: Device, head_dim: int, dtype: str = "f16") -> int:
+    def most_tokens(device: Device, head_dim: int, dtype: str = "f16", *, value_dim: int | None = None, latent: bool = False) -> int:
         """The largest cache that the device can address. One above a binding is split by heads."""
-        tokens = executor_of(device).limits.binding_bytes // token_bytes(1, head_dim, dtype)
-        return tokens // PAGE_TOKENS * PAGE_TOKENS
+        return addressable(device, token_bytes(1, head_dim, dtype, value_dim, latent))
 
     def at(
         self, positions: Value, pages: Value | None = None, starts: Value | None = None
@@ -85,8 +92,13 @@ class KvCache:
         )
 
 
-def check_addressable(device: Device, tokens: int, head_dim: int, dtype: str) -> None:
-    if tokens > (most := KvCache.most_tokens(device, head_dim, dtype)):
+def addressable(device: Device, head_bytes: int) -> int:
+    """The tokens of the largest cache in which each takes `head_bytes` for one head."""
+    return executor_of(device).limits.binding_bytes // head_bytes // PAGE_TOKENS * PAGE_TOKENS
+
+
+def check_addressable(device: Device, tokens: int, head_bytes: int) -> None:
+    if tokens > (most := addressable(device, head_bytes)):
         raise OutOfMemoryError(
             f"a KV cache of {tokens:,} tokens does not fit {device.info.name}: each head must "
             f"lie in one buffer, which holds at most {most:,}"

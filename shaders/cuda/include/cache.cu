@@ -2,6 +2,7 @@
 //   keys    [octet][slot]   threads that score adjacent keys read adjacent octets
 //   values  [slot][octet]   threads that sum adjacent octets of one value do
 //   steps   [block][slot]   q8_0 only: a word has the f16 steps of 32 values of a key and a value
+// A LATENT cache has no values of its own: they are the last octets of the keys.
 // A page has 16 slots. Row `sequence` of `pages` lists a sequence's pages.
 // An octet is `Stored` in memory, and `Loaded` in registers, where it has its block's step.
 // Each kv head serves `sharing` heads of q. A launch covers the kv heads of one buffer of the cache.
@@ -9,7 +10,8 @@
 #set QUANTIZED = CACHE == "q8_0"
 #include "include/f16.cu"
 
-constexpr u32 PAGE = 16, PAGE_SIZE = ${34 if QUANTIZED else 32} * OCTETS;
+constexpr u32 PAGE = 16, STEPS_START = PAGE * ${"OCTETS" if LATENT else "(OCTETS + VALUE_OCTETS)"};
+constexpr u32 PAGE_SIZE = STEPS_START + ${2 if QUANTIZED else 0} * OCTETS;
 
 #if QUANTIZED
 using Stored = uint2;
@@ -65,16 +67,24 @@ struct Page {
     bool valid;
 
     __device__ auto& stored_key(u32 slot, u32 octet) const { return octets[octet * PAGE + slot]; }
-    __device__ auto& stored_value(u32 slot, u32 octet) const { return octets[(PAGE + slot) * OCTETS + octet]; }
 #if QUANTIZED
     __device__ auto& steps(u32 slot, u32 octet) const {
-        return reinterpret_cast<${CONST}u32*>(octets + 2 * PAGE * OCTETS)[octet / 4 * PAGE + slot];
+        return reinterpret_cast<${CONST}u32*>(octets + STEPS_START)[octet / 4 * PAGE + slot];
     }
     __device__ Loaded key(u32 slot, u32 octet) const { return {stored_key(slot, octet), steps(slot, octet)}; }
-    __device__ Loaded value(u32 slot, u32 octet) const { return {stored_value(slot, octet), steps(slot, octet) >> 16}; }
 #else
     __device__ Loaded key(u32 slot, u32 octet) const { return stored_key(slot, octet); }
+#endif
+#if LATENT
+    __device__ auto& stored_value(u32 slot, u32 octet) const { return stored_key(slot, octet + (OCTETS - VALUE_OCTETS)); }
+    __device__ Loaded value(u32 slot, u32 octet) const { return key(slot, octet + (OCTETS - VALUE_OCTETS)); }
+#else
+    __device__ auto& stored_value(u32 slot, u32 octet) const { return octets[PAGE * OCTETS + slot * VALUE_OCTETS + octet]; }
+#if QUANTIZED
+    __device__ Loaded value(u32 slot, u32 octet) const { return {stored_value(slot, octet), steps(slot, octet) >> 16}; }
+#else
     __device__ Loaded value(u32 slot, u32 octet) const { return stored_value(slot, octet); }
+#endif
 #endif
 };
 

@@ -43,7 +43,7 @@ struct NewHead {
 };
 
 #buffer const uint4* turns
-#for name in "qkv" if STORES else "q"
+#for name in ("qk" if LATENT else "qkv") if STORES else "q"
 #buffer const float* ${name}
 #if name in NORMS
 #buffer const float* ${name}_gamma
@@ -53,9 +53,13 @@ constexpr float ${name}_eps = 0;
 #endif
 #endfor
 
-// A head of q or k, or one of v. `head` counts those of all rows.
+// A head of q or k, or an octet of one of v, whose last one repeats. `head` counts those of all rows.
 #define TURNED_HEAD(x, head) NewHead{x + (head) * HEAD_DIM, x##_gamma, x##_eps, turns, position}
-#define VALUE_HEAD(head) NewHead{v + (head) * HEAD_DIM, v_gamma, v_eps, nullptr, position}
+#if LATENT
+#define VALUE_OCTET(head, octet) TURNED_HEAD(k, head)(min(octet + (OCTETS - VALUE_OCTETS), OCTETS - 1))
+#else
+#define VALUE_OCTET(head, octet) NewHead{v + (head) * VALUE_DIM, v_gamma, v_eps, nullptr, position}(min(octet, VALUE_OCTETS - 1))
+#endif
 #if STORES
 
 // As the cache holds it. The four lanes that have the octets of a block call it together.
@@ -72,13 +76,14 @@ __device__ Loaded as_cached(Octet octet) {
 __device__ void store_token(Page page, u32 position, u32 octet, Loaded key, Loaded value) {
     if (!page.valid) return;
     const u32 slot = position % PAGE;
+    const bool has_value = ${int(not LATENT)} && octet < VALUE_OCTETS;
 #if CACHE == "q8_0"
     page.stored_key(slot, octet) = key.bytes;
-    page.stored_value(slot, octet) = value.bytes;
+    if (has_value) page.stored_value(slot, octet) = value.bytes;
     if (octet % 4 == 0) page.steps(slot, octet) = key.step | value.step << 16;
 #else
     page.stored_key(slot, octet) = key;
-    page.stored_value(slot, octet) = value;
+    if (has_value) page.stored_value(slot, octet) = value;
 #endif
 }
 #endif

@@ -1,6 +1,9 @@
 // Attention works on heads in octets of eight values, which are 16 bytes of f16.
 constexpr u32 HEAD_DIM = ${HEAD_DIM};
 constexpr u32 OCTETS = ceil_div(HEAD_DIM, 8);
+// A head of values may be shorter than one of keys.
+constexpr u32 VALUE_DIM = ${VALUE_DIM};
+constexpr u32 VALUE_OCTETS = ceil_div(VALUE_DIM, 8);
 
 struct Octet { float4 low, high; };
 

@@ -12,9 +12,9 @@ __device__ uint4 as_f16(Loaded octet) { return as_f16(widened(octet)); }
 __device__ uint4 as_f16(Loaded octet) { return octet; }
 #endif
 
-constexpr u32 PAGES = KEYS / PAGE, PAGE_OCTETS = PAGE * OCTETS;
-// The threads that copy one page, and the octets of each. Warps that are left over copy nothing.
-constexpr u32 COPIERS = THREADS / WARP / PAGES * WARP, COPIES = ceil_div(PAGE_OCTETS, COPIERS);
+constexpr u32 PAGES = KEYS / PAGE;
+// The threads that copy one page. Warps that are left over copy nothing.
+constexpr u32 COPIERS = THREADS / WARP / PAGES * WARP;
 
 // The first key of this thread's page, within a step.
 __device__ u32 my_page_start() { return threadIdx.x / COPIERS * PAGE; }
@@ -23,6 +23,7 @@ __device__ bool is_copier() { return THREADS == PAGES * COPIERS || threadIdx.x <
 // In either tile, the same octet of eight adjacent keys covers all banks, as `ldmatrix` wants.
 // Items are numbered as they lie in a page.
 struct KeyTile {
+    static constexpr u32 PAGE_OCTETS = PAGE * OCTETS;
     uint4 octets[PAGES][OCTETS][PAGE];
 
     __device__ uint4& at(u32 key, u32 octet) { return octets[key / PAGE][octet][key % PAGE]; }
@@ -33,11 +34,12 @@ struct KeyTile {
 };
 
 struct ValueTile {
-    uint4 octets[KEYS][OCTETS + 1];
+    static constexpr u32 PAGE_OCTETS = PAGE * VALUE_OCTETS;
+    uint4 octets[KEYS][VALUE_OCTETS + 1];
 
     __device__ uint4& at(u32 key, u32 octet) { return octets[key][octet]; }
-    __device__ static u32 slot_of(u32 item) { return item / OCTETS; }
-    __device__ static u32 octet_of(u32 item) { return item % OCTETS; }
+    __device__ static u32 slot_of(u32 item) { return ${"item % PAGE" if LATENT else "item / VALUE_OCTETS"}; }
+    __device__ static u32 octet_of(u32 item) { return ${"item / PAGE" if LATENT else "item % VALUE_OCTETS"}; }
     __device__ static const Stored& stored(Page page, u32 slot, u32 octet) { return page.stored_value(slot, octet); }
     __device__ static Loaded loaded(Page page, u32 slot, u32 octet) { return page.value(slot, octet); }
 };
@@ -53,6 +55,7 @@ __device__ int look_up_page(const Block& block, u32 first_key, Range range) {
 // Keys outside `range` become zeros: what a recycled page holds there must not reach a sum.
 template <class Target>
 struct PageCopy {
+    static constexpr u32 COPIES = ceil_div(Target::PAGE_OCTETS, COPIERS);
     Target& tile;
 
     template <class Visit>
@@ -60,7 +63,7 @@ struct PageCopy {
         #pragma unroll
         for (u32 i = 0; i < COPIES; i++) {
             const u32 item = i * COPIERS + threadIdx.x % COPIERS;
-            if (is_copier() && item < PAGE_OCTETS) visit(i, Target::slot_of(item), Target::octet_of(item));
+            if (is_copier() && item < Target::PAGE_OCTETS) visit(i, Target::slot_of(item), Target::octet_of(item));
         }
     }
 

@@ -5,7 +5,7 @@
 #include "include/dependent_launch.cu"
 #include "include/workgroup.cu"
 #include "include/fault.cu"
-#include "include/quads.cu" ALIGNED=HEAD_DIM % 4 == 0
+#include "include/quads.cu" ALIGNED=HEAD_DIM % 4 == VALUE_DIM % 4 == 0
 #include "include/octet.cu"
 #include "include/sequences.cu"
 #include "include/soft_cap.cu"
@@ -29,10 +29,11 @@ struct Range {
     __device__ bool overlaps(Range keys) const { return begin < keys.end && keys.begin < end; }
 };
 
+template <u32 SIZE>
 __device__ Octet load_octet(const float* x, u32 head, u32 octet) {
-    const float* at = x + head * HEAD_DIM + 8 * octet;
-    const u32 left = HEAD_DIM - 8 * octet;
-    return {load_quad(at, left), HEAD_DIM % 8 == 0 || left > 4 ? load_quad(at + 4, left - 4) : float4{}};
+    const float* at = x + head * SIZE + 8 * octet;
+    const u32 left = SIZE - 8 * octet;
+    return {load_quad(at, left), SIZE % 8 == 0 || left > 4 ? load_quad(at + 4, left - 4) : float4{}};
 }
 
 // Where keys and values come from. A token's `horizon` is past the last key that it sees.
@@ -76,7 +77,7 @@ struct Source {
     __device__ u32 horizon(Tile, u32 token) const { return keys - min(causal * (queries - 1 - token), keys); }
 #for name in ("key", "value")
     __device__ Loaded ${name}(u32 sequence, u32 kv_head, u32 position, u32 octet) const {
-        return load_octet(${name[0]}, (sequence * keys + position) * kv_heads + kv_head, octet);
+        return load_octet<${HEAD_DIM if name == "key" else VALUE_DIM}>(${name[0]}, (sequence * keys + position) * kv_heads + kv_head, octet);
     }
 #endfor
 };
@@ -133,8 +134,8 @@ struct Block {
     __device__ float* finish(u32 number, float* out, u32 result_size, float2 stats, bool is_first) const {
         if (number >= count()) return nullptr;
         float* result = out + (query(number).row_head * splits + split) * result_size;
-        if (result_size == HEAD_DIM) return result;
-        if (is_first) store_quad(result + HEAD_DIM, 2, {stats.x, stats.y});
+        if (result_size == VALUE_DIM) return result;
+        if (is_first) store_quad(result + VALUE_DIM, 2, {stats.x, stats.y});
         return stats.y != 0 ? result : nullptr;
     }
 };
@@ -163,13 +164,18 @@ struct Staged {
         for_each([&](Item& item, u32 row, u32 octet) { item = range.has(first + row) ? load(first + row, octet) : Item{}; });
     }
 };
-#for name, by_octet in (("key", bool(CACHE)), ("value", False))
+#for name, size, by_octet in (("key", HEAD_DIM, bool(CACHE)), ("value", VALUE_DIM, LATENT))
 
 struct Staged${name.title()}s {
     Staged<Loaded, KEYS, ${int(by_octet)}> octets;
 
     __device__ void load(const Block& block, u32 first, Range range) {
-        octets.load(first, range, [&](u32 key, u32 octet) { return block.source.${name}(block.tile.sequence, block.kv_head, key, octet); });
+        octets.load(first, range, [&](u32 key, u32 octet) {
+#if size < HEAD_DIM
+            if (8 * octet >= ${size}) return Loaded{};
+#endif
+            return block.source.${name}(block.tile.sequence, block.kv_head, key, octet);
+        });
     }
 };
 #endfor

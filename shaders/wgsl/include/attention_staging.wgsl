@@ -1,7 +1,7 @@
 // Carries the tiles of attention.wgsl to shared memory. NAME is "key" or "value", and BUFFER holds
-// those where there is no cache. Octets keep the order that they have in memory: adjacent ones
-// belong to one key or, if BY_OCTET, are the same octet of adjacent keys.
-#takes NAME, BUFFER, BY_OCTET
+// those where there is no cache, in heads of SIZE. Octets keep the order that they have in memory:
+// adjacent ones belong to one key or, if BY_OCTET, are the same octet of adjacent keys.
+#takes NAME, BUFFER, SIZE, BY_OCTET
 #if BY_OCTET
 const ${NAME}_STEP = 1u;
 const ${NAME}_OCTET_STEP = KEYS;
@@ -10,7 +10,7 @@ const ${NAME}_STEP = SLICE * LANES;
 const ${NAME}_OCTET_STEP = 1u;
 #endif
 #if not CACHE
-#include "include/head_quads.wgsl" BUFFER
+#include "include/head_quads.wgsl" BUFFER, SIZE
 #endif
 
 // The low quads of the octets, and then the high ones.
@@ -20,7 +20,7 @@ var<workgroup> ${NAME}_tile: array<vec4<f32>, 2u * ITEMS>;
 fn ${NAME}_item(stretch: Stretch, first_key: u32, item: u32) -> Octet {
     let key = first_key + item / ${NAME}_STEP % KEYS;
     let octet = item / ${NAME}_OCTET_STEP % (SLICE * LANES);
-    if item >= ITEMS || octet >= OCTETS || key < stretch.oldest || key >= stretch.end {
+    if item >= ITEMS || octet >= ${(SIZE + 7) // 8}u || key < stretch.oldest || key >= stretch.end {
         return Octet();
     }
 #if CACHE

@@ -2,6 +2,7 @@
 //   keys    [octet][slot]   threads that score adjacent keys read adjacent octets
 //   values  [slot][octet]   threads that sum adjacent octets of one value do
 //   steps   [block][slot]   q8_0 only: a word has the f16 steps of 32 values of a key and a value
+// A LATENT cache has no values of its own: they are the last octets of the keys.
 // A page has 16 slots. Row `sequence` of `pages` lists a sequence's pages.
 // Each kv head serves `sharing` heads of q. A launch covers the kv heads of one buffer of the cache.
 #takes STORES
@@ -12,7 +13,8 @@ var<storage, read> pages: array<i32>;
 var<storage, read> positions: array<i32>;
 
 const PAGE = 16u;
-const PAGE_SIZE = ${34 if QUANTIZED else 32}u * OCTETS;
+const STEPS_START = PAGE * ${"OCTETS" if LATENT else "(OCTETS + VALUE_OCTETS)"};
+const PAGE_SIZE = STEPS_START + ${2 if QUANTIZED else 0}u * OCTETS;
 
 // A row's position, or -1 for padding and for a position that is out of range.
 fn position_of(row: u32) -> i32 {
@@ -38,7 +40,7 @@ fn slot_of(sequence: u32, position: u32, kv_head: u32) -> Slot {
 }
 
 fn key_index(at: Slot, octet: u32) -> u32 { return at.page + octet * PAGE + at.slot; }
-fn value_index(at: Slot, octet: u32) -> u32 { return at.page + (PAGE + at.slot) * OCTETS + octet; }
+fn value_index(at: Slot, octet: u32) -> u32 { return at.page + PAGE * OCTETS + at.slot * VALUE_OCTETS + octet; }
 
 // Rounds to the nearest finite f16. A NaN stays one, which `clamp` does not promise.
 fn to_f16_pair(pair: vec2<f32>) -> u32 {
@@ -47,7 +49,7 @@ fn to_f16_pair(pair: vec2<f32>) -> u32 {
 
 // Only q8_0 has a use for a block's step, or for its largest magnitude, `peak`.
 #if QUANTIZED
-fn steps_index(at: Slot, octet: u32) -> u32 { return at.page + 2u * PAGE * OCTETS + (octet / 4u * PAGE + at.slot) / 2u; }
+fn steps_index(at: Slot, octet: u32) -> u32 { return at.page + STEPS_START + (octet / 4u * PAGE + at.slot) / 2u; }
 fn steps_of(at: Slot, octet: u32) -> vec2<f32> { return unpack2x16float(cache[steps_index(at, octet)][at.slot % 2u]); }
 
 fn from_cache(words: Stored, step: f32) -> Octet {
@@ -79,4 +81,8 @@ fn to_cache(octet: Octet, peak: f32) -> Stored { return octet; }
 #endif
 
 fn cached_key(at: Slot, octet: u32) -> Octet { return from_cache(cache[key_index(at, octet)], steps_of(at, octet).x); }
+#if LATENT
+fn cached_value(at: Slot, octet: u32) -> Octet { return cached_key(at, octet + (OCTETS - VALUE_OCTETS)); }
+#else
 fn cached_value(at: Slot, octet: u32) -> Octet { return from_cache(cache[value_index(at, octet)], steps_of(at, octet).y); }
+#endif

@@ -3,6 +3,8 @@
 alias Octet = mat2x4<f32>;
 const HEAD_DIM = ${HEAD_DIM}u;
 const OCTETS = HEAD_DIM / 8u;
+const VALUE_DIM = ${VALUE_DIM}u;
+const VALUE_OCTETS = VALUE_DIM / 8u;
 
 #include "include/cache.wgsl" STORES
 #include "include/rotation.wgsl"
@@ -12,7 +14,9 @@ const OCTETS = HEAD_DIM / 8u;
 var<uniform> turns: array<vec4<u32>, HEAD_DIM>;
 
 #for name in "qkv" if STORES else "q"
+#if name != "v" or not LATENT
 var<storage, read> ${name}: array<f32>;
+#endif
 #if name in NORMS
 var<uniform> ${name}_gamma: array<vec4<f32>, 2u * OCTETS>;
 #endif
@@ -26,6 +30,8 @@ fn ${name}_factor(head: u32) -> f32 {
         squares += quad * quad;
     }
     return inverseSqrt(total(squares) / ${HEAD_DIM}.0 + params.${name}_eps);
+#elif name == "v" and LATENT
+    return k_factor(head);
 #else
     return 1.0;
 #endif
@@ -34,13 +40,19 @@ fn ${name}_factor(head: u32) -> f32 {
 fn ${name}_gained(head: u32, i: u32) -> f32 {
 #if name in NORMS
     return ${name}[head * HEAD_DIM + i] * ${name}_gamma[i / 4u][i % 4u];
-#else
+#elif name != "v"
     return ${name}[head * HEAD_DIM + i];
+#elif LATENT
+    return k_gained(head, i + (HEAD_DIM - VALUE_DIM));
+#else
+    return v[head * VALUE_DIM + i];
 #endif
 }
 
 fn ${name}_turned(head: u32, i: u32, position: u32) -> f32 {
-#if name == "v"
+#if name == "v" and LATENT
+    return k_turned(head, i + (HEAD_DIM - VALUE_DIM), position);
+#elif name == "v"
     return v_gained(head, i);
 #else
     let entry = turns[i];
@@ -63,17 +75,18 @@ struct Token { key: Stored, value: Stored, steps: u32 }
 
 fn new_token(head: u32, octet: u32, position: u32) -> Token {
     let factors = vec2(k_factor(head), v_factor(head));
+    let value_octet = min(octet, VALUE_OCTETS - 1u);
     var peaks = vec2(0.0);
 #if CACHE == "q8_0"
-    for (var i = octet / 4u * 32u; i < octet / 4u * 32u + 32u; i++) {
+    for (var i = 0u; i < 32u; i++) {
         // By their bits, among which a NaN is the largest and so survives.
-        let sizes = abs(vec2(k_turned(head, i, position), v_turned(head, i, position)) * factors);
+        let sizes = abs(vec2(k_turned(head, octet / 4u * 32u + i, position), v_turned(head, value_octet / 4u * 32u + i, position)) * factors);
         peaks = bitcast<vec2<f32>>(max(bitcast<vec2<u32>>(peaks), bitcast<vec2<u32>>(sizes)));
     }
 #endif
     return Token(
         to_cache(k_octet(head, octet, position) * factors.x, peaks.x),
-        to_cache(v_octet(head, octet, position) * factors.y, peaks.y),
+        to_cache(v_octet(head, value_octet, position) * factors.y, peaks.y),
         to_f16_pair(peaks / 127.0),
     );
 }
@@ -81,7 +94,9 @@ fn new_token(head: u32, octet: u32, position: u32) -> Token {
 fn store_token(at: Slot, octet: u32, token: Token) {
     if at.valid {
         cache[key_index(at, octet)] = token.key;
-        cache[value_index(at, octet)] = token.value;
+#if not LATENT
+        if octet < VALUE_OCTETS { cache[value_index(at, octet)] = token.value; }
+#endif
 #if CACHE == "q8_0"
         if octet % 4u == 0u { cache[steps_index(at, octet)][at.slot % 2u] = token.steps; }
 #endif

@@ -38,9 +38,12 @@ class Layer:
     def __init__(self, device, rng, shape, lengths, dtype="f32", rotary=None, pool=None, **options):
         self.device, self.dtype, self.options = device, dtype, options
         self.heads, self.kv_heads, self.head_dim = shape
+        self.value_dim = options.pop("value_dim", self.head_dim)
+        self.latent = options.pop("latent", False)
         self.rotary = {"style": "normal", "magnitude": 1.0, **(rotary or {})}
         self.rotary.setdefault("frequencies", 1e4 ** -np.linspace(0, 1, shape[2] // 2, False))
-        widths = [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
+        widths = [count * self.head_dim for count in (self.heads, self.kv_heads)]
+        widths.append(self.kv_heads * self.value_dim)
         self.inputs = [[rng.standard_normal((n, w), np.float32) for w in widths] for n in lengths]
         each = -(-max(lengths) // 16)
         self.tables = rng.permutation(each * len(lengths)).reshape(-1, each)
@@ -50,6 +53,8 @@ class Layer:
             kv_heads=self.kv_heads,
             head_dim=self.head_dim,
             dtype=dtype,
+            value_dim=self.value_dim,
+            latent=self.latent,
             **self.rotary,
         )
 
@@ -68,6 +73,8 @@ class Layer:
     def expected(self, sequence, start, stop):
         q, k, v = (x[:stop] for x in self.inputs[sequence])
         k, v = as_stored(self.rotated(k), self.dtype), as_stored(v, self.dtype)
+        if self.latent:
+            v = k.reshape(stop, self.kv_heads, -1)[..., -self.value_dim :].reshape(stop, -1)
         q = self.rotated(q)[start:]
         return oracles.attention(q, k, v, self.heads, self.kv_heads, **self.options)
 
@@ -75,7 +82,14 @@ class Layer:
         options = dict(self.options)
         if "sinks" in options:
             options["sinks"] = b.upload(options["sinks"])
-        return b.attention(*rows, self.heads, self.kv_heads, cache=view, **options)
+        q, k, v = rows
+        return b.attention(q, k, None if self.latent else v, self.heads, self.kv_heads, cache=view, **options)
+
+    def poison(self, b):
+        """Fills the cache with NaNs."""
+        tokens = 16 * self.tables.size
+        rows = [b.upload(np.full((tokens, x.shape[1]), np.nan)) for x in self.inputs[0]]
+        return self.attend(b, rows, self.cache.at(b.upload(range(tokens), "i32")))
 
     def check(self, *runs, padding=0, form="starts"):
         """One step of runs (sequence, start, stop). Tables list only the pages that may be read."""
@@ -140,6 +154,41 @@ def test_prompts_and_decoding_rows_share_steps(device, rng, shape, dtype, rotary
     Layer(device, rng, shape, [150] * 3, dtype, rotary).check_every_form()
 
 
+@pytest.mark.parametrize(
+    ("shape", "value_dim", "latent", "dtype"),
+    [
+        ((4, 2, 24), 16, True, "f32"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                ((4, 2, 24), 8, False, "f32"),
+                ((4, 2, 96), 64, False, "f16"),
+                ((4, 2, 96), 32, False, "q8_0"),
+                ((5, 1, 96), 64, True, "f16"),
+                ((5, 1, 96), 64, True, "q8_0"),
+                ((4, 1, 576), 512, True, "f16"),
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_values_may_be_shorter_than_keys_or_their_end(device, rng, shape, value_dim, latent, dtype):
+    layer = Layer(device, rng, shape, [150] * 3, dtype, value_dim=value_dim, latent=latent, window=90)
+    with np.errstate(invalid="ignore"):
+        compute(device, layer.poison)
+    layer.check_every_form()
+
+
+def test_a_latent_cache_stores_only_the_keys(device):
+    before = device.stats.bytes_in_use
+    cache = trueno.KvCache(device, 1024, kv_heads=1, head_dim=576, value_dim=512, latent=True)
+    assert device.stats.bytes_in_use - before <= 1.1 * 1024 * 576 * 2
+    batch = trueno.GpuCommandBatch(device)
+    x = batch.upload(np.ones((1, 576)))
+    with pytest.raises(ValueError, match="pass v=None"):
+        batch.attention(x, x, x, cache=cache.at(batch.upload([0], "i32")))
+
+
 @pytest.mark.parametrize("window", [1, 16, 37])
 def test_a_window_reads_nothing_older(device, rng, window):
     Layer(device, rng, (6, 2, 64), [150] * 3, window=window).check_every_form()
@@ -164,13 +213,8 @@ def test_a_window_needs_only_a_ring_of_pages(device, rng):
 @pytest.mark.parametrize("dtype", ["f32", "q8_0"])
 def test_what_a_recycled_page_holds_reaches_no_sum(device, rng, dtype):
     layer = Layer(device, rng, (6, 2, 64), [150] * 3, dtype, window=37)
-
-    def poison(b):
-        q, k = (b.upload(np.full((480, width), np.nan)) for width in (384, 128))
-        return b.attention(q, k, k, 6, 2, cache=layer.cache.at(b.upload(range(480), "i32")))
-
     with np.errstate(invalid="ignore"):
-        compute(device, poison)
+        compute(device, layer.poison)
     layer.check_every_form()
 
 
@@ -341,6 +385,8 @@ def test_a_place_outside_the_cache_is_an_error(device, normal, places, message):
     ("settings", "message"),
     [
         ({"head_dim": 48, "dtype": "q8_0"}, "multiple of 32, not 48"),
+        ({"head_dim": 8, "value_dim": 16}, "value_dim, 16, cannot be above"),
+        ({"head_dim": 16, "value_dim": 12}, "multiple of 8, not 12"),
         ({"head_dim": 8, "dtype": "q4_0"}, "not 'q4_0'"),
         ({"head_dim": 8, "frequencies": [1] * 5}, "at most 4 frequencies, not 5"),
         ({"head_dim": 8, "frequencies": [np.nan]}, "must be finite"),

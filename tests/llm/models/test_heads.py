@@ -67,6 +67,7 @@ def allocate(device, state):
         return None
     if isinstance(state, Kv):
         sizes = {"kv_heads": state.kv_heads, "head_dim": state.head_dim}
+        sizes |= {"value_dim": state.value_dim, "latent": state.latent}
         return trueno.KvCache(device, 64, dtype="f32", **sizes, **vars(state.rotary))
     return trueno.RecurrentState(device, 1, conv=state.conv, memory=state.memory)
 

@@ -73,6 +73,7 @@ class CudaAttention(AttentionLowering):
             heads.cache is not None
             and heads.cache in ATTENTION_TENSOR_CORES
             and heads.head_dim in _TENSOR_CORE_HEADS
+            and heads.value_dim in _TENSOR_CORE_HEADS
             and device.config.activations != "f32"
             and gpu_of(self.recorder).architecture >= 75
             and bool(tiles_of(device).tensor_cores)

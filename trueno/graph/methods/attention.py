@@ -1,10 +1,12 @@
 """The methods for attention."""
 
+import math
 from typing import Any, cast
 
 import numpy as np
 
 from trueno.core.errors import InvalidTypeError, InvalidValueError
+from trueno.core.numbers import ceil_div
 from trueno.graph.cache import CacheView, StateView
 from trueno.graph.methods.base import Builder, Id, graph_of, queue
 from trueno.graph.ops.activations import silu
@@ -51,9 +53,16 @@ class AttentionMethods(Builder[Id]):
 
         `cache`, from `KvCache.at`, rotates q and k, stores k and v, and attends to what it holds
         up to each row's position. If k and v are None, it reads what an earlier op stored.
+        With a latent cache, v is always None.
+
+        The heads of v, and so of the result, may have another size than those of q and k.
         """
-        if (k is None) != (v is None) or (k is None and cache is None):
+        if isinstance(cache, CacheView) and cache.settings.latent:
+            require(v is None, "attention: a latent cache takes its values from k; pass v=None")
+        elif (k is None) != (v is None) or (k is None and cache is None):
             raise InvalidValueError("attention: pass both k and v, or neither and a cache")
+        if cache is None and k is not None and v is not None:
+            q, k, scale = self._as_wide_as(v, q, k, heads, kv_heads or heads, scale)
         rest: list[object] = [mask]
         if cache is not None:
             if not isinstance(cache, CacheView):
@@ -146,6 +155,26 @@ class AttentionMethods(Builder[Id]):
         _check_state("causal_conv", state)
         kept = self._handles(state.history, state.positions, state.slots, state.starts)
         return queue(self, CausalConv(), x, weight, *kept)
+
+    def _as_wide_as(
+        self, v: Id, q: Any, k: Any, heads: int, kv_heads: int, scale: float | None
+    ) -> tuple[Id, Id, float | None]:
+        """The kernels take no heads of v above those of k, so q and k get zeros to match."""
+        graph = graph_of(self)
+        q_size, k_size, v_size = (math.prod(graph.node(x).shape[-1:]) for x in (q, k, v))
+        if not 0 < k_size < v_size:
+            return q, k, scale
+        # With k for v, the op's own rule refuses whatever else is wrong.
+        Attention(heads, kv_heads).result(*(graph.node(x) for x in (q, k, k)))
+        head_dim = q_size // heads
+
+        def widened(x: Any, count: int) -> Any:
+            by_head = x.reshape(*x.shape[:-1], count, head_dim)
+            zeros = [(0, 0)] * x.ndim + [(0, ceil_div(v_size, kv_heads) - head_dim)]
+            wide = np.pad(by_head, zeros)
+            return wide.reshape(*x.shape[:-1], count * wide.shape[-1])
+
+        return widened(q, heads), widened(k, kv_heads), head_dim**-0.5 if scale is None else scale
 
     def _state_handles(self, layer: str, state: StateView) -> list[Any]:
         _check_state(layer, state)

@@ -19,6 +19,7 @@ from trueno.graph.rules import (
     require,
 )
 from trueno.graph.value import Result, Spec
+from trueno.quant.formats import FORMATS
 
 #: A head's values and a tile of keys must fit in the shared memory of a workgroup.
 MAX_HEAD_DIM = 576
@@ -69,7 +70,14 @@ class Attention(Op):
     @property
     def _names(self) -> list[str]:
         rest = ["cache", "positions", "pages", "starts"] if self.cache else ["mask"]
-        return ["q", *["k", "v"] * self.has_keys, *["sinks"] * self.has_sinks, *rest]
+        return ["q", *self.new_heads, *["sinks"] * self.has_sinks, *rest]
+
+    @property
+    def new_heads(self) -> str:
+        """Which of "k" and "v" it is given."""
+        if not self.has_keys:
+            return ""
+        return "k" if self.cache and self.cache.latent else "kv"
 
     def named(self, inputs: Sequence[T]) -> dict[str, T]:
         """The last input that it may have, `starts` or `mask`, is optional."""
@@ -101,7 +109,8 @@ class Attention(Op):
         )
         self._check_options(given.get("sinks"))
         if self.has_keys:
-            self._check_keys(q, given["k"], given["v"])
+            self._check_keys(q, given["k"])
+        value_dim = self._value_dim(given)
         require(
             kv_heads > 0 and heads % kv_heads == 0,
             f"{heads} heads cannot share {kv_heads} kv_heads evenly",
@@ -124,7 +133,20 @@ class Attention(Op):
                 broadcast(mask.shape, scores) == scores,
                 f"mask {mask.shape} does not broadcast to (..., heads, queries, keys) {scores}",
             )
-        return Result(q.shape)
+        return Result((*q.shape[:-1], heads * value_dim))
+
+    def _value_dim(self, given: dict[str, Spec]) -> int:
+        if self.cache and "v" not in given:
+            return self.cache.value_dim
+        k, v = given["k"], given["v"]
+        require(k.shape[:-1] == v.shape[:-1], f"k has shape {k.shape} but v has {v.shape}")
+        size = _head_dim("v", v, self.key_heads)
+        if self.cache:
+            held = self.cache.value_dim
+            require(size == held, f"the cache's value_dim is {held} but a head of v has {size}")
+        else:
+            require(v.shape[-1] <= k.shape[-1], f"v {v.shape} is wider than k {k.shape}")
+        return size
 
     def _check_options(self, sinks: Spec | None) -> None:
         if self.window is not None:
@@ -137,12 +159,11 @@ class Attention(Op):
         if sinks is not None:
             require(sinks.shape == (self.heads,), f"sinks is {sinks.shape}, not ({self.heads},)")
 
-    def _check_keys(self, q: Spec, k: Spec, v: Spec) -> None:
+    def _check_keys(self, q: Spec, k: Spec) -> None:
         head_dim, key_dim = q.shape[-1] // self.heads, _head_dim("k", k, self.key_heads)
         require(
             head_dim == key_dim, f"a head of q has {head_dim} values but one of k has {key_dim}"
         )
-        require(k.shape == v.shape, f"k has shape {k.shape} but v has {v.shape}")
         require(q.shape[:-2] == k.shape[:-2], f"q {q.shape} and k {k.shape} differ in batch axes")
         require(
             not self.cache or q.shape[-2] == k.shape[-2],
@@ -152,8 +173,9 @@ class Attention(Op):
     def numpy(self, *inputs: Array) -> Any:
         given = self.named(inputs)
         q, sinks = given["q"], given.get("sinks")
-        if not q.size:
-            return q
+        value_dim = self.cache.value_dim if self.cache else given["v"].shape[-1] // self.key_heads
+        if not q.size or not value_dim:
+            return np.zeros((*q.shape[:-1], self.heads * value_dim), q.dtype)
         if self.cache:
             return self._cached(self.cache, given)
         keys = np.arange(given["k"].shape[-2])
@@ -170,11 +192,11 @@ class Attention(Op):
     def _attend(self, q: Array, k: Array, v: Array, bias: Array, sinks: Array | None) -> Any:
         head_dim, sharing = q.shape[-1] // self.heads, self.heads // self.key_heads
 
-        def by_head(x: Array) -> Array:
-            return x.reshape(*x.shape[:-1], x.shape[-1] // head_dim, head_dim).swapaxes(-2, -3)
+        def by_head(x: Array, heads: int) -> Array:
+            return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads).swapaxes(-2, -3)
 
-        k, v = (by_head(x).repeat(sharing, -3) for x in (k, v))
-        scores = by_head(q) @ k.swapaxes(-1, -2) * self.scale_for(head_dim)
+        k, v = (by_head(x, self.key_heads).repeat(sharing, -3) for x in (k, v))
+        scores = by_head(q, self.heads) @ k.swapaxes(-1, -2) * self.scale_for(head_dim)
         if self.soft_cap:
             scores = self.soft_cap * np.tanh(scores / self.soft_cap)
         scores += bias
@@ -183,7 +205,7 @@ class Attention(Op):
         weights = np.exp(scores - peak)
         # The largest weight is 1, so only a query that sees no key has a smaller sum: it gives 0.
         weights /= np.maximum(weights.sum(-1, keepdims=True) + np.exp(sink - peak), 1)
-        return (weights @ v).swapaxes(-2, -3).reshape(q.shape)
+        return (weights @ v).swapaxes(-2, -3).reshape(*q.shape[:-1], -1)
 
     def _cached(self, cache: CacheSettings, given: dict[str, Array]) -> Array:
         positions, tables = given["positions"], np.atleast_2d(given["pages"])
@@ -193,6 +215,9 @@ class Attention(Op):
         records = (
             given["cache"].view(np.uint8).reshape(cache.kv_heads, cache.pages * PAGE_TOKENS, -1)
         )
+        # A record has a token's key and then its value, which in a latent cache overlap.
+        stored = cache.head_dim if cache.latent else cache.head_dim + cache.value_dim
+        records = records[..., : FORMATS[cache.dtype].nbytes((stored,))]
 
         def places(table: Array, at: Array) -> Any:
             check_range("attention: position", at, len(table) * PAGE_TOKENS)
@@ -205,16 +230,17 @@ class Attention(Op):
         for run, table in used:
             where = places(table, positions[run])
             if self.has_keys:
-                new = np.stack([rotated("k", run), given["v"][run]], 1)
-                new = new.reshape(len(run), 2, cache.kv_heads, -1).transpose(2, 0, 1, 3)
-                records[:, where] = _encode(new.reshape(*new.shape[:2], -1), cache.dtype)
-        out = np.zeros_like(given["q"])
+                new = [rotated("k", run)] + ([] if cache.latent else [given["v"][run]])
+                heads = np.concatenate([x.reshape(len(run), cache.kv_heads, -1) for x in new], -1)
+                records[:, where] = _encode(heads.swapaxes(0, 1), cache.dtype)
+        out = np.zeros((len(positions), self.heads * cache.value_dim), given["q"].dtype)
         for run, table in used:
             at = positions[run]
             oldest = max(int(at.min()) + 1 - self.window, 0) if self.window else 0
             past = np.arange(oldest, at.max() + 1)
             seen = _decode(records[:, places(table, past)], cache.dtype).swapaxes(0, 1)
-            k, v = (half.reshape(len(past), -1) for half in np.split(seen, 2, -1))
+            k = seen[..., : cache.head_dim].reshape(len(past), -1)
+            v = seen[..., -cache.value_dim :].reshape(len(past), -1)
             out[run] = self._attend(
                 rotated("q", run), k, v, self._hide(past, at), given.get("sinks")
             )

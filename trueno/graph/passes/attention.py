@@ -50,11 +50,14 @@ def _head_norms(graph: Rewriter, node: TensorNode) -> None:
         return
     inputs, norms = list(node.inputs), {}
     absorbed: dict[int, TensorNode] = {}
-    for place, name in enumerate("qkv" if node.operation.has_keys else "q"):
+    cache, names = node.operation.cache, "q" + node.operation.new_heads
+    if cache.value_dim != cache.head_dim:
+        names = names.removesuffix("v")
+    for place, name in enumerate(names):
         if not (found := _norm_between_reshapes(graph, inputs[place], node)):
             continue
         heads, norm, joined = found
-        is_by_head = heads.shape[-1] == node.operation.cache.head_dim
+        is_by_head = heads.shape[-1] == cache.head_dim
         if is_by_head and graph.shapes[heads.inputs[0]] == joined.shape:
             inputs[place], norms[name] = heads.inputs[0], Norm(norm.inputs[1], norm.operation.eps)
             absorbed |= {joined.index: joined, norm.index: norm}

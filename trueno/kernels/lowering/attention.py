@@ -45,6 +45,8 @@ class Heads:
     cache: str | None
     #: The most keys of a sequence.
     capacity: int
+    #: At most `head_dim`.
+    value_dim: int
 
 
 class AttentionTile(NamedTuple):
@@ -135,11 +137,12 @@ class AttentionLowering(Part):
         operation: Attention = node.operation
         given, cache = operation.named(inputs), operation.cache
         heads = Heads(
-            head_dim=out.shape[-1] // operation.heads,
+            head_dim=given["q"].shape[-1] // operation.heads,
             kv_heads=operation.key_heads,
             sharing=operation.heads // operation.key_heads,
             cache=cache.dtype if cache else None,
             capacity=given["pages"].shape[-1] * PAGE_TOKENS if cache else given["k"].shape[-2],
+            value_dim=out.shape[-1] // operation.heads,
         )
         params = {
             "kv_heads": heads.kv_heads,
@@ -148,7 +151,7 @@ class AttentionLowering(Part):
             "soft_cap": float(operation.soft_cap or 0),
             "window": min(operation.window or _NO_WINDOW, _NO_WINDOW),
         }
-        defines = {"HEAD_DIM": heads.head_dim, "CACHE": heads.cache}
+        defines = {"HEAD_DIM": heads.head_dim, "VALUE_DIM": heads.value_dim, "CACHE": heads.cache, "LATENT": bool(cache and cache.latent)}
         call = _Call(operation, heads, out, given, params, defines)
         if cache:
             self._cached(
@@ -167,7 +170,7 @@ class AttentionLowering(Part):
             layout = MaskLayout.of(mask.shape, (*batch, call.operation.heads, queries, keys))
             call.buffers["mask_starts"] = self.recorder.table(layout.starts.astype(np.uint32))
             call.params |= layout.params
-        tile = self.tile(call.heads, call.out.size // call.heads.head_dim)
+        tile = self.tile(call.heads, call.out.size // call.heads.value_dim)
         tiles = math.prod(batch) * ceil_div(queries * call.heads.sharing, tile.queries)
         self._tiled(call, tile, tiles, tiles)
 
@@ -192,7 +195,7 @@ class AttentionLowering(Part):
             self._decode(call, new_token)
         else:
             self._store(call, sequences, new_token)
-            tile = self.tile(call.heads, call.out.size // cache.head_dim)
+            tile = self.tile(call.heads, call.out.size // cache.value_dim)
             tiles = sequences.tiles(call.heads.sharing, tile.queries)
             self._tiled(
                 call, tile, tiles, ceil_div(sequences.rows * call.heads.sharing, tile.queries)
@@ -202,7 +205,7 @@ class AttentionLowering(Part):
         """Rows of a run read each other's keys, so those are stored first, and q is rotated."""
         call.buffers |= sequences.buffers(self.recorder)
         call.params |= sequences.params(self.recorder, "attention")
-        rotated = self.recorder.scratch(call.out.shape)
+        rotated = self.recorder.scratch(call.buffers["q"].shape)
         each = (
             sequences.tiles(1, 1) * (call.heads.sharing + defines["STORES"]) * call.heads.head_dim
         )
@@ -253,7 +256,7 @@ class AttentionLowering(Part):
 
     def _attend(self, call: _Call, shader: Shader, groups: int, splits: int, loops: int) -> None:
         """`groups` workgroups for each kv head and stretch of the context, and then their merge."""
-        out, head_dim, sinks = call.out, call.heads.head_dim, call.buffers.get("sinks")
+        out, head_dim, sinks = call.out, call.heads.value_dim, call.buffers.get("sinks")
         results, size = out, head_dim
         if splits > 1 or sinks:
             size += _STATS

@@ -79,10 +79,11 @@ class Layer(Parameters):
         """Attention over this layer's own cache. `options` are those of `g.attention`."""
         return self.attend_in(self.cache(rope), q, k, v, **options)
 
-    def attend_in(self, cache: Kv, q: NodeId, k: NodeId, v: NodeId, **options: Any) -> NodeId:
+    def attend_in(self, cache: Kv, q: NodeId, k: NodeId, v: NodeId | None, **options: Any) -> NodeId:
         """The same, for a cache whose sizes are not those that the file gives the heads."""
         self.trace.widest = max(self.trace.widest, q.shape[-1])
-        return self.keep(cache, q.shape, partial(self._attention, q, k, v, options))
+        shape = (q.shape[0], self.heads * (cache.value_dim or cache.head_dim))
+        return self.keep(cache, shape, partial(self._attention, q, k, v, options))
 
     def cache(self, rope: Rotary | None) -> Kv:
         return Kv(self.kv_heads, self.head_dim, rope or Rotary(()), self.window)

@@ -14,9 +14,15 @@ class Kv:
     head_dim: int
     rotary: Rotary
     window: int | None = None
+    #: As `KvCache` takes them.
+    value_dim: int | None = None
+    latent: bool = False
+
+    def head_bytes(self, dtype: str) -> int:
+        return token_bytes(1, self.head_dim, dtype, self.value_dim, self.latent)
 
     def bytes_per_token(self, dtype: str) -> int:
-        return token_bytes(self.kv_heads, self.head_dim, dtype)
+        return self.kv_heads * self.head_bytes(dtype)
 
 
 @dataclass(frozen=True)

@@ -39,16 +39,8 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options
     """Gives (batch, tokens, width). `options` are those of the op."""
     q, k, v = map(call.handle, (q, k, v))
     mask = None if mask is None else call.handle(mask)
-    if k.shape[-1] == v.shape[-1]:
-        heads = q.shape[1], k.shape[1]
-        return _by_token(q).attention(_by_token(k), _by_token(v), *heads, mask=mask, **options)
-    # The op has one size of head. Only `Attention` and `MultiHeadAttention` can have two.
-    scores = plus(q @ k.mT * (options["scale"] or q.shape[-1] ** -0.5), mask)
-    if options["causal"]:
-        queries, keys = scores.shape[-2:]
-        last_seen = call.count_to(queries)[:, None] + call.number(keys - queries)
-        scores = np.where(call.count_to(keys) <= last_seen, scores, -np.inf)
-    return _by_token(Softmax()(scores) @ v)
+    heads = q.shape[1], k.shape[1]
+    return _by_token(q).attention(_by_token(k), _by_token(v), *heads, mask=mask, **options)
 
 
 def _padding_bias(call: Call, mask: Tensor, batch: int, keys: int, hidden: float) -> Tensor:

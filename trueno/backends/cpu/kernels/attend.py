@@ -17,7 +17,8 @@ from trueno.backends.cpu.llvm.code import LINE_BYTES, Code, Routine, total
 from trueno.backends.cpu.llvm.instructions import exp
 from trueno.backends.cpu.llvm.printer import computed
 from trueno.backends.cpu.llvm.processor import Processor
-from trueno.backends.cpu.llvm.values import Pointer, Value
+from trueno.backends.cpu.llvm.values import Pointer, Value, joined
+from trueno.core.numbers import ceil_div
 from trueno.graph.cache import PADDING, PAGE_TOKENS
 from trueno.graph.ops.functions import tanh
 
@@ -83,14 +84,15 @@ class _Queries:
         self._sequence, self._first_head = sequence, first_head
         self._first_row, self._row_count = first_row, row_count
         self._count, self._head_dim = variant.queries, variant.pages.head_dim
+        self._value_dim = variant.pages.value_dim
         #: The lanes with which a head is copied or scaled.
-        self._width = math.gcd(self._head_dim, code.lanes)
+        self._width = math.gcd(self._head_dim, self._value_dim, code.lanes)
 
         self._positions = code.local("i32", variant.rows)
         self._queries = code.local("f32", self._count * self._head_dim)
         self._peaks = code.local("f32", self._count)
         self._totals = code.local("f32", self._count)
-        self._sums = code.local("f32", self._count * self._head_dim)
+        self._sums = code.local("f32", self._count * self._value_dim)
         #: Of the current span: each query's scores, which then become its weights.
         self._scores = code.local("f32", self._count * _SPAN)
         self._page_numbers = code.local("i64", _SPAN // PAGE_TOKENS)
@@ -108,7 +110,8 @@ class _Queries:
                 self._score_page(at)
             for i in code.range(0, self._count):
                 self._weigh(i, start, keys)
-            self._add_values((first_key - start).max(0), keys)
+            add = self._add_ends_of_keys if self._pages.latent else self._add_values
+            add((first_key - start).max(0), keys)
         for i in code.range(0, self._row_count * self._variant.heads):
             self._finish(i)
 
@@ -133,9 +136,9 @@ class _Queries:
     def _position(self, i: Value) -> Value:
         return self._positions[i // self._variant.heads]
 
-    def _offset(self, i: Value) -> Value:
-        """Where a query starts in `queries`, and its result in `out`."""
-        return (self._row(i) * self._code.integer("heads") + self._head(i)) * self._head_dim
+    def _number(self, i: Value) -> Value:
+        """Which head of `queries` a query is, and its result of `out`."""
+        return self._row(i) * self._code.integer("heads") + self._head(i)
 
     def _page(self, at: Value) -> Pointer:
         """That of the span's key `at`."""
@@ -144,12 +147,13 @@ class _Queries:
 
     def _begin(self, i: Value) -> None:
         code, is_used = self._code, self._position(i) >= 0
-        query = code.buffer("queries") + is_used.where(self._offset(i), 0)
+        query = code.buffer("queries") + is_used.where(self._number(i) * self._head_dim, 0)
         for at in code.range(0, self._head_dim, self._width):
             self._queries[i * self._head_dim + at] = is_used.where(
                 (query + at).load(self._width), 0
             )
-            self._sums[i * self._head_dim + at] = code.zeros(self._width)
+        for at in code.range(0, self._value_dim, self._width):
+            self._sums[i * self._value_dim + at] = code.zeros(self._width)
         if self._variant.has_sinks:
             sink = code.buffer("sinks")[self._head(i)]
             peak = sink.max(_LOWEST)
@@ -175,11 +179,11 @@ class _Queries:
             self._scores[at + i * _SPAN] = total([part.value for part in query_sums])
 
     def _prefetch(self, page: Pointer, dim: Value, dims: int) -> None:
-        """Decoding waits for memory. So while a page's keys are read, twice as many bytes are
+        """Decoding waits for memory. So while a page's keys are read, a whole page's bytes are
         requested: its values, and the keys of the page that is most likely to follow."""
-        bytes_for_a_dim = 2 * (self._pages.half_bytes // self._head_dim)
+        bytes_for_a_dim = ceil_div(self._pages.page_bytes, self._head_dim)
         for line in range(0, dims * bytes_for_a_dim, LINE_BYTES):
-            (page + (self._pages.half_bytes + line) + dim * bytes_for_a_dim).prefetch()
+            (page + (self._pages.key_bytes + line) + dim * bytes_for_a_dim).prefetch()
 
     def _weigh(self, i: Value, start: Value, keys: Value) -> None:
         """Turns a query's scores into weights, and brings its sums to the same peak."""
@@ -201,7 +205,7 @@ class _Queries:
         fading = exp(old_peak - peak)
         self._peaks[i] = peak
         self._totals[i] = self._totals[i] * fading + totals.value.sum()
-        for at in code.range(i * self._head_dim, (i + 1) * self._head_dim, self._width):
+        for at in code.range(i * self._value_dim, (i + 1) * self._value_dim, self._width):
             self._sums[at] = (self._sums + at).load(self._width) * fading
 
     def _adjusted(self, i: Value, position: Value, first_key: Value, scores: Value) -> Value:
@@ -231,11 +235,11 @@ class _Queries:
 
     def _add_values(self, first: Value, end: Value) -> None:
         """Those of the span's keys from `first` up to `end`, a piece of the head at a time."""
-        code, head_dim = self._code, self._head_dim
+        code, value_dim = self._code, self._value_dim
         registers = min(max(code.processor.accumulators // self._count, 1), _VALUE_REGISTERS)
         width = max(n for n in range(1, registers * code.lanes + 1) if self._pages.can_read(n))
-        for dim in code.range(0, head_dim, width):
-            places = [self._sums + dim + i * head_dim for i in range(self._count)]
+        for dim in code.range(0, value_dim, width):
+            places = [self._sums + dim + i * value_dim for i in range(self._count)]
             sums = [code.variable(place.load(width)) for place in places]
             for at in code.range(_page_start(first), end, PAGE_TOKENS):
                 page = self._page(at)
@@ -247,13 +251,62 @@ class _Queries:
             for place, query_sum in zip(places, sums, strict=True):
                 place[0] = query_sum.value
 
+    def _add_ends_of_keys(self, first: Value, end: Value) -> None:
+        """The same for a latent cache, where a lane is a token. Each value of each query is summed
+        lane by lane over the span's pages, and only then across its lanes."""
+        code, value_dim, piece = self._code, self._value_dim, self._width
+        fitting = code.processor.accumulators * code.lanes // PAGE_TOKENS // self._count
+        together = max(n for n in range(1, max(fitting, 1) + 1) if piece % n == 0)
+        by_lane = code.local("f32", self._count * piece * PAGE_TOKENS)
+        for start in code.range(0, value_dim, piece):
+            for dim in code.range(0, piece, together):
+                key_dim = start + dim + (self._head_dim - value_dim)
+                for i, sums in enumerate(self._sums_by_lane(first, end, key_dim, together)):
+                    for n, lanes in enumerate(sums):
+                        by_lane[(dim + (i * piece + n)) * PAGE_TOKENS] = lanes
+            for i in code.range(0, self._count):
+                rows = [(by_lane + (i * piece + n) * PAGE_TOKENS).load(PAGE_TOKENS) for n in range(piece)]
+                place = self._sums + i * value_dim + start
+                place[0] = place.load(piece) + _sum_of_each(rows)
+
+    def _sums_by_lane(self, first: Value, end: Value, dim: Value, dims: int) -> list[list[Value]]:
+        """For each query, its weights times each of `dims` values of the keys, from `dim` on."""
+        code = self._code
+        sums = [[code.variable(code.zeros(PAGE_TOKENS)) for _ in range(dims)] for _ in range(self._count)]
+        for at in code.range(_page_start(first), end, PAGE_TOKENS):
+            # A recycled page may hold a NaN beside these keys, which a weight of 0 would not hide.
+            is_held = (code.ramp(PAGE_TOKENS) + (at - first).to("i32")).is_below((end - first).to("i32"))
+            page = self._page(at)
+            values = [is_held.where(self._pages.keys(code, page, dim + n), 0) for n in range(dims)]
+            for i, query_sums in enumerate(sums):
+                weights = (self._scores + at + i * _SPAN).load(PAGE_TOKENS)
+                for query_sum, value in zip(query_sums, values, strict=True):
+                    query_sum.value += value * weights
+        return [[query_sum.value for query_sum in query_sums] for query_sums in sums]
+
     def _finish(self, i: Value) -> None:
         code, is_used = self._code, self._position(i) >= 0
         # The largest weight is 1, so only a query that sees no key has less. It gives 0.
         share = 1 / self._totals[i].max(1)
-        for at in code.range(0, self._head_dim, self._width):
-            sums = (self._sums + i * self._head_dim + at).load(self._width)
-            code.buffer("out")[self._offset(i) + at] = is_used.where(sums * share, 0)
+        out = code.buffer("out") + self._number(i) * self._value_dim
+        for at in code.range(0, self._value_dim, self._width):
+            sums = (self._sums + i * self._value_dim + at).load(self._width)
+            out[at] = is_used.where(sums * share, 0)
+
+
+def _sum_of_each(rows: list[Value]) -> Value:
+    """A lane for each of a power of two of vectors. Each round adds the neighbours of two."""
+
+    def halved(x: Value) -> Value:
+        return x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2))
+
+    count = len(rows)
+    while len(rows) > 1:
+        rows = [halved(joined(rows[n : n + 2])) for n in range(0, len(rows), 2)]
+    (sums,) = rows
+    while sums.lanes > count:
+        sums = halved(sums)
+    return sums
 
 
 def _page_start(key: Value) -> Value:

@@ -59,12 +59,15 @@ class AttentionKernels(NativePart):
     def _attention(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
         op: Attention = node.operation
         named = op.named(inputs)
-        head_dim, rows = out.shape[-1] // op.heads, math.prod(out.shape[:-1])
-        pages = Pages(head_dim, op.cache.dtype if op.cache else "f32")
+        head_dim, rows = named["q"].shape[-1] // op.heads, math.prod(out.shape[:-1])
+        if op.cache:
+            pages = Pages(head_dim, op.cache.value_dim, op.cache.dtype, op.cache.latent)
+        else:
+            pages = Pages(head_dim, out.shape[-1] // op.heads, "f32")
         arguments: Arguments = {
             **named,
             "out": out,
-            "queries": self.recorder.scratch(out.shape),
+            "queries": self.recorder.scratch(named["q"].shape),
             "heads": op.heads,
             "kv_heads": op.key_heads,
             "sharing": op.heads // op.key_heads,
@@ -166,7 +169,7 @@ class AttentionKernels(NativePart):
         pool_pages = sequences * table_pages
         page_tables = self.recorder.scratch((sequences, table_pages), "i32")
         share_memory_with(page_tables, table(np.arange(pool_pages, dtype=np.int32)))
-        cache = self.recorder.scratch((op.key_heads, pool_pages, 2, PAGE_TOKENS, pages.head_dim))
+        cache = self.recorder.scratch((op.key_heads, pool_pages, pages.page_bytes // 4))
 
         filling: Arguments = {
             **named,

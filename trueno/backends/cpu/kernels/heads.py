@@ -95,9 +95,10 @@ def prepare_heads(
     code, head_dim = Code("attention_store", processor), pages.head_dim
     staged = code.local("f32", head_dim)
 
-    def copy(name: str, at: Value, target: Pointer, scale: Value | float = 1) -> None:
+    def copy(name: str, head: Value, target: Pointer, scale: Value | float = 1) -> None:
         norm = name if name in normed else None
-        _copy_head(code, code.buffer(name) + at, target, head_dim, norm, scale)
+        size = pages.value_dim if name == "v" else head_dim
+        _copy_head(code, code.buffer(name) + head * size, target, size, norm, scale)
 
     for row in code.tasks():
         check_starts(code, row)
@@ -110,20 +111,19 @@ def prepare_heads(
             if has_queries:
                 heads = code.integer("heads")
                 for head in code.range(0, heads):
-                    at = (row * heads + head) * head_dim
-                    query = code.buffer("queries") + at
-                    copy("q", at, query, code.real("scale"))
+                    query = code.buffer("queries") + (row * heads + head) * head_dim
+                    copy("q", row * heads + head, query, code.real("scale"))
                     rotation.rotate(code, query, *angles)
             if has_keys:
                 heads, token = code.integer("kv_heads"), position % PAGE_TOKENS
                 for head in code.range(0, heads):
-                    at = (row * heads + head) * head_dim
                     page = pages.page(code, head, page_number)
-                    copy("k", at, staged)
+                    copy("k", row * heads + head, staged)
                     rotation.rotate(code, staged, *angles)
                     pages.store_key(code, page, token, staged)
-                    copy("v", at, staged)
-                    pages.store_value(code, page, token, staged)
+                    if not pages.latent:
+                        copy("v", row * heads + head, staged)
+                        pages.store_value(code, page, token, staged)
     return code.finish()
 
 

@@ -91,9 +91,9 @@ def latent_attention(layer: Layer, h: NodeId, rope: Rotary, growth: float) -> No
     q = layer.linear_by_head(q.reshape(tokens, heads, -1), "attn_k_b", rank)
     q = g.concat([turned_q.reshape(tokens, heads, -1), q], -1).reshape(tokens, -1)
     kv = g.concat([turned_k, latent], -1)
-    cache = Kv(1, turned_size + rank, rope)
-    attended = layer.attend_in(cache, q, kv, kv, scale=growth**2 / math.sqrt(key_size))
-    mixed = attended.reshape(tokens, heads, -1)[..., turned_size:]
+    cache = Kv(1, turned_size + rank, rope, value_dim=rank, latent=True)
+    attended = layer.attend_in(cache, q, kv, None, scale=growth**2 / math.sqrt(key_size))
+    mixed = attended.reshape(tokens, heads, rank)
     values = layer.linear_by_head(mixed, "attn_v_b", settings.count("attention.value_length_mla"))
     return layer.output(values.reshape(tokens, -1))
 
