@@ -68,7 +68,9 @@ def planned(device: trueno.Device, sharing: int, tokens: int) -> float:
     """Nothing counts loads on wgpu. Each tile of queries loads a key and its value at most once."""
     with tiled(device, Tiles()):
         lowering = AttentionLowering(Recorder(executor_of(device)))
-        tile = lowering.tile(Heads(_HEAD_DIM, 1, sharing, "f16", _CONTEXT), tokens * sharing)
+        tile = lowering.tile(
+            Heads(_HEAD_DIM, 1, sharing, "f16", _CONTEXT, _HEAD_DIM), tokens * sharing
+        )
     return ceil_div(tokens * sharing, tile.queries)
 
 

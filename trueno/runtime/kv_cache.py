@@ -57,14 +57,23 @@ class KvCache:
             )
         rotary = Rotary(tuple(map(float, frequencies)), style, real_number("magnitude", magnitude))
         pages = ceil_div(int(tokens), PAGE_TOKENS)
-        self._settings = CacheSettings(pages, int(kv_heads), int(head_dim), dtype, rotary, int(value_dim), bool(latent))
+        self._settings = CacheSettings(
+            pages, int(kv_heads), int(head_dim), dtype, rotary, int(value_dim), bool(latent)
+        )
         shape = (int(kv_heads), pages, PAGE_TOKENS * head_bytes // 4)
         executor = executor_of(device)
         self._words = executor.worker.call(executor.empty, shape, "i32", True)
         self._pages_in_order: Buffer | None = None
 
     @staticmethod
-    def most_tokens(device: Device, head_dim: int, dtype: str = "f16", *, value_dim: int | None = None, latent: bool = False) -> int:
+    def most_tokens(
+        device: Device,
+        head_dim: int,
+        dtype: str = "f16",
+        *,
+        value_dim: int | None = None,
+        latent: bool = False,
+    ) -> int:
         """The largest cache that the device can address. One above a binding is split by heads."""
         return addressable(device, token_bytes(1, head_dim, dtype, value_dim, latent))
 

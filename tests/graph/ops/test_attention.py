@@ -48,10 +48,17 @@ def test_attention(device, normal, batch, queries, keys, heads, kv_heads, head_d
 
 @pytest.mark.parametrize(
     ("head_dim", "value_dim", "keys"),
-    [(5, 32, 17), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((24, 3, 1300), (65, 32, 9)))],
+    [
+        (5, 32, 17),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in ((24, 3, 1300), (65, 32, 9))),
+    ],
 )
 def test_values_may_have_another_size_than_keys(device, normal, head_dim, value_dim, keys):
-    q, k, v = normal(2, 3, 4 * head_dim), normal(2, keys, 2 * head_dim), normal(2, keys, 2 * value_dim)
+    q, k, v = (
+        normal(2, 3, 4 * head_dim),
+        normal(2, keys, 2 * head_dim),
+        normal(2, keys, 2 * value_dim),
+    )
     result = apply(device, "attention", q, k, v, heads=4, kv_heads=2)
     assert_close(result, oracles.attention(q, k, v, 4, 2))
 

@@ -83,7 +83,9 @@ class Layer:
         if "sinks" in options:
             options["sinks"] = b.upload(options["sinks"])
         q, k, v = rows
-        return b.attention(q, k, None if self.latent else v, self.heads, self.kv_heads, cache=view, **options)
+        return b.attention(
+            q, k, None if self.latent else v, self.heads, self.kv_heads, cache=view, **options
+        )
 
     def poison(self, b):
         """Fills the cache with NaNs."""
@@ -173,7 +175,9 @@ def test_prompts_and_decoding_rows_share_steps(device, rng, shape, dtype, rotary
     ids=str,
 )
 def test_values_may_be_shorter_than_keys_or_their_end(device, rng, shape, value_dim, latent, dtype):
-    layer = Layer(device, rng, shape, [150] * 3, dtype, value_dim=value_dim, latent=latent, window=90)
+    layer = Layer(
+        device, rng, shape, [150] * 3, dtype, value_dim=value_dim, latent=latent, window=90
+    )
     with np.errstate(invalid="ignore"):
         compute(device, layer.poison)
     layer.check_every_form()

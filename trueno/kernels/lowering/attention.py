@@ -151,7 +151,12 @@ class AttentionLowering(Part):
             "soft_cap": float(operation.soft_cap or 0),
             "window": min(operation.window or _NO_WINDOW, _NO_WINDOW),
         }
-        defines = {"HEAD_DIM": heads.head_dim, "VALUE_DIM": heads.value_dim, "CACHE": heads.cache, "LATENT": bool(cache and cache.latent)}
+        defines = {
+            "HEAD_DIM": heads.head_dim,
+            "VALUE_DIM": heads.value_dim,
+            "CACHE": heads.cache,
+            "LATENT": bool(cache and cache.latent),
+        }
         call = _Call(operation, heads, out, given, params, defines)
         if cache:
             self._cached(

@@ -18,7 +18,7 @@ from trueno.llm.models.network import Blueprint
 from trueno.llm.models.state import Kv, LayerState, Recurrent
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of, usable_bytes
-from trueno.runtime.kv_cache import KvCache, check_addressable
+from trueno.runtime.kv_cache import addressable, check_addressable
 
 #: Every model gets a context of at least this, if it has one. Pools and plans start at this size.
 SHORT_CONTEXT = 4096
@@ -174,7 +174,7 @@ def largest_budget(
 def addressable_tokens(device: Device, budget: CacheBudget) -> int:
     """The largest KV pool that the device's buffers allow."""
     caches = (state for state in budget.states if isinstance(state, Kv))
-    most = (KvCache.most_tokens(device, kv.head_dim, budget.kv_dtype) for kv in caches)
+    most = (addressable(device, kv.head_bytes(budget.kv_dtype)) for kv in caches)
     return min(most, default=sys.maxsize)
 
 
@@ -224,7 +224,7 @@ def _check_pool_sizes(device: Device, budget: CacheBudget) -> None:
     for kv in budget.states:
         if isinstance(kv, Kv):
             tokens = budget.pages(budget.window_of(kv)) * PAGE_TOKENS
-            check_addressable(device, tokens, kv.head_dim, budget.kv_dtype)
+            check_addressable(device, tokens, kv.head_bytes(budget.kv_dtype))
 
 
 def _most_slots(device: Device, states: Sequence[LayerState]) -> int:

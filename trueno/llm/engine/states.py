@@ -161,6 +161,8 @@ class DeviceState:
             style=state.rotary.style,
             frequencies=state.rotary.frequencies,
             magnitude=state.rotary.magnitude,
+            value_dim=state.value_dim,
+            latent=state.latent,
         )
 
 

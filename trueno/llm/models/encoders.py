@@ -41,7 +41,9 @@ class EncoderLayer(Layer):
         super().__init__(trace, *arguments)
         self._net = net
 
-    def attend_in(self, cache: Kv, q: NodeId, k: NodeId, v: NodeId, **options: Any) -> NodeId:
+    def attend_in(
+        self, cache: Kv, q: NodeId, k: NodeId, v: NodeId | None, **options: Any
+    ) -> NodeId:
         """Within each text. A `mask` among the options must hide the padding itself."""
         places = np.arange(q.shape[-2])
         if cache.rotary.frequencies:

@@ -79,7 +79,9 @@ class Layer(Parameters):
         """Attention over this layer's own cache. `options` are those of `g.attention`."""
         return self.attend_in(self.cache(rope), q, k, v, **options)
 
-    def attend_in(self, cache: Kv, q: NodeId, k: NodeId, v: NodeId | None, **options: Any) -> NodeId:
+    def attend_in(
+        self, cache: Kv, q: NodeId, k: NodeId, v: NodeId | None, **options: Any
+    ) -> NodeId:
         """The same, for a cache whose sizes are not those that the file gives the heads."""
         self.trace.widest = max(self.trace.widest, q.shape[-1])
         shape = (q.shape[0], self.heads * (cache.value_dim or cache.head_dim))

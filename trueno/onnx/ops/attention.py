@@ -10,7 +10,7 @@ import numpy as np
 
 from trueno.core.errors import UnsupportedError
 from trueno.graph.op import Tensor
-from trueno.graph.ops.rows import RmsNorm, Softmax
+from trueno.graph.ops.rows import RmsNorm
 from trueno.graph.rules import require
 from trueno.onnx.elements import Typed
 from trueno.onnx.ops.fused import plus

@@ -265,17 +265,25 @@ class _Queries:
                     for n, lanes in enumerate(sums):
                         by_lane[(dim + (i * piece + n)) * PAGE_TOKENS] = lanes
             for i in code.range(0, self._count):
-                rows = [(by_lane + (i * piece + n) * PAGE_TOKENS).load(PAGE_TOKENS) for n in range(piece)]
+                rows = [
+                    (by_lane + (i * piece + n) * PAGE_TOKENS).load(PAGE_TOKENS)
+                    for n in range(piece)
+                ]
                 place = self._sums + i * value_dim + start
                 place[0] = place.load(piece) + _sum_of_each(rows)
 
     def _sums_by_lane(self, first: Value, end: Value, dim: Value, dims: int) -> list[list[Value]]:
         """For each query, its weights times each of `dims` values of the keys, from `dim` on."""
         code = self._code
-        sums = [[code.variable(code.zeros(PAGE_TOKENS)) for _ in range(dims)] for _ in range(self._count)]
+        sums = [
+            [code.variable(code.zeros(PAGE_TOKENS)) for _ in range(dims)]
+            for _ in range(self._count)
+        ]
         for at in code.range(_page_start(first), end, PAGE_TOKENS):
             # A recycled page may hold a NaN beside these keys, which a weight of 0 would not hide.
-            is_held = (code.ramp(PAGE_TOKENS) + (at - first).to("i32")).is_below((end - first).to("i32"))
+            is_held = (code.ramp(PAGE_TOKENS) + (at - first).to("i32")).is_below(
+                (end - first).to("i32")
+            )
             page = self._page(at)
             values = [is_held.where(self._pages.keys(code, page, dim + n), 0) for n in range(dims)]
             for i, query_sums in enumerate(sums):
