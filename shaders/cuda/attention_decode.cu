@@ -161,6 +161,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     };
     look_ahead(begin + warp * PAGE);
 
+    const uint3 angles = pool.angles_of(row);
     for (u32 item = threadIdx.x; item < (HEADS + has_new_token) * OCTETS; item += THREADS) {
         const u32 head = item / OCTETS, octet = item % OCTETS;
 #if STORES

@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_store(${paramete
     const u32 row = tile.first_row + tile.first, head = row * kv_heads + kv_head;
     const int found = tile.sequence == sequences ? -1 : pool.position_of(row);
     const u32 position = found;
+    const uint3 angles = pool.angles_of(row);
     if (member < sharing) {
         const u32 query = head * sharing + member;
         out[query * OCTETS + octet] = found < 0 ? Octet{} : TURNED_HEAD(q, query)(octet);

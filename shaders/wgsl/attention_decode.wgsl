@@ -155,10 +155,10 @@ fn run(group: u32, thread: u32) {
 
     for (var head = team; head <= HEADS; head += TEAMS) {
         if head < HEADS {
-            rotated[head][octet] = q_octet(first_head + head, octet, position) * (q_factor(first_head + head) * params.scale);
+            rotated[head][octet] = q_octet(first_head + head, octet, angles_of(row)) * (q_factor(first_head + head) * params.scale);
 #if STORES
         } else if split == 0u {
-            let token = new_token(new_head, octet, position);
+            let token = new_token(new_head, octet, angles_of(row));
             rotated[HEADS][octet] = from_cache(token.key, unpack2x16float(token.steps).x);
             rotated[HEADS + 1u][octet] = from_cache(token.value, unpack2x16float(token.steps).y);
             if member == 0u {

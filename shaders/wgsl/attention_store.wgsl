@@ -28,12 +28,12 @@ fn run(group: u32, thread: u32) {
         let query = head * params.sharing + member;
         var rotated = Octet();
         if position >= 0 {
-            rotated = q_octet(query, octet, u32(position)) * q_factor(query);
+            rotated = q_octet(query, octet, angles_of(row)) * q_factor(query);
         }
         out[query * OCTETS + octet] = rotated;
 #if STORES
     } else if position >= 0 {
-        store_token(slot_of(tile.sequence, u32(position), kv_head), octet, new_token(head, octet, u32(position)));
+        store_token(slot_of(tile.sequence, u32(position), kv_head), octet, new_token(head, octet, angles_of(row)));
 #endif
     }
 }

@@ -34,7 +34,7 @@ def path(tmp_path):
 
 
 def test_defaults_are_the_documented_ones():
-    defaults = ("auto", None, False, "int8", True, True, False, None)
+    defaults = ("auto", None, False, "int8", True, True, False, None, False)
     assert dataclasses.astuple(resolve_config()) == defaults
 
 

@@ -213,7 +213,7 @@ def random_model(config, kind=transformers.AutoModelForCausalLM):
 def perturb(model, model_type):
     for name, weight in model.state_dict().items():
         noise = torch.randn_like(weight)
-        if weight.ndim == 1 or name.endswith("bias"):
+        if weight.ndim <= 1 or name.endswith("bias"):
             weight += noise * (1 if "sinks" in name else 0.2)
             if "gemma4" in model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
                 weight *= 0.4  # Its scores are not scaled.

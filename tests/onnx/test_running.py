@@ -182,10 +182,8 @@ LOOKUP = "(int64[n] ids, float[1,3] x) => (float[n,3] y) { rows = Gather(w, ids)
         ({"ids": [[0]]}, r"cannot take shape \(1, 1\)"),
         ({"ids": [0.5]}, "cannot take the value 0.5"),
         ({"ids": ["a"]}, "input 'ids': expected real numbers"),
-        (
-            {"ids": [2**32]},
-            "input 'ids' has the value 4294967296, but a device computes int64 in 32",
-        ),
+        # A device with int64 finds it as an index, and any other as an input.
+        ({"ids": [2**32]}, "index 2147483647 is out of range|'ids' has the value 4294967296"),
         ({"ids": [5]}, "index 5 is out of range: it must be 0 to 4"),
         ({"ids": [-6]}, "index -6 is out of range"),
     ],

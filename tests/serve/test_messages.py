@@ -153,7 +153,7 @@ def test_an_agents_request_is_read_whole_and_starts_alike_each_time(qwen):
 def test_errors_have_anthropics_form(client, qwen_server):
     picture = {"type": "image", "source": {"type": "url", "url": "https://a.test/cat.png"}}
     for cause, changes in (
-        ("pictures are not supported", {"messages": [user([picture])]}),
+        ("is not fetched", {"messages": [user([picture])]}),
         (
             "messages.0.content.0.type 'search_result' is not",
             {"messages": [user([{"type": "search_result"}])]},

@@ -134,7 +134,7 @@ def test_parse_gives_a_pydantic_model(client):
             "previous_response_id is not supported.*stores nothing",
         ),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
-        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "pictures are not"),
+        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "is not fetched"),
         ({"input": [user([{"type": "input_file"}])]}, "input.0.content.0.type 'input_file'"),
         ({"background": True}, "background is not supported"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type must be"),

@@ -92,12 +92,12 @@ def attention(
     out = []
     for head in range(heads):
         mine = slice(head * size, (head + 1) * size)
-        shared = slice(head * kv_heads // heads * size, (head * kv_heads // heads + 1) * size)
-        scores = np.einsum("...qd,...kd->...qk", wide(q[..., mine]), wide(k[..., shared]))
+        key, value = (np.split(x, kv_heads, -1)[head * kv_heads // heads] for x in (k, v))
+        scores = np.einsum("...qd,...kd->...qk", wide(q[..., mine]), wide(key))
         scores *= 1 / math.sqrt(size) if scale is None else scale
         scores = np.tanh(scores / soft_cap) * soft_cap if soft_cap else scores
         scores = np.where(causal & hidden, -np.inf, scores + bias[..., head, :, :])
         scores = np.insert(scores, keys, -np.inf if sinks is None else sinks[head], -1)
         with np.errstate(invalid="ignore"):
-            out.append(np.nan_to_num(np.exp(log_softmax(scores)))[..., :-1] @ wide(v[..., shared]))
+            out.append(np.nan_to_num(np.exp(log_softmax(scores)))[..., :-1] @ wide(value))
     return np.concatenate(out, -1)

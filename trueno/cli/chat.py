@@ -5,13 +5,20 @@ import json
 import re
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trueno.cli import generation, options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line
-from trueno.cli.conversation import Conversation, Turn, as_messages
+from trueno.cli.conversation import (
+    Conversation,
+    Question,
+    Turn,
+    as_messages,
+    data_url,
+    user_message,
+)
 from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.optional import require
 from trueno.llm.model import Model, prepare
@@ -23,6 +30,7 @@ _HELP = """\
 /set NAME VALUE  change an option, such as /set temperature 0.7 or /set system Be brief.
 /set NAME        put an option back to its default
 /set             show the options
+/image FILE      send a picture with the next message
 /clear           start a new conversation
 /save FILE       write the conversation to a JSON file
 /load FILE       go on with a saved conversation
@@ -37,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_device_options(parser)
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace, pictures: Sequence[str] = ()) -> int:
     flags = generation.from_flags(arguments)
     with (
         options.opened(arguments, Model, warm=True) as model,
@@ -48,7 +56,10 @@ def run(arguments: Namespace) -> int:
         devices = options.devices_of(model)
         note(f"{model.name} on {devices}, with a context of {model.context:,} tokens.")
         note("Ctrl-C stops an answer, /help lists the commands, and /exit or Ctrl-D leaves.")
-        Chat(model, arguments.system, settings).run()
+        chat = Chat(model, arguments.system, settings)
+        for name in pictures:
+            chat.attach(name)
+        chat.run()
     return 0
 
 
@@ -56,9 +67,12 @@ class Chat:
     def __init__(self, model: Model, system: str | None, settings: generation.Settings) -> None:
         self._model, self._settings = model, settings
         self._conversation = Conversation(system)
+        #: Those for the next message.
+        self._pictures: list[str] = []
         #: Each takes the rest of its line.
         self._commands: dict[str, Callable[[str], None]] = {
             "/set": self._set,
+            "/image": self.attach,
             "/clear": self._clear,
             "/save": self._save,
             "/load": self._load,
@@ -78,6 +92,13 @@ class Chat:
             except EOFError:
                 note("")
                 return
+
+    def attach(self, name: str) -> None:
+        picture = data_url(path := _path(name, "/image cat.jpg"))
+        # A picture that the model cannot take fails now, and changes nothing.
+        prepare(self._model, [user_message(Question("", [picture]))], {})
+        self._pictures.append(picture)
+        note(f"[{path.name} goes with the next message]")
 
     def _reader(self) -> Callable[[], str]:
         if not sys.stdin.isatty():
@@ -102,8 +123,9 @@ class Chat:
         advice = f"did you mean {similar[0]}?" if similar else "/help lists the commands."
         raise InvalidValueError(f"unknown command {name}; {advice} To send it, write /{name}")
 
-    def _ask(self, question: str) -> None:
+    def _ask(self, text: str) -> None:
         model, conversation = self._model, self._conversation
+        question, self._pictures = Question(text, self._pictures), []
         if forgotten := conversation.make_room(model, question, self._settings):
             turns = "turn is" if forgotten == 1 else f"{forgotten} turns are"
             note(f"[the context is full: the oldest {turns} forgotten]")
@@ -136,21 +158,21 @@ class Chat:
                 note(f"{name} {json.dumps(value, ensure_ascii=False, default=repr)}")
 
     def _clear(self, _: str) -> None:
-        self._conversation = Conversation(self._conversation.system)
+        self._conversation, self._pictures = Conversation(self._conversation.system), []
 
     def _save(self, name: str) -> None:
-        self._conversation.save(path := _path(name, "/save"))
+        self._conversation.save(path := _path(name, "/save chat.json"))
         note(f"[saved to {path}]")
 
     def _load(self, name: str) -> None:
-        self._conversation = Conversation.load(path := _path(name, "/load"))
+        self._conversation = Conversation.load(path := _path(name, "/load chat.json"))
         note(f"[going on from turn {len(self._conversation.turns)} of {path}]")
 
     def _exit(self, _: str) -> None:
         raise EOFError
 
 
-def _path(name: str, command: str) -> Path:
+def _path(name: str, example: str) -> Path:
     if not name:
-        raise InvalidValueError(f"name a file, as in {command} chat.json")
+        raise InvalidValueError(f"name a file, as in {example}")
     return Path(name.strip("'\"")).expanduser()  # Terminals quote a file that is dropped on them.

@@ -1,6 +1,8 @@
 """The turns of a chat, of which the oldest are forgotten when the context fills."""
 
+import base64
 import json
+import mimetypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +10,10 @@ from typing import Any, NamedTuple
 
 from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.files import atomic_path, file_errors
+from trueno.llm.files.reading import blaming
 from trueno.llm.model import DEFAULT_MAX_TOKENS, Model
 from trueno.llm.text.messages import Message
+from trueno.llm.vision.pictures import file_content
 
 _SAVED_FORM = "a JSON object whose \"messages\" are a user's and an assistant's texts in turns"
 
@@ -24,8 +28,34 @@ def as_messages(prompt: str | Sequence[Any], system: str | None = None) -> list[
     return [{"role": "system", "content": system}, *messages]
 
 
+class Question(NamedTuple):
+    text: str
+    #: As data URLs, so that a saved chat holds them.
+    pictures: Sequence[str] = ()
+
+
+def data_url(path: str | Path) -> str:
+    with blaming(path):
+        content = file_content(Path(path))
+    return f"data:{mimetypes.guess_type(path)[0]};base64,{base64.b64encode(content).decode()}"
+
+
+def user_message(question: Question) -> Message:
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in question.pictures]
+    content = [*parts, {"type": "text", "text": question.text}] if parts else question.text
+    return {"role": "user", "content": content}
+
+
+def _question_of(content: Any) -> Question:
+    """The reverse of `user_message`."""
+    if isinstance(content, str):
+        return Question(content)
+    *pictures, text = content
+    return Question(text["text"], [part["image_url"]["url"] for part in pictures])
+
+
 class Turn(NamedTuple):
-    question: str
+    question: Question
     answer: str
 
 
@@ -36,14 +66,14 @@ class Conversation:
     #: How many of the oldest turns the model no longer sees. They are still saved.
     forgotten: int = 0
 
-    def prompt(self, question: str) -> list[Message]:
-        return [*self._messages(self.forgotten), *as_messages(question)]
+    def prompt(self, question: Question) -> list[Message]:
+        return [*self._messages(self.forgotten), user_message(question)]
 
-    def make_room(self, model: Model, question: str, settings: Mapping[str, Any]) -> int:
+    def make_room(self, model: Model, question: Question, settings: Mapping[str, Any]) -> int:
         """Forget the fewest turns that leave room to answer `question`, and return how many."""
 
         def length(first_turn: int) -> int:
-            messages = [*self._messages(first_turn), *as_messages(question)]
+            messages = [*self._messages(first_turn), user_message(question)]
             return len(model.tokenizer.encode_prompt(messages, template=settings.get("template")))
 
         if (alone := length(len(self.turns))) >= model.context:
@@ -76,19 +106,21 @@ class Conversation:
             saved = json.loads(content)
             messages = saved if isinstance(saved, list) else saved["messages"]
             roles = [message["role"] for message in messages]
-            texts = [message["content"] for message in messages]
+            first = 1 if roles[:1] == ["system"] else 0
+            contents = [message["content"] for message in messages]
+            questions = [*map(_question_of, contents[first::2])]
         except (ValueError, LookupError, TypeError, RecursionError):
             raise InvalidValueError(f"{path} is not a saved chat, which is {_SAVED_FORM}") from None
-        first = 1 if roles[:1] == ["system"] else 0
+        answers = contents[first + 1 :: 2]
+        texts = [*contents[:first], *(question.text for question in questions), *answers]
         in_turns = roles[first:] == ["user", "assistant"] * (len(roles[first:]) // 2)
         if not in_turns or not all(isinstance(text, str) for text in texts):
             raise InvalidValueError(f"{path} is not a saved chat, which is {_SAVED_FORM}")
-        turns = list(map(Turn, texts[first::2], texts[first + 1 :: 2]))
-        return cls(texts[0] if first else None, turns)
+        return cls(contents[0] if first else None, list(map(Turn, questions, answers)))
 
     def _messages(self, first_turn: int) -> list[Message]:
-        messages = []
+        messages: list[Message] = []
         for turn in self.turns[first_turn:]:
-            messages.append({"role": "user", "content": turn.question})
+            messages.append(user_message(turn.question))
             messages.append({"role": "assistant", "content": turn.answer})
         return as_messages(messages, self.system)

@@ -1,10 +1,12 @@
 """Convert a safetensors model to a GGUF file, or quantize an F16 GGUF file."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from trueno.cli import options
 from trueno.cli.console import note
 from trueno.llm.convert.weights import convert
+from trueno.llm.files.companions import projector_name
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,5 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     path = convert(arguments.source, arguments.out, arguments.quantize, progress=True)
-    note(f"wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
+    for written in filter(Path.exists, [path, projector_name(path)]):
+        note(f"wrote {written} ({written.stat().st_size / 1e6:,.1f} MB)")
     return 0

@@ -35,6 +35,8 @@ _LOAD_SETTINGS = (
     "host_cache",
     "draft",
     "lora",
+    "projector",
+    "image_tokens",
 )
 _IS_ENCODER = "is an encoder; use trueno embed"
 
@@ -115,6 +117,16 @@ def add_model_options(parser: ArgumentParser) -> None:
     add_load_options(parser)
     parser.add_argument("--lora", metavar="ADAPTER", help="a LoRA adapter: a PEFT folder or GGUF")
     parser.add_argument("--draft", metavar="HEAD", help="a draft head that is not beside MODEL")
+    parser.add_argument(
+        "--projector", metavar="FILE", help="a tower for pictures that is not beside MODEL"
+    )
+    add_image_tokens_option(parser)
+
+
+def add_image_tokens_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--image-tokens", type=count, metavar="N", help="the most tokens of a picture (4096)"
+    )
 
 
 @contextmanager
@@ -122,7 +134,7 @@ def opened_devices(arguments: Namespace) -> Iterator[DeviceChain]:
     """Those that `--device` names, or else the one that the settings choose."""
     config = configuration(arguments)
     with ExitStack() as stack:
-        if arguments.devices is None:
+        if getattr(arguments, "devices", None) is None:
             yield DeviceChain(stack.enter_context(open_fastest(config)))
             return
         if arguments.backend or arguments.adapter:

@@ -7,6 +7,7 @@ from trueno.cli.console import note
 from trueno.core.errors import MissingFileError
 from trueno.core.files import cache_directory, file_errors
 from trueno.core.sizes import size_text
+from trueno.llm.files.companions import projector_name, projectors_beside
 from trueno.llm.files.pulled import PulledModel, all_pulled, find_pulled
 from trueno.llm.sources import receipt_of
 
@@ -40,12 +41,20 @@ def _named(name: str) -> PulledModel:
     raise MissingFileError(f"no pulled model is called {name!r}; trueno list shows the names")
 
 
+def _companions(file: Path) -> list[Path]:
+    """The files that are of no use without this one."""
+    if file.is_relative_to(cache_directory().absolute() / "models"):
+        return [receipt_of(file), projector_name(file), receipt_of(projector_name(file))]
+    # On the hub, all types of a model share one projector.
+    others = [Path(model.file) for model in all_pulled() if model.file != str(file)]
+    shared = {path for other in others for path in projectors_beside(other)}
+    return [path for path in projectors_beside(file) if path not in shared]
+
+
 def _delete_files(model: PulledModel) -> int:
     """Return the bytes that were freed."""
     freed = 0
-    is_converted = Path(model.file).is_relative_to(cache_directory().absolute() / "models")
-    receipts = [receipt_of(Path(model.file))] if is_converted else []
-    for path in (*model.parts, *receipts):
+    for path in (*model.parts, *_companions(Path(model.file))):
         with file_errors("remove", path):
             content = path.resolve()  # The hub client keeps a link, and the content elsewhere.
             freed += content.stat().st_size if content.exists() else 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from trueno.cli import chat, generation, options
 from trueno.cli.answer import Answer
 from trueno.cli.console import note, one_line, warn
-from trueno.cli.conversation import as_messages
+from trueno.cli.conversation import Question, as_messages, data_url, user_message
 from trueno.cli.interrupts import run_until_interrupted
 from trueno.cli.prompt_files import Line, PromptFile, ResultFile, answer_all
 from trueno.core.errors import InvalidValueError
@@ -36,6 +36,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--output", type=Path, metavar="FILE", help="for the results of --prompts, not stdout")
     add("--resume", action="store_true", help="add to --output only the results that it lacks")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a picture that the question is about; give it again for more",
+    )
     add("--raw", action="store_true", help="continue the text as it is, with no chat template")
     generation.add_arguments(parser)
     generation.add_tool_arguments(parser)
@@ -49,13 +56,15 @@ def run(arguments: Namespace) -> int:
         raise InvalidValueError("--resume needs the --output file to add to")
     if arguments.raw and arguments.system is not None:
         raise InvalidValueError("--system needs the chat template, which --raw switches off")
+    if arguments.image and (arguments.raw or arguments.prompts):
+        raise InvalidValueError("--image goes with a question, and not with --raw or --prompts")
     has_prompt = arguments.prompt is not None or arguments.prompts
     if has_prompt and arguments.question:
         raise InvalidValueError("give a question, or -p or --prompts, but not both")
     if not has_prompt and not arguments.question and sys.stdin.isatty():
         if arguments.raw or arguments.tools:
             raise InvalidValueError("--raw and --tools need a question; a chat takes neither")
-        return chat.run(arguments)
+        return chat.run(arguments, arguments.image)
     if has_prompt:  # The forms for scripts have the library's defaults, and not a chat's.
         arguments.speculate = arguments.speculate or "off"
         if arguments.max_tokens is None:
@@ -89,7 +98,10 @@ def _prompt(arguments: Namespace) -> str:
 
 
 def _answer_one(arguments: Namespace, flags: generation.Settings) -> int:
-    prompt = _prompt(arguments)
+    prompt: Prompt = _prompt(arguments)
+    if arguments.image:
+        pictures = [*map(data_url, arguments.image)]  # A slip in a name should not cost a load.
+        prompt = [user_message(Question(str(prompt), pictures))]
     with (
         options.opened(arguments, Model) as model,
         generation.for_model(model, arguments, flags) as settings,

@@ -42,6 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     about = "an option of one model, such as --set chat context=8192; may be repeated"
     add("--set", nargs=2, metavar=("NAME", "OPTION=VALUE"), help=about, **lists)
     options.add_load_options(parser)
+    options.add_image_tokens_option(parser)
     generation.add_model_settings(parser)
     options.add_device_options(parser)
 

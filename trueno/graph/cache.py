@@ -1,7 +1,7 @@
 """What ops know of the state that sequences keep between steps, and of rotary embeddings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from trueno.core.errors import InvalidValueError
@@ -15,6 +15,10 @@ PADDING = -1
 #: `rope` takes positions below this, which float32 holds exactly.
 ROPE_POSITIONS = 2**24
 CACHE_DTYPES = ("f16", "f32", "q8_0")
+#: In text, a row's position says where it is stored, which keys it sees, and how far it turns. In
+#: and after a picture these differ, and a row has a *place* with these columns instead: its
+#: position, the first and the last position of its picture, and its angle along each of three axes.
+POSITION, SPAN_FIRST, SPAN_LAST, FIRST_ANGLE, PLACE_SIZE = 0, 1, 2, 3, 6
 
 
 def token_bytes(
@@ -50,6 +54,8 @@ class Rotary:
     frequencies: tuple[float, ...]
     style: str = "normal"
     magnitude: float = 1.0
+    #: Which of a place's angles each pair turns by. Without any, all take the first.
+    axes: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.style not in ("normal", "neox"):
@@ -64,6 +70,10 @@ class Rotary:
         if head_dim % 2:
             raise InvalidValueError(f"a head of {head_dim} values cannot be split into pairs")
         return cls(tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2)), style)
+
+    @property
+    def axis_of_pairs(self) -> tuple[int, ...]:
+        return self.axes or (0,) * len(self.frequencies)
 
     @property
     def halves(self) -> tuple[slice, slice]:
@@ -87,6 +97,10 @@ class CacheSettings:
     value_dim: int
     #: Whether a value is the end of its key, and so is not stored.
     latent: bool
+    #: The values that each row has in `positions`: 1, or `PLACE_SIZE`.
+    place_size: int = 1
+    #: Whether a row sees all of its place's span, as well as the keys before it.
+    sees_span: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,12 @@ class CacheView:
     pages: Value | Resident
     starts: Value | None
     settings: CacheSettings
+
+    def placed(self, places: Value, axes: tuple[int, ...], sees_span: bool) -> Self:
+        """The same rows with their `places`, end to end. A span must lie within one step."""
+        rotary = replace(self.settings.rotary, axes=axes)
+        settings = replace(self.settings, rotary=rotary, place_size=PLACE_SIZE, sees_span=sees_span)
+        return replace(self, positions=places, settings=settings)
 
 
 @dataclass(frozen=True)

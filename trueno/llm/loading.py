@@ -29,12 +29,13 @@ from trueno.llm.files.reading import blaming
 from trueno.llm.model import Model
 from trueno.llm.models.memory import Need
 from trueno.llm.models.network import Network, read_network
-from trueno.llm.opening import open_model, without_pooling
+from trueno.llm.opening import open_model, open_projector, without_pooling
 from trueno.llm.placement.layout import Layout, Placer
 from trueno.llm.placement.parts import Parts
 from trueno.llm.placement.weights import Weights
 from trueno.llm.text.tokenizer import Tokenizer
 from trueno.llm.tuning import choose_tiles
+from trueno.llm.vision.projector import Projector
 from trueno.runtime.device import Device
 
 
@@ -51,6 +52,8 @@ def load(
     host_cache: int | str | None = None,
     draft: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | None = None,
+    projector: str | os.PathLike[str] | None = None,
+    image_tokens: int | None = None,
     progress: bool = False,
     warm: bool = False,
 ) -> Model | Any:
@@ -67,12 +70,16 @@ def load(
     `max_sequences` (64) run at once, and up to `max_queue` more wait. `warm` compiles now all that
     requests can need. `draft` names the model's draft head, unless that is in or beside its file.
     `lora` names an adapter: a PEFT folder or hub name, or a GGUF file.
+
+    `projector` names the GGUF file of the model's tower for pictures, unless that is beside the
+    model's. A picture is shrunk until it has at most `image_tokens` (4,096).
     """
     for name, value, lowest in (
         ("context", context, 1),
         ("cache_tokens", cache_tokens, 1),
         ("max_sequences", max_sequences, 1),
         ("max_queue", max_queue, 0),
+        ("image_tokens", image_tokens, 1),
     ):
         if value is not None and not lowest <= whole_number(name, value) <= ROPE_POSITIONS:
             raise InvalidValueError(f"{name} must be {lowest} to {ROPE_POSITIONS:,}, not {value}")
@@ -83,6 +90,7 @@ def load(
     network, chain = read_network(file, context), DeviceChain.of(device)
     as_model = partial(
         _model,
+        projector=open_projector(projector, file.path, network, image_tokens, progress),
         chain=chain,
         context=context,
         kv_dtype=kv_dtype,
@@ -109,6 +117,7 @@ def _model(
     file: GgufFile,
     network: Network,
     *,
+    projector: Projector | str,
     chain: DeviceChain,
     context: int | None,
     kv_dtype: str,
@@ -120,7 +129,7 @@ def _model(
     warm: bool,
 ) -> Model:
     with blaming(file.path):
-        tokenizer = Tokenizer.from_metadata(file.metadata)
+        tokenizer = Tokenizer.from_metadata(file.metadata, projector)
         network.check_vocabulary(tokenizer.vocab_size)
     if context is None and network.own_context > network.context:
         network = read_network(file, network.own_context)
@@ -145,6 +154,8 @@ def _model(
         need = Need(network.weight_bytes, least.nbytes, least.context)
         advice = _advice(least, max_sequences, chain)
         raise OutOfMemoryError(f"the model needs {need}, but {error}; {advice}") from None
+    if isinstance(projector, Projector):
+        engine.runner.add_tower(projector, layout.devices)
     name = str(file.metadata.get("general.name") or file.path.stem)
     return Model(name, tokenizer, layout, engine, file.metadata)
 

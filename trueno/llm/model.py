@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing
 from dataclasses import fields, replace
-from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypedDict, Unpack, cast
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from trueno.core.errors import InvalidTypeError, InvalidValueError, StateError
 from trueno.core.numbers import whole_number
 from trueno.llm.engine.engine import Engine
+from trueno.llm.engine.pictures import PromptPictures
 from trueno.llm.engine.requests import Generation, GuessSource, Logits, Request, Scoring
 from trueno.llm.engine.sampling import Sampling
 from trueno.llm.engine.scheduler import ModelStats
@@ -21,7 +22,8 @@ from trueno.llm.text.abandonment import check_wanted, in_thread
 from trueno.llm.text.branches import branch_points
 from trueno.llm.text.grammars import KINDS, Grammars
 from trueno.llm.text.lengths import TooLongError
-from trueno.llm.text.prompts import frame, reply_rules
+from trueno.llm.text.messages import Message, picture_parts
+from trueno.llm.text.prompts import Framed, frame, reply_rules
 from trueno.llm.text.reader import Reader
 from trueno.llm.text.results import Completion, Piece
 from trueno.llm.text.spelling import continuation_ids
@@ -40,6 +42,8 @@ _RECOMMENDED = {
 }
 
 Continuations = Sequence[str | Sequence[int]]
+Tokens = Iterable[SupportsIndex] | Sequence[Message]
+R = TypeVar("R", bound=Request)
 
 
 class ChatOptions(TypedDict, total=False):
@@ -125,7 +129,9 @@ class Model:
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue text, token ids, or chat messages. Cancelling it frees its pages."""
-        if any(options.get(name) for name in (*KINDS, "tools")):  # A grammar is slow to compile.
+        # A grammar is slow to compile, and a picture to read.
+        has_pictures = isinstance(prompt, list | tuple) and picture_parts(prompt)
+        if has_pictures or any(options.get(name) for name in (*KINDS, "tools")):
             job = await in_thread(lambda: prepare(self, prompt, options))
         else:
             job = prepare(self, prompt, options)
@@ -171,11 +177,14 @@ class Model:
                 scores += [sum(next(stream)) for stream in streams]
         return scores
 
-    async def logits(self, ids: Iterable[SupportsIndex], chunk: int = 1) -> NDArray[np.float32]:
-        """(len(ids), vocabulary) from an empty context, at most `chunk` tokens a step."""
+    async def logits(self, ids: Tokens, chunk: int = 1) -> NDArray[np.float32]:
+        """(len(ids), vocabulary) from an empty context, at most `chunk` tokens a step.
+
+        Messages stand for the tokens of their prompt.
+        """
         return self._stacked([rows async for rows in self._logits(ids, chunk).stream()])
 
-    def logits_sync(self, ids: Iterable[SupportsIndex], chunk: int = 1) -> NDArray[np.float32]:
+    def logits_sync(self, ids: Tokens, chunk: int = 1) -> NDArray[np.float32]:
         return self._stacked(list(self._logits(ids, chunk).stream_sync()))
 
     def close(self) -> None:
@@ -206,13 +215,23 @@ class Model:
             raise TooLongError("the prompt", f"{length} tokens", self.context, advice)
         return self.context - length
 
-    def _logits(self, ids: Iterable[SupportsIndex], chunk: int) -> "Job":
+    def _logits(self, ids: Tokens, chunk: int) -> "Job":
         if whole_number("chunk", chunk) < 1:
             raise InvalidValueError(f"chunk must be at least 1, not {chunk}")
-        tokens = self.tokenizer.check_ids(ids)
-        self._room_after(len(tokens))
-        request = Logits(tokens, chunk, self.tokenizer.vocab_size) if tokens else None
-        return Job(self._engine, request, tokens)
+        if isinstance(ids, list) and ids and isinstance(ids[0], Mapping):
+            framed = frame(self.tokenizer, ids, {}, self.context)
+        else:
+            framed = Framed(self.tokenizer.check_ids(cast(Any, ids)), None, False, None)
+        self._room_after(len(framed.ids))
+        if not framed.ids:
+            return Job(self._engine, None, [])
+        request = Logits(framed.ids, chunk, self.tokenizer.vocab_size)
+        return Job(self._engine, self._with_pictures(request, framed), framed.ids)
+
+    def _with_pictures(self, request: R, prompt: Framed) -> R:
+        if tower := self._engine.runner.tower:
+            request.pictures = PromptPictures(prompt.pictures, tower.projector)
+        return request
 
     def _stacked(self, results: list[NDArray[np.float32]]) -> NDArray[np.float32]:
         return results[0] if results else np.zeros((0, self.tokenizer.vocab_size), np.float32)
@@ -226,16 +245,17 @@ class Model:
                 f"continuations must be a list of texts, not {reprlib.repr(continuations)}"
             )
         tokenizer = self.tokenizer
-        ids = frame(tokenizer, prompt, options, self.context).ids
+        framed = frame(tokenizer, prompt, options, self.context)
         endings = [
             continuation_ids(tokenizer, one) if isinstance(one, str) else tokenizer.check_ids(one)
             for one in continuations
         ]
         if [] in endings:
             raise InvalidValueError(f"continuation {endings.index([])} is empty")
-        self._room_after(len(ids) + max(map(len, endings), default=0))
+        self._room_after(len(framed.ids) + max(map(len, endings), default=0))
         for start in range(0, len(endings), _SCORED_TOGETHER):
-            yield [Scoring(ids, ending) for ending in endings[start : start + _SCORED_TOGETHER]]
+            together = endings[start : start + _SCORED_TOGETHER]
+            yield [self._with_pictures(Scoring(framed.ids, ending), framed) for ending in together]
 
     def _guess_sources(self, speculate: object) -> list[GuessSource]:
         if not isinstance(speculate, Model):
@@ -292,13 +312,17 @@ def prepare_choices(
     branches: list[int] = []
     if framed.is_chat and model._engine.keeps_snapshots:
         branches = branch_points(model.tokenizer, cast(Sequence[Any], prompt), options, framed.ids)
+        branches += [picture.end for picture in framed.pictures[-1:]]  # Before another question.
     jobs = []
     for choice in range(choices):
         check_wanted()
         own = replace(sampling, seed=None if sampling.seed is None else sampling.seed + choice)
         reader = Reader(model.tokenizer, rules)
         sources = model._guess_sources(options.get("speculate"))
-        request = Generation(framed.ids, count, own, reader, sources, branches) if count else None
+        generation = (
+            Generation(framed.ids, count, own, reader, sources, branches) if count else None
+        )
+        request = generation and model._with_pictures(generation, framed)
         jobs.append(Job(model._engine, request, framed.ids, sampling.logprobs is not None))
     return jobs
 

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from trueno.core.errors import InvalidValueError, TruenoError
 from trueno.llm.convert.adapters import PEFT_FILES, gguf_adapter, peft_adapter
-from trueno.llm.files.companions import draft_heads_beside
+from trueno.llm.files.companions import draft_heads_beside, projector_name, projectors_beside
 from trueno.llm.files.gguf_file import GgufFile
-from trueno.llm.files.hub import Repository, Source, hub_name, local_path
+from trueno.llm.files.hub import Repository, Source, hub_name, is_gguf, local_path
 from trueno.llm.files.reading import Settings, blaming
 from trueno.llm.files.tensors import packed_floats
 from trueno.llm.models.attaching import with_first_fitting_head, with_head
 from trueno.llm.models.network import Network, read_network
 from trueno.llm.models.parameters import LORA_A, LORA_B
 from trueno.llm.sources import resolve_model
+from trueno.llm.vision.projector import NO_PROJECTOR, Projector
 
 #: Google publishes a model's draft head under the model's name with this ending.
 _HEAD_ENDING = "-assistant"
@@ -40,6 +41,24 @@ def open_model(
             with suppress(TruenoError):
                 candidates.append(resolve_model(sibling, None, progress))
     return with_first_fitting_head(file, candidates)
+
+
+def open_projector(
+    source: Source | None, model: Path, network: Network, most_tokens: int | None, progress: bool
+) -> Projector | str:
+    """The one that is named, or else one beside the model that fits, or why there is none."""
+    if source is not None:
+        path = resolve_model(source, None, progress)
+        if not is_gguf(source):
+            path = projector_name(path)
+        return Projector(GgufFile.open(path), network, most_tokens)
+    problems = []
+    for path in projectors_beside(model):
+        try:
+            return Projector(GgufFile.open(path), network, most_tokens)
+        except TruenoError as error:
+            problems.append(str(error).replace(str(path), path.name))
+    return problems[0] if problems else NO_PROJECTOR
 
 
 def _with_adapter(model: GgufFile, source: Source, progress: bool) -> GgufFile:

@@ -3,20 +3,25 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from trueno.core.errors import FileAccessError, InvalidValueError
 from trueno.core.files import atomic_path, cache_directory, file_errors
 from trueno.llm.convert.mixes import file_type
+from trueno.llm.convert.projectors import tower_of
 from trueno.llm.convert.weights import (
     CONVERTER_VERSION,
     convert_folder,
+    convert_tower,
     fetch_checkpoint,
     model_name,
 )
-from trueno.llm.files.checkpoint import DENSE_FILES, SETTINGS_FILES, weight_files
+from trueno.llm.files.checkpoint import DENSE_FILES, PROCESSOR_FILES, SETTINGS_FILES, weight_files
+from trueno.llm.files.companions import projector_name
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.hub import Repository, Source, hub_name, local_path
 from trueno.llm.models.catalog import architecture_named
@@ -29,18 +34,17 @@ def resolve_model(source: Source, quantize: str | None = None, progress: bool = 
     """
     kind, path = file_type(quantize), local_path(source)
     if path is not None and path.is_dir():
-        return _converted(str(path.resolve()), _fingerprint(path), lambda: path, kind, progress)
+        revisions = _fingerprint(path), _fingerprint(path, PROCESSOR_FILES)
+        local = _Checkpoint(str(path.resolve()), *revisions, lambda: path, lambda: path)
+        return _converted(local, kind, progress)
 
     name, _, tag = hub_name(source).partition(":")
     if path is None and not tag:
         repository = Repository.find(name)
-        return _converted(
-            name,
-            repository.revision,
-            lambda: fetch_checkpoint(repository, progress),
-            kind,
-            progress,
-        )
+        config = partial(repository.fetch_files, ["config.json"], progress=False)
+        fetch = partial(fetch_checkpoint, repository, progress)
+        remote = _Checkpoint(name, repository.revision, repository.revision, config, fetch)
+        return _converted(remote, kind, progress)
 
     if quantize is not None:
         raise InvalidValueError(
@@ -50,42 +54,65 @@ def resolve_model(source: Source, quantize: str | None = None, progress: bool = 
         return path
     repository = Repository.find(name)
     fetched = repository.fetch_gguf(tag, progress)
-    repository.fetch_draft_head(fetched, progress)
+    repository.fetch_companions(fetched, progress)
     return fetched
 
 
-def _converted(
-    origin: str, revision: str, fetch: Callable[[], Path], kind: str, progress: bool
-) -> Path:
+class _Checkpoint(NamedTuple):
+    origin: str
+    #: Each changes with whatever the model's file, and the tower's, is made from.
+    revision: str
+    tower_revision: str
+    #: Each gives its folder: with config.json at least, and with all files.
+    fetch_config: Callable[[], Path]
+    fetch: Callable[[], Path]
+
+
+def _converted(checkpoint: _Checkpoint, kind: str, progress: bool) -> Path:
     """One cached file per origin and type. A receipt beside it says what it was made from."""
-    name = model_name(origin)
+    origin, name = checkpoint.origin, model_name(checkpoint.origin)
     path = cache_directory() / "models" / f"{name[:80]}-{_digest(origin)[:12]}-{kind}.gguf"
-    receipt, made_from = receipt_of(path), [revision, CONVERTER_VERSION]
-    version = _intact_version(path, receipt, revision)
-    if version == CONVERTER_VERSION or (version and _is_still_complete(path, version)):
-        return path
-    try:
-        convert_folder(fetch(), path, kind, name, progress)
-    except FileAccessError as error:
-        # An upgrade must not take a model away from someone who is offline.
-        if version not in range(1, CONVERTER_VERSION):
-            raise
-        warnings.warn(f"using an earlier trueno's conversion of {origin}: {error}", stacklevel=2)
-        return path
-    with atomic_path(receipt) as partial:
-        entry = {"made_from": made_from, "stamp": _stamp(path), "sha256": _file_digest(path)}
-        partial.write_text(json.dumps(entry), "utf-8")
+    version = _intact_version(path, checkpoint.revision)
+    if version != CONVERTER_VERSION and not (version and _is_still_complete(path, version)):
+        try:
+            convert_folder(checkpoint.fetch(), path, kind, name, progress)
+        except FileAccessError as error:
+            # An upgrade must not take a model away from someone who is offline.
+            if version not in range(1, CONVERTER_VERSION):
+                raise
+            message = f"using an earlier trueno's conversion of {origin}: {error}"
+            warnings.warn(message, stacklevel=2)
+            return path
+        _write_receipt(path, checkpoint.revision)
+
+    projector = projector_name(path)
+    if _intact_version(projector, checkpoint.tower_revision) != CONVERTER_VERSION:
+        with suppress(FileAccessError):  # Text needs no tower.
+            if tower_of(checkpoint.fetch_config()):
+                convert_tower(checkpoint.fetch(), projector, kind, name, progress)
+                if projector.exists():
+                    _write_receipt(projector, checkpoint.tower_revision)
     return path
+
+
+def _write_receipt(path: Path, revision: str) -> None:
+    entry = {
+        "made_from": [revision, CONVERTER_VERSION],
+        "stamp": _stamp(path),
+        "sha256": _file_digest(path),
+    }
+    with atomic_path(receipt_of(path)) as unfinished:
+        unfinished.write_text(json.dumps(entry), "utf-8")
 
 
 def receipt_of(converted: Path) -> Path:
     return converted.with_suffix(".json")
 
 
-def _intact_version(path: Path, receipt: Path, revision: str) -> int | None:
+def _intact_version(path: Path, revision: str) -> int | None:
     """That of the converter, if the file is whole and was made from this revision."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        entry = json.loads(receipt.read_bytes())
+        entry = json.loads(receipt_of(path).read_bytes())
         made_from, version = entry["made_from"]
         # Hashing gigabytes is slow, so it is kept for a file that was touched or copied since.
         if made_from == revision and (
@@ -103,10 +130,10 @@ def _is_still_complete(path: Path, version: int) -> bool:
     return version >= architecture_named(name).converted_since
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(folder: Path, further_settings: Sequence[str] = ()) -> str:
     """Changes with the content of the settings, and with the size or time of the weights."""
     with file_errors("read", folder):
-        settings = [folder / name for name in SETTINGS_FILES]
+        settings = [folder / name for name in (*SETTINGS_FILES, *further_settings)]
         weights = [folder / name for name in (*weight_files(folder), *DENSE_FILES)]
         marks: list[object] = [_file_digest(path) if path.exists() else None for path in settings]
         marks += [_stamp(path) for path in weights if path.exists()]

@@ -40,8 +40,8 @@ class KvCache:
         latent: bool = False,
     ) -> None:
         value_dim = head_dim if value_dim is None else value_dim
-        sizes = dict(tokens=tokens, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim)
-        for name, value in sizes.items():
+        names = ("tokens", "kv_heads", "head_dim", "value_dim")
+        for name, value in zip(names, (tokens, kv_heads, head_dim, value_dim), strict=True):
             if whole_number(name, value) < 1:
                 raise InvalidValueError(f"{name} must be at least 1, not {value}")
         head_bytes = token_bytes(1, int(head_dim), dtype, int(value_dim), latent)

@@ -160,11 +160,13 @@ class Plan:
         on_device: bool = False,
         before: Sequence[Copy] = (),
         into: Mapping[str, Buffer] | None = None,
+        part: int | None = None,
     ) -> Callable[[], GraphExecResult]:
         """Submit a run that yields the outputs `names`. The result waits for it.
 
         Inputs that are not fed keep their values. The copies `before` follow the feeds.
         An output that `into` names is copied to that buffer, and is not read back.
+        `part` submits only that one of the `recordings`. Feed the first, and read from the last.
         """
         started, executor = time.perf_counter(), self.executor
         wanted = {name: self.outputs[name] for name in names}
@@ -188,7 +190,8 @@ class Plan:
         }
         for fault in self.faults:
             executor.driver.write(memory_of(fault).handle, _NO_FAULT)
-        *earlier, last = [held.value for held in self.recordings] or [None]
+        recordings = self.recordings if part is None else [self.recordings[part]]
+        *earlier, last = [held.value for held in recordings] or [None]
         for buffer in read.values():
             if (array := self._stand_ins.for_output(buffer)) is not None:
                 stand_ins.append((memory_of(buffer).handle, array))
@@ -196,8 +199,8 @@ class Plan:
         waits = [executor.submit(x, () if n else before, (), ()) for n, x in enumerate(earlier)]
         reads = [*self.faults, *read.values()]
         waits.append(executor.submit(last, () if earlier else before, after, reads))
-        executor.counts["submits"] += len(self.recordings) * executor.driver.submits_whole
-        executor.counts["launches"] += len(self.launches)
+        executor.counts["submits"] += len(recordings) * executor.driver.submits_whole
+        executor.counts["launches"] += 0 if part else len(self.launches)
 
         def result() -> GraphExecResult:
             *_, arrays = (wait() for wait in waits)

@@ -1,6 +1,7 @@
 """A request's JSON: its limits, and its fields, each of which is either used or refused."""
 
 import json
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self, TypeVar, overload
@@ -10,7 +11,10 @@ from trueno.serve.errors import Refusal
 T = TypeVar("T")
 Json = dict[str, Any]
 
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 32 * 2**20
+#: Of a body without its pictures.
+MAX_TEXT_BYTES = 8 * 2**20
+_PICTURE = re.compile(rb'(;base64,|"data": ?")[\w+/=\\-]+')
 MAX_NESTING = 64
 
 #: Labels and hints, which a result does not depend on.
@@ -47,6 +51,9 @@ class Fields:
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        if len(body) > MAX_TEXT_BYTES and len(_PICTURE.sub(b"", body)) > MAX_TEXT_BYTES:
+            limit = f"the limit of {MAX_TEXT_BYTES:,} bytes"
+            raise Refusal(413, f"the body is over {limit}, not counting any pictures")
         too_deep = Refusal(400, f"the body is nested more than {MAX_NESTING} levels deep")
         try:
             value = json.loads(body, parse_constant=_refuse_constant)

@@ -92,11 +92,16 @@ struct Cache {
     ${CONST}Stored* octets;
     const int *positions, *pages;
     int2* fault;
-    u32 first_kv_head, table_pages, pool_pages, position_check, page_check;
+    u32 first_kv_head, table_pages, pool_pages, position_check, page_check, place_size;
+
+    // A row has a place of `place_size` values: its position, and perhaps the first and the last key
+    // of its span and then three angles. Where it has only the position, that stands for all of them.
+    __device__ u32 place_column(u32 row, u32 column) const { return positions[row * place_size + min(column, place_size - 1)]; }
+    __device__ uint3 angles_of(u32 row) const { return {place_column(row, 3), place_column(row, 4), place_column(row, 5)}; }
 
     // A row's position, or -1 for padding and for a position that is out of range.
     __device__ int position_of(u32 row) const {
-        const int position = positions[row];
+        const int position = positions[row * place_size];
         const bool valid = u32(position) < table_pages * PAGE;
         if (!valid && position != -1) report(fault, position_check, position);
         return valid ? position : -1;
@@ -117,4 +122,4 @@ struct Cache {
 #buffer const int* positions
 #buffer const int* pages
 #buffer int2* fault
-#define THE_CACHE Cache{cache, positions, pages, fault, first_kv_head, table_pages, pool_pages, position_check, page_check}
+#define THE_CACHE Cache{cache, positions, pages, fault, first_kv_head, table_pages, pool_pages, position_check, page_check, place_size}

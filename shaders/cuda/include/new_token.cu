@@ -8,20 +8,21 @@
 constexpr u32 QUADS = 2 * OCTETS;
 
 // One head of a token. Without `gamma` it is not normalized, and without `turns` not rotated.
-// `turns` has for each value its frequency, the value that it pairs with, and its magnitude.
+// `turns` has for each value its frequency, the value that it pairs with and their axis, and its magnitude.
 struct NewHead {
     const float *x, *gamma;
     float eps;
     const uint4* turns;
-    u32 position;
+    uint3 angles;
 
     __device__ float gained(u32 i) const { return ${"gamma ? x[i] * gamma[i] : " if NORMS else ""}x[i]; }
 
     __device__ float turned(u32 i) const {
         if (!turns) return gained(i);
         const uint4 entry = turns[i];
-        const float2 turn = rotation(position, {entry.x, entry.y});
-        return (gained(i) * turn.x + gained(entry.z) * (entry.z > i ? -turn.y : turn.y)) * __uint_as_float(entry.w);
+        const u32 other = entry.z & 0xffff, axis = entry.z >> 16;
+        const float2 turn = rotation(axis == 0 ? angles.x : axis == 1 ? angles.y : angles.z, {entry.x, entry.y});
+        return (gained(i) * turn.x + gained(other) * (other > i ? -turn.y : turn.y)) * __uint_as_float(entry.w);
     }
 
     __device__ float factor() const {
@@ -54,11 +55,11 @@ constexpr float ${name}_eps = 0;
 #endfor
 
 // A head of q or k, or an octet of one of v, whose last one repeats. `head` counts those of all rows.
-#define TURNED_HEAD(x, head) NewHead{x + (head) * HEAD_DIM, x##_gamma, x##_eps, turns, position}
+#define TURNED_HEAD(x, head) NewHead{x + (head) * HEAD_DIM, x##_gamma, x##_eps, turns, angles}
 #if LATENT
 #define VALUE_OCTET(head, octet) TURNED_HEAD(k, head)(min(octet + (OCTETS - VALUE_OCTETS), OCTETS - 1))
 #else
-#define VALUE_OCTET(head, octet) NewHead{v + (head) * VALUE_DIM, v_gamma, v_eps, nullptr, position}(min(octet, VALUE_OCTETS - 1))
+#define VALUE_OCTET(head, octet) NewHead{v + (head) * VALUE_DIM, v_gamma, v_eps, nullptr, angles}(min(octet, VALUE_OCTETS - 1))
 #endif
 #if STORES
 

@@ -36,7 +36,10 @@ __device__ Octet load_octet(const float* x, u32 head, u32 octet) {
     return {load_quad(at, left), SIZE % 8 == 0 || left > 4 ? load_quad(at + 4, left - 4) : float4{}};
 }
 
-// Where keys and values come from. A token's `horizon` is past the last key that it sees.
+// What a token sees whose own key is the one before `end`.
+__device__ Range window_before(u32 end, u32 window) { return {end - min(end, window), end}; }
+
+// Where keys and values come from, and which of them a token sees.
 #if CACHE
 #include "include/cache.cu" STORES=False
 #buffer const int* starts
@@ -44,14 +47,17 @@ __device__ Octet load_octet(const float* x, u32 head, u32 octet) {
 struct Source {
     Cache cache;
     Sequences sequences;
-    u32 start_check;
+    u32 start_check, sees_span;
 
     __device__ Tile tile_at(u32 number, u32 sharing) const {
         sequences.check_start(number, cache.fault, start_check);
         return sequences.tile_at(number, sharing, QUERIES);
     }
-    __device__ u32 horizon(Tile tile, u32 token) const {
-        return tile.sequence == sequences.count ? 0 : cache.position_of(tile.first_row + token) + 1;
+    __device__ Range seen_by(Tile tile, u32 token, u32 window) const {
+        const u32 row = tile.first_row + token;
+        const Range seen = window_before(tile.sequence == sequences.count ? 0 : cache.position_of(row) + 1, window);
+        if (!seen.end || !sees_span) return seen;
+        return {min(seen.begin, cache.place_column(row, 1)), cache.place_column(row, 2) + 1};
     }
 #for name in ("key", "value")
     __device__ Loaded ${name}(u32 sequence, u32 kv_head, u32 position, u32 octet) const {
@@ -59,7 +65,7 @@ struct Source {
     }
 #endfor
 };
-#define THE_SOURCE Source{THE_CACHE, {starts, sequences, rows}, start_check}
+#define THE_SOURCE Source{THE_CACHE, {starts, sequences, rows}, start_check, sees_span}
 #else
 #buffer const float* k
 #buffer const float* v
@@ -74,7 +80,9 @@ struct Source {
         const u32 each = ceil_div(queries * sharing, QUERIES);
         return {number / each, number / each * queries, queries, number % each * QUERIES};
     }
-    __device__ u32 horizon(Tile, u32 token) const { return keys - min(causal * (queries - 1 - token), keys); }
+    __device__ Range seen_by(Tile, u32 token, u32 window) const {
+        return window_before(keys - min(causal * (queries - 1 - token), keys), window);
+    }
 #for name in ("key", "value")
     __device__ Loaded ${name}(u32 sequence, u32 kv_head, u32 position, u32 octet) const {
         return load_octet<${HEAD_DIM if name == "key" else VALUE_DIM}>(${name[0]}, (sequence * keys + position) * kv_heads + kv_head, octet);
@@ -107,10 +115,7 @@ struct Block {
         return {token, head, (tile.first_row + token) * kv_heads * sharing + head};
     }
 
-    __device__ Range seen_by(u32 number) const {
-        const u32 end = source.horizon(tile, query(number).token);
-        return {end - min(end, window), end};
-    }
+    __device__ Range seen_by(u32 number) const { return source.seen_by(tile, query(number).token, window); }
 
     // The keys of its stretch that some query sees. The whole warp calls it.
     __device__ Range stretch() const {

@@ -1,5 +1,8 @@
-// The queries of a workgroup of attention.wgsl, and which keys they see. A token's `horizon` is
-// past the last key that it sees.
+// The queries of a workgroup of attention.wgsl, and which keys they see.
+
+// The keys from the first up to the second, for a token whose own key is the one before `end`.
+fn window_before(end: u32) -> vec2<u32> { return vec2(end - min(end, params.window), end); }
+
 #if CACHE
 #include "include/fault.wgsl"
 #include "include/sequences.wgsl"
@@ -10,10 +13,13 @@ fn query_tile(number: u32) -> Tile {
     return tile_at(number, params.sharing, QUERIES);
 }
 
-fn horizon(tile: Tile, token: u32) -> u32 {
+fn seen_by(tile: Tile, token: u32) -> vec2<u32> {
+    let row = tile.first_row + token;
     var position = -1;
-    if tile.sequence < params.sequences { position = position_of(tile.first_row + token); }
-    return u32(position + 1);
+    if tile.sequence < params.sequences { position = position_of(row); }
+    let seen = window_before(u32(position + 1));
+    if position < 0 || params.sees_span == 0u { return seen; }
+    return vec2(min(seen.x, place_column(row, 1u)), place_column(row, 2u) + 1u);
 }
 #else
 // As in sequences.wgsl, for sequences of equal length.
@@ -24,16 +30,10 @@ fn query_tile(number: u32) -> Tile {
     return Tile(number / each, number / each * params.queries, params.queries, number % each * QUERIES);
 }
 
-fn horizon(tile: Tile, token: u32) -> u32 {
-    return params.keys - min(params.causal * (params.queries - 1u - token), params.keys);
+fn seen_by(tile: Tile, token: u32) -> vec2<u32> {
+    return window_before(params.keys - min(params.causal * (params.queries - 1u - token), params.keys));
 }
 #endif
-
-// The keys that a token sees, from the first up to the second.
-fn seen_by(tile: Tile, token: u32) -> vec2<u32> {
-    let end = horizon(tile, token);
-    return vec2(end - min(end, params.window), end);
-}
 
 // A workgroup's keys. `begin` is a multiple of KEYS, and no query sees a key before `oldest`.
 struct Stretch { sequence: u32, kv_head: u32, oldest: u32, begin: u32, end: u32 }

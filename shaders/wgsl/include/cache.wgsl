@@ -16,9 +16,15 @@ const PAGE = 16u;
 const STEPS_START = PAGE * ${"OCTETS" if LATENT else "(OCTETS + VALUE_OCTETS)"};
 const PAGE_SIZE = STEPS_START + ${2 if QUANTIZED else 0}u * OCTETS;
 
+// A row has a place of `place_size` values: its position, and perhaps the first and the last key of
+// its span and then three angles. Where it has only the position, that stands for all of them.
+fn place_column(row: u32, column: u32) -> u32 {
+    return u32(positions[row * params.place_size + min(column, params.place_size - 1u)]);
+}
+
 // A row's position, or -1 for padding and for a position that is out of range.
 fn position_of(row: u32) -> i32 {
-    let position = positions[row];
+    let position = positions[row * params.place_size];
     let valid = u32(position) < params.table_pages * PAGE;
     if !valid && position != -1 {
         report(params.position_check, position);

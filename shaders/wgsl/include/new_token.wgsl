@@ -10,8 +10,10 @@ const VALUE_OCTETS = VALUE_DIM / 8u;
 #include "include/rotation.wgsl"
 
 // WebGPU promises eight storage buffers, and Metal gives no more, so small tables are uniforms.
-// For each value of a head: its frequency, the value that it pairs with, and its magnitude.
+// For each value of a head: its frequency, the value that it pairs with and their axis, and its magnitude.
 var<uniform> turns: array<vec4<u32>, HEAD_DIM>;
+
+fn angles_of(row: u32) -> vec3<u32> { return vec3(place_column(row, 3u), place_column(row, 4u), place_column(row, 5u)); }
 
 #for name in "qkv" if STORES else "q"
 #if name != "v" or not LATENT
@@ -49,22 +51,25 @@ fn ${name}_gained(head: u32, i: u32) -> f32 {
 #endif
 }
 
-fn ${name}_turned(head: u32, i: u32, position: u32) -> f32 {
+fn ${name}_turned(head: u32, i: u32, angles: vec3<u32>) -> f32 {
 #if name == "v" and LATENT
-    return k_turned(head, i + (HEAD_DIM - VALUE_DIM), position);
+    return k_turned(head, i + (HEAD_DIM - VALUE_DIM), angles);
 #elif name == "v"
     return v_gained(head, i);
 #else
     let entry = turns[i];
-    let turn = rotation(position, entry.xy) * bitcast<f32>(entry.w);
-    return ${name}_gained(head, i) * turn.x + ${name}_gained(head, entry.z) * select(turn.y, -turn.y, entry.z > i);
+    let other = entry.z & 0xffffu;
+    let axis = entry.z >> 16u;
+    let angle = select(select(angles.z, angles.y, axis == 1u), angles.x, axis == 0u);
+    let turn = rotation(angle, entry.xy) * bitcast<f32>(entry.w);
+    return ${name}_gained(head, i) * turn.x + ${name}_gained(head, other) * select(turn.y, -turn.y, other > i);
 #endif
 }
 
-fn ${name}_octet(head: u32, octet: u32, position: u32) -> Octet {
+fn ${name}_octet(head: u32, octet: u32, angles: vec3<u32>) -> Octet {
     var values: Octet;
     #pragma unroll
-    for (var i = 0u; i < 8u; i++) { values[i / 4u][i % 4u] = ${name}_turned(head, 8u * octet + i, position); }
+    for (var i = 0u; i < 8u; i++) { values[i / 4u][i % 4u] = ${name}_turned(head, 8u * octet + i, angles); }
     return values;
 }
 #endfor
@@ -73,20 +78,20 @@ fn ${name}_octet(head: u32, octet: u32, position: u32) -> Octet {
 // An octet of a key and of a value as the cache holds them, and the steps of their blocks.
 struct Token { key: Stored, value: Stored, steps: u32 }
 
-fn new_token(head: u32, octet: u32, position: u32) -> Token {
+fn new_token(head: u32, octet: u32, angles: vec3<u32>) -> Token {
     let factors = vec2(k_factor(head), v_factor(head));
     let value_octet = min(octet, VALUE_OCTETS - 1u);
     var peaks = vec2(0.0);
 #if CACHE == "q8_0"
     for (var i = 0u; i < 32u; i++) {
         // By their bits, among which a NaN is the largest and so survives.
-        let sizes = abs(vec2(k_turned(head, octet / 4u * 32u + i, position), v_turned(head, value_octet / 4u * 32u + i, position)) * factors);
+        let sizes = abs(vec2(k_turned(head, octet / 4u * 32u + i, angles), v_turned(head, value_octet / 4u * 32u + i, angles)) * factors);
         peaks = bitcast<vec2<f32>>(max(bitcast<vec2<u32>>(peaks), bitcast<vec2<u32>>(sizes)));
     }
 #endif
     return Token(
-        to_cache(k_octet(head, octet, position) * factors.x, peaks.x),
-        to_cache(v_octet(head, value_octet, position) * factors.y, peaks.y),
+        to_cache(k_octet(head, octet, angles) * factors.x, peaks.x),
+        to_cache(v_octet(head, value_octet, angles) * factors.y, peaks.y),
         to_f16_pair(peaks / 127.0),
     );
 }

@@ -12,6 +12,7 @@ from tests.graph.ops.test_products import assert_product
 from tests.support import targets
 from tests.support.guards import apply, assert_close, compute
 from trueno.backends.wgpu import adapters
+from trueno.backends.wgpu.queue import libf
 from trueno.quant.random import random_weights
 from trueno.runtime.executor import executor_of
 
@@ -22,17 +23,18 @@ pytestmark = pytest.mark.parametrize("target", targets.select("vulkan", "opengl"
 def calls(monkeypatch):
     counts = Counter()
 
-    def count(owner, name):
+    def count(owner, name, label=None):
         original = getattr(owner, name)
 
         def counted(*args, **kwargs):
-            counts[name] += 1
+            counts[label or name] += 1
             return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, counted)
 
     for name in ("submit", "write_buffer"):
         count(wgpu_native.GPUQueue, name)
+    count(libf, "wgpuQueueSubmitForIndex", "submit")
     for name in ("buffer", "bind_group", "compute_pipeline", "command_encoder"):
         count(wgpu_native.GPUDevice, f"create_{name}")
     return counts

@@ -1,6 +1,7 @@
 """Attention with a KV cache, against attention over whole sequences in float64."""
 
 import dataclasses
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -58,13 +59,14 @@ class Layer:
             **self.rotary,
         )
 
-    def rotated(self, x):
+    def rotated(self, x, angles=None):
         """As complex numbers, unlike the library."""
         pairs = len(self.rotary["frequencies"])
         order = np.arange(2 * pairs)
         order = order.reshape(2, -1) if self.rotary["style"] == "neox" else order.reshape(-1, 2).T
         heads = x.astype(float).reshape(len(x), -1, self.head_dim)
-        turns = np.exp(1j * np.outer(np.arange(len(x)), self.rotary["frequencies"]))[:, None]
+        angles = np.arange(len(x))[:, None] if angles is None else angles
+        turns = np.exp(1j * angles * self.rotary["frequencies"])[:, None]
         turned = (heads[..., order[0]] + 1j * heads[..., order[1]]) * turns
         turned *= self.rotary["magnitude"]
         heads[..., order[0]], heads[..., order[1]] = turned.real, turned.imag
@@ -181,6 +183,27 @@ def test_values_may_be_shorter_than_keys_or_their_end(device, rng, shape, value_
     with np.errstate(invalid="ignore"):
         compute(device, layer.poison)
     layer.check_every_form()
+
+
+@pytest.mark.parametrize("sees_span", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_place_sets_a_rows_angles_and_what_it_sees_apart_from_its_slot(device, rng, sees_span):
+    layer, window = Layer(device, rng, (6, 2, 64), [41]), 9
+    positions, axes = np.arange(41), rng.integers(0, 3, 32)
+    places = np.column_stack([positions, positions, positions, rng.integers(0, 999, (41, 3))])
+    places[5:30, 1:3] = 5, 29
+    q, k, v = layer.inputs[0]
+
+    def step(b, rows):
+        view = layer.cache.at(b.upload(positions[rows], "i32"))
+        view = view.placed(b.upload(places[rows].ravel(), "i32"), tuple(axes.tolist()), sees_span)
+        return b.attention(*(b.upload(x[rows]) for x in (q, k, v)), 6, 2, cache=view, window=window)
+
+    results = [compute(device, partial(step, rows=rows)) for rows in (slice(40), slice(40, 41))]
+    is_seen = np.tri(41, dtype=bool) & ~np.tri(41, k=-window, dtype=bool)
+    is_seen[5:30, 5:30] |= sees_span
+    q, k = (layer.rotated(x, places[:, 3 + axes]) for x in (q, k))
+    expected = oracles.attention(q, k, v, 6, 2, causal=False, bias=np.where(is_seen, 0, -np.inf))
+    assert_close(np.concatenate(results), expected, TOLERANCES["f32"])
 
 
 def test_a_latent_cache_stores_only_the_keys(device):

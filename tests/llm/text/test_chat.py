@@ -200,7 +200,7 @@ def test_no_other_part_of_a_message_can_spell_a_control_token(messages):
         ({"content": "Hello"}, "message 1 must be a dict with a role"),
         ({"role": "user"}, "content of message 1 must be text, not None"),
         ({"role": "user", "content": 3}, "must be text, not 3"),
-        ({"role": "user", "content": [{"type": "image"}]}, "must be text, not .*image"),
+        ({"role": "user", "content": [{"type": "image"}]}, "a picture is .*, not .*image"),
         ({"role": "user", "content": "\udfff"}, "lone surrogate"),
         ({"role": "user", "content": "", "extra": object()}, "only JSON values"),
     ],

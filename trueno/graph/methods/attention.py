@@ -165,7 +165,7 @@ class AttentionMethods(Builder[Id]):
         if not 0 < k_size < v_size:
             return q, k, scale
         # With k for v, the op's own rule refuses whatever else is wrong.
-        Attention(heads, kv_heads).result(*(graph.node(x) for x in (q, k, k)))
+        Attention(heads, kv_heads).rule(*(graph.node(x) for x in (q, k, k)))
         head_dim = q_size // heads
 
         def widened(x: Any, count: int) -> Any:

@@ -1,12 +1,21 @@
 """Rotary embeddings, and attention with and without a KV cache."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from trueno.graph.cache import PADDING, PAGE_TOKENS, ROPE_POSITIONS, CacheSettings, Rotary
+from trueno.graph.cache import (
+    FIRST_ANGLE,
+    PADDING,
+    PAGE_TOKENS,
+    POSITION,
+    ROPE_POSITIONS,
+    SPAN_FIRST,
+    SPAN_LAST,
+    CacheSettings,
+    Rotary,
+)
 from trueno.graph.op import Array, Op
 from trueno.graph.ops.sequences import check_sequences, runs_of
 from trueno.graph.rules import (
@@ -23,6 +32,7 @@ from trueno.quant.formats import FORMATS
 
 #: A head's values and a tile of keys must fit in the shared memory of a workgroup.
 MAX_HEAD_DIM = 576
+_NO_WINDOW = 2**31 - 1
 _F16_MAX, _F32_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
 _Q8_0_BLOCK = np.dtype([("step", np.float16), ("levels", np.int8, 32)])
 
@@ -49,7 +59,7 @@ class Rope(Op):
         check_range("rope: position", positions, ROPE_POSITIONS)
         head_dim = x.shape[-1] // self.heads
         rotary = Rotary.from_theta(head_dim, self.theta, self.style)
-        return _rotate(x, positions, rotary, head_dim)
+        return _rotate(x, positions[..., None], rotary, head_dim)
 
 
 class Attention(Op):
@@ -125,7 +135,8 @@ class Attention(Op):
             integers("pages", pages := given["pages"])
             require(pages.shape and pages.shape[-1], f"pages has shape {pages.shape}: no pages")
             by = f"pages of shape {pages.shape}"
-            check_sequences(q, given["positions"], pages.shape[:-1], given.get("starts"), by)
+            positions, starts = given["positions"], given.get("starts")
+            check_sequences(q, positions, pages.shape[:-1], starts, by, self.cache.place_size)
         elif "mask" in given:
             common_dtype([mask := given["mask"]])
             scores = (*q.shape[:-2], heads, q.shape[-2], given["k"].shape[-2])
@@ -180,14 +191,13 @@ class Attention(Op):
             return self._cached(self.cache, given)
         keys = np.arange(given["k"].shape[-2])
         last_seen = len(keys) - 1 - self.causal * np.arange(q.shape[-2])[::-1]
-        bias = self._hide(keys, last_seen)
+        bias = _hide(keys, self._window_start(last_seen), last_seen)
         if (mask := given.get("mask")) is not None:
             bias = bias + (mask if mask.dtype.kind == "f" else np.where(mask, 0, -np.inf))
         return self._attend(q, given["k"], given["v"], bias, sinks)
 
-    def _hide(self, keys: Array, last_seen: Array) -> Array:
-        age = last_seen[:, None] - keys
-        return np.where((age >= 0) & (age < (self.window or math.inf)), 0, -np.inf)
+    def _window_start(self, positions: Array) -> Any:
+        return np.maximum(positions + 1 - min(self.window or _NO_WINDOW, _NO_WINDOW), 0)
 
     def _attend(self, q: Array, k: Array, v: Array, bias: Array, sinks: Array | None) -> Any:
         head_dim, sharing = q.shape[-1] // self.heads, self.heads // self.key_heads
@@ -208,7 +218,11 @@ class Attention(Op):
         return (weights @ v).swapaxes(-2, -3).reshape(*q.shape[:-1], -1)
 
     def _cached(self, cache: CacheSettings, given: dict[str, Array]) -> Array:
-        positions, tables = given["positions"], np.atleast_2d(given["pages"])
+        row_places = given["positions"].reshape(-1, cache.place_size)
+        positions, tables = row_places[:, POSITION], np.atleast_2d(given["pages"])
+        angles = row_places
+        if cache.place_size > 1:
+            angles = row_places[:, FIRST_ANGLE:][:, list(cache.rotary.axis_of_pairs)]
         runs = runs_of("attention", len(positions), len(tables), given.get("starts"))
         runs = [run[positions[run] != PADDING] for run in runs]
         used = [(run, table) for run, table in zip(runs, tables, strict=True) if run.size]
@@ -219,30 +233,32 @@ class Attention(Op):
         stored = cache.head_dim if cache.latent else cache.head_dim + cache.value_dim
         records = records[..., : FORMATS[cache.dtype].nbytes((stored,))]
 
-        def places(table: Array, at: Array) -> Any:
+        def slots(table: Array, at: Array) -> Any:
             check_range("attention: position", at, len(table) * PAGE_TOKENS)
             check_range("attention: page", pages := table[at // PAGE_TOKENS], cache.pages)
             return pages * PAGE_TOKENS + at % PAGE_TOKENS
 
         def rotated(name: str, run: Array) -> Array:
-            return _rotate(given[name][run], positions[run], cache.rotary, cache.head_dim)
+            return _rotate(given[name][run], angles[run], cache.rotary, cache.head_dim)
 
         for run, table in used:
-            where = places(table, positions[run])
+            where = slots(table, positions[run])
             if self.has_keys:
                 new = [rotated("k", run)] + ([] if cache.latent else [given["v"][run]])
                 heads = np.concatenate([x.reshape(len(run), cache.kv_heads, -1) for x in new], -1)
                 records[:, where] = _encode(heads.swapaxes(0, 1), cache.dtype)
         out = np.zeros((len(positions), self.heads * cache.value_dim), given["q"].dtype)
         for run, table in used:
-            at = positions[run]
-            oldest = max(int(at.min()) + 1 - self.window, 0) if self.window else 0
-            past = np.arange(oldest, at.max() + 1)
-            seen = _decode(records[:, places(table, past)], cache.dtype).swapaxes(0, 1)
+            first, last = self._window_start(positions[run]), positions[run]
+            if cache.sees_span:
+                first = np.minimum(first, row_places[run, SPAN_FIRST])
+                last = row_places[run, SPAN_LAST]
+            past = np.arange(first.min(), last.max() + 1)
+            seen = _decode(records[:, slots(table, past)], cache.dtype).swapaxes(0, 1)
             k = seen[..., : cache.head_dim].reshape(len(past), -1)
             v = seen[..., -cache.value_dim :].reshape(len(past), -1)
             out[run] = self._attend(
-                rotated("q", run), k, v, self._hide(past, at), given.get("sinks")
+                rotated("q", run), k, v, _hide(past, first, last), given.get("sinks")
             )
         return out
 
@@ -256,9 +272,15 @@ def _head_dim(name: str, x: Spec, heads: int) -> int:
     return x.shape[-1] // heads
 
 
+def _hide(keys: Array, first_seen: Array, last_seen: Array) -> Array:
+    """What to add to each query's scores."""
+    return np.where((first_seen[:, None] <= keys) & (keys <= last_seen[:, None]), 0, -np.inf)
+
+
 def _rotate(x: Array, positions: Array, rotary: Rotary, head_dim: int) -> Array:
+    """The last axis of `positions` has one for each pair, or one for all."""
     heads = x.reshape(*x.shape[:-1], x.shape[-1] // max(head_dim, 1), head_dim)
-    angles = positions[..., None, None] * np.array(rotary.frequencies)
+    angles = positions[..., None, :] * np.array(rotary.frequencies)
     cos, sin = np.cos(angles) * rotary.magnitude, np.sin(angles) * rotary.magnitude
     first, second = rotary.halves
     turned = heads.copy()

@@ -14,16 +14,18 @@ def start_fault(op: str) -> str:
     return f"{op}: starts must rise from 0 to at most the number of rows, but one is"
 
 
-def check_sequences(x: Spec, positions: Spec, listed: Shape, starts: Spec | None, by: str) -> None:
+def check_sequences(
+    x: Spec, positions: Spec, listed: Shape, starts: Spec | None, by: str, place_size: int = 1
+) -> None:
     """`listed` is (n,) if the tensor that `by` describes lists n sequences, and () for one."""
     integers("positions", positions)
     require(
-        len(x.shape) == 2 and positions.shape == x.shape[:1],
+        len(x.shape) == 2 and positions.shape == (x.shape[0] * place_size,),
         f"the input {x.shape} and positions {positions.shape} need one row for each token",
     )
     if starts is None:
         require(
-            listed in ((), positions.shape),
+            listed in ((), x.shape[:1]),
             f"{by} must be for one sequence, or for each of the {x.shape[0]} rows, or come with "
             "starts",
         )

@@ -186,6 +186,8 @@ class AttentionLowering(Part):
         call.params |= {
             "table_pages": pages.shape[-1],
             "pool_pages": cache.pages,
+            "place_size": cache.place_size,
+            "sees_span": int(cache.sees_span),
             "position_check": recorder.check("attention: position", call.heads.capacity),
             "page_check": recorder.check("attention: page", cache.pages),
         }

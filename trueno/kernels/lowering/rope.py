@@ -28,12 +28,14 @@ def pair_turns(rotary: Rotary) -> NDArray[np.uint32]:
 def head_turns(rotary: Rotary, head_dim: int) -> NDArray[np.uint32]:
     """For each value of a head: its frequency, the value that it pairs with, and its magnitude.
 
+    The upper half of the word for the other value has the axis of the pair's angle.
     One kernel thus serves both styles, and heads that turn in part or not at all.
     """
     places, magnitudes = np.arange(head_dim), np.ones(head_dim, np.float32)
     table = np.zeros((head_dim, 4), np.uint32)
     for mine, other in (rotary.halves, rotary.halves[::-1]):
-        table[mine, :2], table[mine, 2] = pair_turns(rotary), places[other]
+        table[mine, :2] = pair_turns(rotary)
+        table[mine, 2] = places[other] + 2**16 * np.array(rotary.axis_of_pairs, np.intp)
         magnitudes[mine] = rotary.magnitude
     table[:, 3] = magnitudes.view(np.uint32)
     return table

@@ -35,6 +35,7 @@ _SHARED_WITH_WRAPPER = (
     "bos_token_id",
     "eos_token_id",
     "tie_word_embeddings",
+    "vision_config",
 )
 _SAMPLING = {
     "temperature": "temp",
@@ -167,9 +168,11 @@ def _text_tensors(stored: Tensors, is_wrapped: bool) -> Tensors:
     """Those of the text model, named as in a checkpoint that holds nothing else."""
     tensors = {}
     for name, tensor in stored.items():
-        if is_wrapped and not re.search(r"language_model\.|^(model\.)?mtp\.|^lm_head\.", name):
+        if is_wrapped and not re.search(
+            r"(language|text)_model\.|^(model\.)?mtp\.|^lm_head\.", name
+        ):
             continue
-        bare = re.sub(r"^(model\.|language_model\.)+", "", name)
+        bare = re.sub(r"^((language_|text_)?model\.)+", "", name)
         if not bare.endswith("rotary_emb.inv_freq"):  # Old checkpoints store this derived table.
             tensors[bare if bare.startswith("lm_head.") else f"model.{bare}"] = tensor
     return tensors

@@ -19,7 +19,7 @@ _SENSITIVE = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp
 # Small matrices that no product reads, and routers, whose rounding would change the experts chosen.
 _FULL_PRECISION = re.compile(
     r"\.bias$|ffn_gate_inp|ssm_(conv1d|norm|[ad]$)|shortconv\.conv|position_embd|token_types|"
-    r"^cls\.|^attn_rel_b"
+    r"^cls\.|^attn_rel_b|^v\.patch_embd"
 )
 
 
@@ -29,6 +29,11 @@ def file_type(name: str | None) -> str:
     if clean not in FILE_TYPES:
         raise UnsupportedError(f"cannot quantize to {name!r}; use one of {', '.join(FILE_TYPES)}")
     return clean
+
+
+def tower_type(kind: str) -> str:
+    """A tower is small and suffers from rounding, so it keeps at least eight bits."""
+    return "q8_0" if kind == MIX or FORMATS[kind].is_quantized else kind
 
 
 def choose_formats(

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
@@ -13,13 +14,16 @@ from gguf.constants import GGUFValueType
 from gguf.gguf_writer import GGUFValue
 
 from trueno.core.errors import FileAccessError, InvalidValueError, UnsupportedError
+from trueno.core.files import file_errors
 from trueno.core.progress import progress as show_progress
 from trueno.llm.convert.decoders import decoder_recipe
 from trueno.llm.convert.encoders import encoder_recipe, is_encoder
 from trueno.llm.convert.gguf_writer import write_model
-from trueno.llm.convert.mixes import KEPT, choose_formats, file_type
+from trueno.llm.convert.mixes import KEPT, choose_formats, file_type, tower_type
+from trueno.llm.convert.projectors import projector_recipe, tower_of
 from trueno.llm.convert.recipe import Recipe
 from trueno.llm.files.checkpoint import read_json, read_tensors
+from trueno.llm.files.companions import projector_name
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.files.hub import Repository, Source, hub_name, local_path
 from trueno.llm.files.reading import blaming
@@ -43,7 +47,8 @@ def convert(
     """Write a safetensors model, or an unquantized GGUF one, to the GGUF file `out`.
 
     `quantize` is a format that `trueno.quantize` writes, or "q4_k_m"; the default is "f16".
-    `out` appears whole or not at all. `progress` reports on stderr.
+    A checkpoint's tower goes into a second file, whose name is "mmproj-" and that of `out`.
+    Each appears whole or not at all. `progress` reports on stderr.
     """
     kind, target = file_type(quantize), Path(os.path.expanduser(out))
     if os.path.isdir(target):
@@ -56,6 +61,7 @@ def convert(
         )
     if path.is_dir():
         convert_folder(path, target, kind, model_name(source), progress)
+        convert_tower(path, projector_name(target), kind, model_name(source), progress)
     elif target.exists() and target.samefile(path):
         raise InvalidValueError(f"{target} is the source; write to another file")
     else:
@@ -88,6 +94,20 @@ def convert_folder(folder: Path, out: Path, kind: str, name: str, progress: bool
         recipe = read_recipe(folder)
         tensors = recipe.arrange(read_tensors(folder))
         _write(out, kind, {"general.name": name, **recipe.metadata}, tensors, progress)
+
+
+def convert_tower(folder: Path, out: Path, kind: str, name: str, progress: bool) -> None:
+    """`out` exists afterwards only if the checkpoint has a tower that trueno can run."""
+    with file_errors("remove", out):
+        out.unlink(missing_ok=True)
+    if not (tower := tower_of(folder)):
+        return
+    try:
+        recipe = projector_recipe(folder, tower)
+        tensors = recipe.arrange(read_tensors(folder))
+        _write(out, tower_type(kind), {"general.name": name, **recipe.metadata}, tensors, progress)
+    except InvalidValueError as error:
+        warnings.warn(f"{name} will take no pictures, because of its tower: {error}", stacklevel=2)
 
 
 def _quantize_gguf(file: GgufFile, out: Path, kind: str, progress: bool) -> None:

@@ -58,7 +58,8 @@ class Engine:
     def stats(self) -> ModelStats:
         self._worker.check_process()
         with self._lock:
-            return self._scheduler.stats
+            tower = self.runner.tower
+            return replace(self._scheduler.stats, pictures=tower.runs if tower else 0)
 
     @property
     def most_requests(self) -> int:
@@ -174,6 +175,7 @@ class Engine:
         now = time.monotonic()
         turn_ends = now + (now - asked_at) * _TURN_SHARE
         while True:
+            self._advance_tower()
             self._gather_guesses()
             self._round()
             with self._lock:
@@ -182,6 +184,12 @@ class Engine:
                     return False
             if self._worker.is_wanted and time.monotonic() >= turn_ends:
                 return True
+
+    def _advance_tower(self) -> None:
+        if self.runner.tower:
+            with self._lock:
+                wanted = self._scheduler.wanted_pictures()
+            self.runner.tower.advance(wanted)
 
     def _gather_guesses(self) -> None:
         with self._lock:

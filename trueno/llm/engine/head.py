@@ -82,7 +82,7 @@ class HeadRunner:
         plan = self._catch_up_plan(shape, self._latest)
         feeds = {**feeds, "tokens": following, "hidden": outputs["hidden"]}
         carried = {"tokens": Carried(outputs["picks"], drawn)}
-        return [start_plan(plan, {name: feeds[name] for name in plan.inputs}, (), carried)]
+        return [start_plan(plan, feeds, (), carried)]
 
     def draft(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
         latest = self._latest
@@ -97,7 +97,6 @@ class HeadRunner:
             moves.append((latest.chunks[request].row_of(len(request.tokens) - 2), row))
         carried = {"hidden": Carried(latest.hidden, moves)}
         feeds = self._draft_feeds(possible, rows, length, latest)
-        feeds = {name: feed for name, feed in feeds.items() if name in plan.inputs}
         tokens = start_plan(plan, feeds, ["guesses"], carried)().outputs["guesses"]
         guesses = {
             each.request: tokens[: each.length, n].tolist() for n, each in enumerate(possible)

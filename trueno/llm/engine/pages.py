@@ -6,7 +6,7 @@ This is bookkeeping only. `states.py` owns the memory, and does what a pool has 
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -25,15 +25,18 @@ def pages_for(tokens: int) -> int:
     return ceil_div(tokens, PAGE_TOKENS)
 
 
-def extend_digests(digests: list[bytes], tokens: Sequence[int]) -> None:
+def extend_digests(
+    digests: list[bytes], tokens: Sequence[int], pictures: Mapping[int, bytes]
+) -> None:
     """Append a digest for each full page of `tokens` that `digests` lacks.
 
-    A page's digest stands for all tokens up to its end.
+    A page's digest stands for all tokens up to its end, and for the `pictures`, which are listed
+    by the pages that they start in.
     """
     for page in range(len(digests), len(tokens) // PAGE_TOKENS):
         earlier = digests[-1] if digests else b""
         own = array("i", tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
-        digests.append(hashlib.sha256(earlier + own.tobytes()).digest())
+        digests.append(hashlib.sha256(earlier + own.tobytes() + pictures.get(page, b"")).digest())
 
 
 @dataclass(eq=False)

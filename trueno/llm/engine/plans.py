@@ -31,6 +31,8 @@ class StepShape(NamedTuple):
     keeps_logits: bool = False
     #: Whether the recurrent state can be cut back afterwards.
     has_rollback: bool = False
+    #: Whether it takes a tower's rows, and a place for each token.
+    has_pictures: bool = False
 
     @property
     def chunks(self) -> int:
@@ -66,11 +68,15 @@ class Planner:
 
     def plan(self, g: ComputeGraph, rows: int = 0, products: int = 0) -> StepPlan:
         """A run of many `products` is several submits, so that none trips a watchdog."""
+        if not self.is_split:
+            return self.plan_on_first(g, products)
+        visits = self._visits if rows >= self._visiting_rows else None
+        worker = executor_of(self._first).worker
+        return worker.call(SplitPlan, g, self._first, self._pools, products, visits)
+
+    def plan_on_first(self, g: ComputeGraph, products: int, fewest_submits: int = 1) -> Plan:
         first, executor = self._first, executor_of(self._first)
-        if self.is_split:
-            visits = self._visits if rows >= self._visiting_rows else None
-            return executor.worker.call(SplitPlan, g, first, self._pools, products, visits)
-        submits = max(ceil_div(products, executor.limits.products_per_submit), 1)
+        submits = max(ceil_div(products, executor.limits.products_per_submit), fewest_submits, 1)
         make, built = partial(Plan, submits=submits, pool=self._pools[first]), graph_of(g)
         dispatcher = first.dispatcher_type(first)
         return executor.worker.call(make, dispatcher, g.nodes, built.inputs, built.outputs)
@@ -79,7 +85,8 @@ class Planner:
 def start_plan(
     plan: StepPlan, feeds: Mapping[str, Any], names: Collection[str], carried: Mapping[str, Carried]
 ) -> Callable[[], GraphExecResult]:
-    """`plan.start`, with rows of earlier results for some of its inputs."""
+    """`plan.start`, with rows of earlier results for some inputs. It skips feeds of no use."""
+    feeds = {name: feed for name, feed in feeds.items() if name in plan.inputs}
     if isinstance(plan, SplitPlan):
         return plan.start(feeds, names, carried=carried)
     copies = [copy for name, rows in carried.items() for copy in rows.copies_to(plan.inputs[name])]

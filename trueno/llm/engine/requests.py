@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueno.llm.engine.pages import extend_digests
+from trueno.llm.engine.pictures import PromptPictures
 from trueno.llm.engine.sampling import Sampler, Sampling
+from trueno.llm.vision.projector import PlacedPicture
 
 #: A bit for each token of the vocabulary, set if it may come next. More bits may follow.
 Mask: TypeAlias = NDArray[np.uint32]
@@ -51,6 +53,11 @@ class DraftRequest(NamedTuple):
 
     request: "Request"
     length: int
+
+
+class WantedPicture(NamedTuple):
+    request: "Request"
+    placed: PlacedPicture
 
 
 class Drafter(Protocol):
@@ -147,6 +154,8 @@ class Request:
         self.finished = self.cancelled = False
         #: Passes an event to the caller, from any thread.
         self.deliver: Callable[[Event], object] = lambda event: None
+        #: Their rows take the place of some of the tokens. Set it before anything else is called.
+        self.pictures = PromptPictures()
         self._digests: list[bytes] = []
 
     @property
@@ -164,12 +173,13 @@ class Request:
 
     def page_digests(self) -> list[bytes]:
         """One for each full page of its tokens."""
-        extend_digests(self._digests, self.tokens)
+        extend_digests(self._digests, self.tokens, self.pictures.digests_by_page)
         return self._digests
 
     def take_digests_from(self, other: "Request") -> None:
         """Save the hashing, where `other` has the same tokens."""
-        self._digests = other.page_digests().copy()
+        if not other.pictures.placed:
+            self._digests = other.page_digests().copy()
 
     def forced_after(self, position: int) -> int | None:
         """The token that must follow `position`, if any."""

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from trueno.core.errors import OutOfMemoryError, QueueFullError
 from trueno.graph.cache import PAGE_TOKENS
 from trueno.llm.engine.pages import Transfer
-from trueno.llm.engine.requests import Chunk, Drafter, DraftRequest, Request
+from trueno.llm.engine.requests import Chunk, Drafter, DraftRequest, Request, WantedPicture
 from trueno.llm.engine.sequences import Pools, TokenSequence
 from trueno.llm.engine.speculation import MOST_GUESSES, best_guessing
 
@@ -45,6 +45,8 @@ class ModelStats:
     #: Tokens that speculation put to the model, and those that were right.
     guessed_tokens: int = 0
     accepted_tokens: int = 0
+    #: Pictures that the tower computed.
+    pictures: int = 0
 
 
 def bucket(count: int) -> int:
@@ -72,6 +74,11 @@ class StepLimits:
     cheap_rows: int
     #: The share of a token's work that is in experts, of which each row reads its own.
     expert_share: float = 0.0
+
+    @property
+    def most_unbreakable(self) -> int:
+        """The tokens of a picture that must be in one step. Some rows are left for decoding."""
+        return self.rows - self.rows // 8
 
     def step_time(self, rows: int) -> float:
         """A rough estimate, in steps of one row."""
@@ -141,6 +148,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if refusal := self._refusal(request.capacity):
             raise refusal
+        self._check_pictures(request)
         self._drop_ended()
         self.waiting.append(TokenSequence(request, self.pools))
         self._admit()
@@ -166,6 +174,14 @@ class Scheduler:
                 draft = DraftRequest(request, guessing.length)
                 wanted.setdefault(guessing.source.drafter, []).append(draft)
         return {} if self._must_read else wanted
+
+    def wanted_pictures(self) -> list[WantedPicture]:
+        """Those that running sequences wait for, the oldest first."""
+        return [
+            WantedPicture(request, picture)
+            for request, sequence in self.running.items()
+            if (picture := sequence.wanted_picture) and not request.is_over
+        ]
 
     def propose(self, request: Request, guesses: list[int]) -> None:
         self.running[request].guesses = guesses
@@ -235,6 +251,15 @@ class Scheduler:
                     f"{pool.size * PAGE_TOKENS}; lower max_tokens or raise cache_tokens"
                 )
         return None
+
+    def _check_pictures(self, request: Request) -> None:
+        most = self.limits.rows if request.sampler else self.limits.logit_rows
+        for picture in request.pictures.unbreakable:
+            if (tokens := picture.end - picture.start) > most:
+                raise OutOfMemoryError(
+                    f"a picture's {tokens} tokens must be in one step, which on this device holds "
+                    f"{most}; lower image_tokens"
+                )
 
     def _drop_ended(self) -> None:
         if any(sequence.request.is_over for sequence in self.waiting):
@@ -337,7 +362,8 @@ class Scheduler:
         rows = min(sum(sequence.offered for sequence in ready), most)
         padded, cheap = bucket(rows), self.limits.cheap_rows
         is_wasteful = padded > cheap and padded - rows >= min(padded // 4, 2 * cheap)
-        return padded // 2 if is_wasteful and padded // 2 > decoding else rows
+        fewest = decoding + max((sequence.fewest_rows for sequence in ready[decoding:]), default=1)
+        return padded // 2 if is_wasteful and padded // 2 >= fewest else rows
 
     def _feed(self, sequence: TokenSequence, step: ScheduledStep, rows: int, draws: int) -> None:
         """Add a chunk of up to `rows` tokens and `draws` draws, unless there is no room for it."""
@@ -351,7 +377,7 @@ class Scheduler:
             if not sequence.slot.is_writable:
                 return
         end = self._chunk_end(sequence, rows, draws)
-        if not self._take_pages(sequence, step, end):
+        if end <= sequence.stored or not self._take_pages(sequence, step, end):
             return
         chunk = self._chunk(sequence, step, end)
         step.append(chunk)
@@ -370,6 +396,8 @@ class Scheduler:
         end = position + min(sequence.offered, rows)
         if request.sampler:
             end = min(end, max(position, request.wanted) + draws)
+        if picture := request.pictures.broken_by(end):
+            return picture.start
         # A recurrent state can be saved only at the end of a page, and a prompt may be preempted.
         whole_pages = end - end % PAGE_TOKENS
         if sequence.slot and position < whole_pages and end <= request.wanted:
@@ -435,6 +463,7 @@ class Scheduler:
     def _complete_chunk(self, sequence: TokenSequence, chunk: Chunk) -> None:
         if sequence.unread is chunk:
             sequence.unread = None
+        chunk.request.pictures.drop_rows_before(sequence.stored)
         if chunk.guesses:
             # The positions of wrong guesses are written again.
             sequence.stored = chunk.position + chunk.right_tokens

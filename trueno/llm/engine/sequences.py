@@ -16,6 +16,7 @@ from trueno.core.numbers import round_up
 from trueno.graph.cache import PAGE_TOKENS
 from trueno.llm.engine.pages import KvPool, PagePool, pages_for
 from trueno.llm.engine.requests import Chunk, GuessSource, Request
+from trueno.llm.vision.projector import PlacedPicture
 
 #: Snapshots are at least this many tokens apart. Fewer are cheaper to compute again than to keep.
 SNAPSHOT_GAP = 48
@@ -184,7 +185,24 @@ class TokenSequence:
         known = request.known - self.stored
         if self.slot and (branch := self._next_branch(self.stored + 1)):
             known = min(known, branch - self.stored)
-        return min(known, request.chunk or known)
+        known = min(known, request.chunk or known)
+        if picture := request.pictures.broken_by(self.stored + known):
+            known = picture.end - self.stored
+        if picture := request.pictures.first_without_rows(self.stored):
+            known = min(known, max(picture.start - self.stored, 0))
+        return known
+
+    @property
+    def fewest_rows(self) -> int:
+        """Those that its next chunk cannot do without."""
+        picture = self.request.pictures.broken_by(self.stored + 1)
+        return picture.end - self.stored if picture else 1
+
+    @property
+    def wanted_picture(self) -> PlacedPicture | None:
+        """The one that it has come to, and cannot go on without."""
+        picture = self.request.pictures.first_without_rows(self.stored)
+        return picture if picture and picture.start <= self.stored else None
 
     @property
     def room_for_guesses(self) -> int:
@@ -217,6 +235,8 @@ class TokenSequence:
         """Skip ahead to the furthest snapshot of its tokens. The result is the tokens skipped."""
         digests = self.reusable_digests()
         prefix = digests[: self._pools.longest_snapshot(digests)]
+        while picture := self.request.pictures.broken_by(len(prefix) * PAGE_TOKENS):
+            prefix = prefix[: self._pools.longest_snapshot(prefix[: picture.start // PAGE_TOKENS])]
         skipped = len(prefix) * PAGE_TOKENS - self.stored
         if skipped <= 0 or not self._has_room_for(prefix):
             skipped = 0

@@ -4,7 +4,7 @@ A plan also fixes sizes that start small and double when a step needs more: the 
 sequence, and the tokens that have a penalty. All plans are then made again, from the same kernels.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trueno.core.errors import OutOfMemoryError
@@ -20,9 +20,13 @@ from trueno.llm.engine.scheduler import ScheduledStep, StepLimits, bucket
 from trueno.llm.engine.sizes import SHORT_CONTEXT, products_in
 from trueno.llm.engine.speculation import MOST_GUESSES
 from trueno.llm.engine.states import DeviceState
+from trueno.llm.engine.towers import TowerRunner
 from trueno.llm.models.network import Network
+from trueno.llm.models.trace import BothWays
+from trueno.llm.vision.projector import Projector
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.carried import Carried
+from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
 
 #: Draws cost a pass of the output matrix each, so few are not padded to many.
@@ -62,6 +66,7 @@ class StepRunner:
         self.head: HeadRunner | None = None
         if network.head:
             self.head = HeadRunner(network.head, network.vocab_size, weights, state, self._planner)
+        self.tower: TowerRunner | None = None
         self._plans: dict[StepShape, StepPlan] = {}
         self._rollbacks: dict[StepShape, StepPlan] = {}
         #: The tokens that the latest step draws.
@@ -69,8 +74,14 @@ class StepRunner:
         #: Each waits for a submit that has no results. The next step that is read calls them.
         self._unawaited: list[Callable[[], object]] = []
 
+    def add_tower(self, projector: Projector, devices: Sequence[Device]) -> None:
+        if projector.both_ways is not BothWays.NOWHERE:
+            projector.most_tokens = min(projector.most_tokens, self._limits.most_unbreakable)
+        self.tower = TowerRunner(projector, devices)
+
     def prepare(self, step: ScheduledStep) -> PreparedStep:
-        shape = self._shape_of(step)
+        has_pictures = any(c.request.pictures.affects(c.position, c.end) for c in step.chunks)
+        shape = self._shape_of(step)._replace(has_pictures=has_pictures)
         self._extend_reach(step)
         feeds = self._feeds(shape, step)
         while len(feeds.get("edits", ())) > shape.chunks * self._sizes.edits_per_row:
@@ -150,6 +161,7 @@ class StepRunner:
         self.state.close()
         self._drop_plans()
         self.weights, self.head, self._picks, self._unawaited = {}, None, None, []
+        self.tower = None
         self._planner = Planner([self.device])  # The old one knows of weights.
 
     def plan_of(self, shape: StepShape) -> StepPlan:
@@ -228,8 +240,9 @@ class StepRunner:
             drawn_rows = g.input("drawn rows", shape.draws, "i32")
         views = self.state.views(g, positions, (shape.chunks, self._sizes.pages), starts)
         wanted_rows = None if shape.keeps_logits else drawn_rows
+        pictures = self.tower.inputs(g, shape.rows) if self.tower and shape.has_pictures else None
         logits, hidden = self.network.forward_with_hidden(
-            g, self.weights, tokens, positions, views, wanted_rows, self._sizes.reach
+            g, self.weights, tokens, positions, views, wanted_rows, self._sizes.reach, pictures
         )
         if self.head:
             g.output("hidden", hidden)
@@ -250,6 +263,8 @@ class StepRunner:
             **sampling_feeds(step, shape.chunks, self.network.vocab_size),
             **self.state.feeds(chunks, self._sizes.pages),
         }
+        if self.tower and shape.has_pictures:
+            feeds |= self.tower.feeds(chunks, feeds["tokens"])
         if shape.draws:
             drawn_rows: list[int] = []
             for chunk in chunks:

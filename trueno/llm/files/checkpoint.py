@@ -31,6 +31,8 @@ SETTINGS_FILES = (
     "1_Pooling/config.json",
 )
 """Every file that conversion may read, apart from the weights."""
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+"""Those that say how pictures are prepared."""
 DENSE_FOLDERS = ("2_Dense", "3_Dense", "4_Dense")
 DENSE_FILES = tuple(
     f"{folder}/{name}" for folder in DENSE_FOLDERS for name in ("config.json", WEIGHTS)

@@ -1,7 +1,7 @@
 """Tells a model's GGUF file from those that are published beside it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import SequenceMatcher
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,6 +15,12 @@ from trueno.llm.files.gguf_file import split_names
 _DRAFT_HEAD = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)(/|[-_][^/]*$)", re.IGNORECASE)
 #: The kind that is trained with its model, which is the one that trueno runs.
 _OWN_HEAD = re.compile(r"(^|/)mtp(/|[-_][^/]*$)", re.IGNORECASE)
+_PROJECTOR_FILE = re.compile(r"(?!\.).*mmproj.*\.gguf", re.IGNORECASE)
+# "UD-" marks Unsloth's own mix of a type.
+_GGUF_TYPE = re.compile(
+    r"(?<![a-z0-9])(?:UD-)?(?:[it]?q\d\w*|(?:mx|nv)fp4\w*|b?f16|fp(?:8|16|32)|f32)(?![a-z0-9])",
+    re.IGNORECASE,
+)
 _OTHER_COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^\.", re.IGNORECASE)
 
 _PROJECTOR = "a projector, which encodes images or sound for a model"
@@ -51,6 +57,10 @@ def draft_heads(names: Iterable[str], model: str) -> list[str]:
 
 
 def draft_heads_beside(model: Path) -> list[Path]:
+    return _beside(model, draft_heads)
+
+
+def _beside(model: Path, choose: Callable[[Iterable[str], str], list[str]]) -> list[Path]:
     """A model in a folder named for its type has them in the folder above."""
     is_in_own_folder = model.parent.name.lower() in model.name.lower()
     root = model.parent.parent if is_in_own_folder else model.parent
@@ -61,7 +71,42 @@ def draft_heads_beside(model: Path) -> list[Path]:
         for path in folder.glob(pattern)
     ]
     names = (path.relative_to(root).as_posix() for path in paths)
-    return [root / name for name in draft_heads(sorted(names), model.name)]
+    return [root / name for name in choose(sorted(names), model.name)]
+
+
+def projector_name(model: Path) -> Path:
+    """Where trueno writes the projector of a model that it converts."""
+    return model.with_name(f"mmproj-{model.name}")
+
+
+def projectors(names: Iterable[str], model: str) -> list[str]:
+    """Those of a listing's files that may be the projector of `model`, the likeliest first.
+
+    Several models may share a folder, so one that is named for another model is left out.
+    """
+
+    def rank(name: str) -> tuple[bool, bool, bool, str]:
+        is_own, kind = PurePosixPath(name).name == f"mmproj-{model}", gguf_type(name)
+        return not is_own, not _bare_name(name), kind not in ("F16", "BF16"), name
+
+    found = [name for name in names if _PROJECTOR_FILE.fullmatch(PurePosixPath(name).name)]
+    return sorted((n for n in found if _bare_name(model).startswith(_bare_name(n))), key=rank)
+
+
+def projectors_beside(model: Path) -> list[Path]:
+    return _beside(model, projectors)
+
+
+def gguf_type(name: str) -> str | None:
+    """Q4_K_M for "model-q4_k_m-00001-of-00002.gguf"."""
+    types: list[str] = _GGUF_TYPE.findall(name)
+    return types[-1].upper() if types else None
+
+
+def _bare_name(name: str) -> str:
+    """The letters and digits that say which model a file belongs to."""
+    stem = _GGUF_TYPE.sub("", PurePosixPath(name).stem).lower()
+    return re.sub(r"mmproj|model|[^a-z0-9]", "", stem)
 
 
 def gguf_model_in(folder: Path) -> Path | None:

@@ -16,12 +16,19 @@ from trueno.core.optional import require
 from trueno.core.progress import is_watched
 from trueno.llm.files.checkpoint import (
     DENSE_FILES,
+    PROCESSOR_FILES,
     SETTINGS_FILES,
     WEIGHTS,
     WEIGHTS_INDEX,
     weight_files,
 )
-from trueno.llm.files.companions import draft_heads, gguf_model_in, gguf_models
+from trueno.llm.files.companions import (
+    draft_heads,
+    gguf_model_in,
+    gguf_models,
+    gguf_type,
+    projectors,
+)
 from trueno.llm.files.gguf_file import split_names
 from trueno.llm.files.gguf_header import Header, MoreNeeded, parse_header
 from trueno.llm.files.pulled import find_pulled
@@ -38,11 +45,6 @@ _HUB_PAGE = re.compile(
     r"(?P<name>\w[\w.-]*/\w[\w.:-]*)"
     rf"(?:/(?P<view>tree|blob|resolve|raw)/(?P<revision>{_REVISION})/?(?P<path>[^?#]*))?"
     r"(?:.*[?&]show_file_info=(?P<shown>[^&#]+))?.*"
-)
-# "UD-" marks Unsloth's own mix of a type.
-_GGUF_TYPE = re.compile(
-    r"(?<![a-z0-9])(?:UD-)?(?:[it]?q\d\w*|(?:mx|nv)fp4\w*|b?f16|fp(?:8|16|32)|f32)(?![a-z0-9])",
-    re.IGNORECASE,
 )
 _TIMEOUT_SECONDS = 10
 _FIRST_READ_BYTES = 1 << 22
@@ -127,7 +129,8 @@ class Repository:
         """Download all of the safetensors model but its weights, and return its folder."""
         if "config.json" not in self.files or not {WEIGHTS, WEIGHTS_INDEX} & set(self.files):
             raise MissingFileError(f"{self.name} has no safetensors model{self._gguf_advice()}")
-        wanted = [name for name in (*SETTINGS_FILES, *DENSE_FILES) if name in self.files]
+        names = (*SETTINGS_FILES, *PROCESSOR_FILES, *DENSE_FILES)
+        wanted = [name for name in names if name in self.files]
         settings = [self._fetch(name, False) for name in wanted]
         return settings[0].parent
 
@@ -148,11 +151,12 @@ class Repository:
         parts = [self._fetch(name, progress) for name in self._gguf_parts(tag)]
         return parts[0]
 
-    def fetch_draft_head(self, model: Path, progress: bool) -> None:
-        """Download the head that goes with a GGUF model, if there is one. It is never needed."""
-        if names := draft_heads(self.files, model.name):
-            with suppress(FileAccessError):
-                self._fetch(names[0], progress)
+    def fetch_companions(self, model: Path, progress: bool) -> None:
+        """Download a GGUF model's draft head and projector, if it has any. Text needs neither."""
+        for choose in (draft_heads, projectors):
+            for name in choose(self.files, model.name)[:1]:
+                with suppress(FileAccessError):
+                    self._fetch(name, progress)
 
     def gguf_headers(self, tag: str) -> list[Header]:
         """Read only as much of each part as its header takes."""
@@ -175,7 +179,7 @@ class Repository:
         wanted = tag.upper()
         found = [name for name in self.files if wanted in (name.upper(), Path(name).name.upper())]
         found = [name for name in found if name.lower().endswith(".gguf")]
-        types = {name: _gguf_type(name) for name in gguf_models(self.files)}
+        types = {name: gguf_type(name) for name in gguf_models(self.files)}
         for kind in (wanted, f"UD-{wanted}", f"{wanted}_MOE"):
             found = found or [name for name in types if types[name] == kind]
         if not found:
@@ -184,7 +188,7 @@ class Repository:
         return split_names(min(found, key=len))
 
     def _gguf_advice(self) -> str:
-        tags = sorted({_gguf_type(name) or Path(name).name for name in gguf_models(self.files)})
+        tags = sorted({gguf_type(name) or Path(name).name for name in gguf_models(self.files)})
         return f"; use {self.name}:TYPE with one of {', '.join(tags)}" if tags else ""
 
     def _fetch(self, name: str, progress: bool) -> Path:
@@ -196,12 +200,6 @@ class Repository:
             ):
                 print(f"Downloading {name} of {self.name}", file=sys.stderr, flush=True)
             return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
-
-
-def _gguf_type(name: str) -> str | None:
-    """Q4_K_M for "model-q4_k_m-00001-of-00002.gguf"."""
-    types: list[str] = _GGUF_TYPE.findall(name)
-    return types[-1].upper() if types else None
 
 
 @contextmanager

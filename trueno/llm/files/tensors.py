@@ -77,6 +77,10 @@ class Tensor:
     def reshaped(self, shape: Shape) -> "Tensor":
         return Tensor.of(QuantizedArray.from_bytes(self.array.data, self.dtype, shape))
 
+    def transformed(self, function: Callable[[Floats], Any]) -> "Tensor":
+        """Apply `function` to all of its values at once, now."""
+        return Tensor.of(packed_floats(function(self.array.dequantize())))
+
     def map(self, function: Callable[[Floats], Any], shape: Shape | None = None) -> "Tensor":
         """Apply `function` to each plane's values. `shape` is that of its result, if another."""
 

@@ -16,7 +16,7 @@ from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings, quoted
 from trueno.llm.models.layers import Layer
 from trueno.llm.models.net import Net, Step
-from trueno.llm.models.rope import turned
+from trueno.llm.models.rope import turning
 from trueno.llm.models.state import Kv, LayerState
 from trueno.llm.models.trace import Trace
 from trueno.quant.host import Shape
@@ -47,7 +47,7 @@ class EncoderLayer(Layer):
         """Within each text. A `mask` among the options must hide the padding itself."""
         places = np.arange(q.shape[-2])
         if cache.rotary.frequencies:
-            q, k = (turned(x, cache.rotary, cache.head_dim, places) for x in (q, k))
+            q, k = map(turning(self.g, cache.rotary, cache.head_dim, places), (q, k))
         window = self.settings.count("attention.sliding_window") if self.sliding else None
         if self._net.is_causal:  # Padding comes last, so no token sees it.
             options |= {"window": window}

@@ -48,7 +48,7 @@ class HeadNet(Net):
         self._numbers = range(self.blocks) if has_own_file else range(self.depth, self.depth + 1)
         self._own = Parameters(trace, f"blk.{self.depth}.nextn.")
 
-    def embed(self, name: str = "token_embd", size: int | None = None) -> NodeId:
+    def embed(self, scale: float = 1) -> NodeId:
         embedded = self._own.norm(self.target.embedded, "enorm")
         hidden = self._own.norm(self.target.hidden, "hnorm")
         return self._own.linear(self.g.concat([embedded, hidden], -1), "eh_proj", self.width)

@@ -85,7 +85,9 @@ class Layer(Parameters):
         """The same, for a cache whose sizes are not those that the file gives the heads."""
         self.trace.widest = max(self.trace.widest, q.shape[-1])
         shape = (q.shape[0], self.heads * (cache.value_dim or cache.head_dim))
-        return self.keep(cache, shape, partial(self._attention, q, k, v, options))
+        return self.keep(
+            cache, shape, partial(self._attention, q, k, v, options, axes=cache.rotary.axes)
+        )
 
     def cache(self, rope: Rotary | None) -> Kv:
         return Kv(self.kv_heads, self.head_dim, rope or Rotary(()), self.window)
@@ -206,8 +208,16 @@ class Layer(Parameters):
         return self.g.experts(h, ids, weights, gate, up, down, activation=activation, biases=biases)
 
     def _attention(
-        self, q: NodeId, k: NodeId | None, v: NodeId | None, options: dict[str, Any], view: Any
+        self,
+        q: NodeId,
+        k: NodeId | None,
+        v: NodeId | None,
+        options: dict[str, Any],
+        view: Any,
+        axes: tuple[int, ...] = (),
     ) -> NodeId:
+        if pictures := self.trace.pictures:
+            view = view.placed(pictures.places, axes, pictures.are_seen_whole(self.sliding))
         kv_heads = view.settings.kv_heads
         return self.g.attention(
             q, k, v, self.heads, kv_heads, cache=view, window=self.window, **options

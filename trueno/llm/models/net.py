@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
 
 from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import Rotary
@@ -42,9 +45,24 @@ class Net(Parameters):
         self._numbers = range(self.depth)
         trace.spare += [f"blk.{number}." for number in range(self.depth, self.blocks)]
 
-    def embed(self, name: str = "token_embd", size: int | None = None) -> NodeId:
-        table = self.tensor(f"{name}.weight", self.vocab_size, size or self.width, packed=True)
+    def embed(self, scale: float = 1) -> NodeId:
+        """The first layer's input. A picture's rows take the place of tokens, unscaled."""
+        x = self.look_up("token_embd", self.width)
+        x = x if scale == 1 else x * scale
+        if not (pictures := self.trace.pictures):
+            return x
+        return cast(NodeId, np.where(pictures.is_picture, pictures.rows[:, : self.width], x))
+
+    def look_up(self, name: str, size: int) -> NodeId:
+        table = self.tensor(f"{name}.weight", self.vocab_size, size, packed=True)
         return self.g.get_rows(table, self.step.tokens)
+
+    def with_deepstack(self, x: NodeId, number: int) -> NodeId:
+        """A layer's result, plus what a picture's rows have for that layer after the embedding."""
+        start, pictures = (number + 1) * self.width, self.trace.pictures
+        if not pictures or start >= pictures.rows.shape[-1]:
+            return x
+        return self.g.add(x, pictures.rows[:, start : start + self.width])
 
     def layers(self, period: int = 0, first_is_global: bool = False) -> Iterator[Layer]:
         """If the file has a window, one layer in `period` does without it, unless it says how."""

@@ -25,7 +25,7 @@ from trueno.llm.models.heads import Head, HeadNet, Target, frequent_tokens, hold
 from trueno.llm.models.net import MAX_LAYERS, Net, Step, depth_of
 from trueno.llm.models.rope import LONG_DIVISORS, TABLES
 from trueno.llm.models.state import SharedKv
-from trueno.llm.models.trace import Description, Trace
+from trueno.llm.models.trace import Description, Pictures, Trace
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.device import Device
@@ -83,7 +83,9 @@ class Blueprint:
         self.states = tuple(trace.states)
         #: The block that keeps each of the `states`. A head's come after the model's `depth`.
         self.state_layers, self.depth = tuple(trace.state_layers), depth_of(settings)
-        self.widest = trace.widest
+        self.widest, self.width = trace.widest, settings.count("embedding_length")
+        #: The values that it takes from a tower for each of a picture's tokens.
+        self.picture_row_size = self.width * (1 + settings.count_or_zero("n_deepstack_layers"))
 
     def _survey(self, settings: Settings) -> Trace:
         g = ComputeGraph()
@@ -133,17 +135,9 @@ class Blueprint:
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         """Refuse a missing or misshapen tensor, and any that the forward pass would ignore."""
-        for name, expected in self.shapes.items():
-            if name not in shapes:
-                raise InvalidValueError(f"tensor {name} is missing")
-            # llama.cpp stores a matrix of one row as a vector.
-            if expected not in (shapes[name], (1, *shapes[name])):
-                raise InvalidValueError(
-                    f"tensor {name} has shape {shapes[name]}, expected {expected}"
-                )
-        if unused := [n for n in shapes.keys() - self.shapes if not n.startswith(self._spare)]:
+        if unused := check_tensors(self.shapes, shapes, self._spare):
             self._model.settings.refuse(
-                f"tensor {quoted(min(unused))} has no place in trueno's "
+                f"tensor {quoted(unused)} has no place in trueno's "
                 f"{self.depth}-layer {self.architecture.name} model"
             )
 
@@ -187,9 +181,11 @@ class Blueprint:
         views: Sequence[Any],
         rows: NodeId | None = None,
         reach: int | None = None,
+        pictures: Pictures | None = None,
     ) -> tuple[NodeId, NodeId]:
         """Also the residual stream of all `tokens`, from which the `head` starts."""
-        net = Net(Trace(g, self._model, weights, views), Step(tokens, positions, rows, None, reach))
+        trace = Trace(g, self._model, weights, views, pictures)
+        net = Net(trace, Step(tokens, positions, rows, None, reach))
         return self.architecture.forward(net), net.hidden
 
     def drawable(self, g: ComputeGraph, logits: NodeId) -> NodeId:
@@ -232,6 +228,21 @@ class Network(Blueprint):
 def read_network(file: GgufFile, context: int | None = None) -> Network:
     with blaming(file.path):
         return Network(file, context)
+
+
+def check_tensors(
+    wanted: Mapping[str, Shape], stored: Mapping[str, Shape], spare: tuple[str, ...]
+) -> str | None:
+    """Refuse a missing or misshapen tensor. The result is one that is neither wanted nor spare."""
+    for name, expected in wanted.items():
+        if name not in stored:
+            raise InvalidValueError(f"tensor {name} is missing")
+        # llama.cpp stores a matrix of one row as a vector.
+        if expected not in (stored[name], (1, *stored[name])):
+            raise InvalidValueError(f"tensor {name} has shape {stored[name]}, expected {expected}")
+    return min(
+        (name for name in stored.keys() - wanted if not name.startswith(spare)), default=None
+    )
 
 
 def vocab_size_of(shapes: Mapping[str, Shape]) -> int:

@@ -118,8 +118,8 @@ class Parameters:
         result: NodeId = (x.transpose(1, 0, 2) @ matrices.mT).transpose(1, 0, 2)
         return result
 
-    def layer_norm(self, x: NodeId, name: str, has_bias: bool = True) -> NodeId:
-        size, eps = x.shape[-1], self._epsilon(_LAYER_EPSILON, _RMS_EPSILON)
+    def layer_norm(self, x: NodeId, name: str, has_bias: bool = True, eps: float = 0) -> NodeId:
+        size, eps = x.shape[-1], eps or self._epsilon(_LAYER_EPSILON, _RMS_EPSILON)
         gain = self.tensor(f"{name}.weight", size)
         if has_bias or self.has(f"{name}.bias"):
             return self.g.layer_norm(x, gain, self.tensor(f"{name}.bias", size), eps)

@@ -1,11 +1,14 @@
 """A model's rotary embedding, with every kind of scaling worked into its frequencies."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueno.core.errors import InvalidValueError
+from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings, quoted
@@ -124,22 +127,47 @@ def _yarn_ramp(settings: Settings, base: float, size: int, whole_pairs: bool) ->
     return ramp
 
 
-def turned(x: NodeId, rope: Rotary, head_dim: int, positions: NDArray[np.intp]) -> NodeId:
-    """Turn each head of (..., tokens, heads * head_dim) by positions that are known beforehand.
+def with_interleaved_axes(rope: Rotary, settings: Settings) -> Rotary:
+    """Pairs take turns at a picture's time, row and column, while those two have any left."""
+    sections = settings.get("rope.dimension_sections", [0, 0, 0])
+    if not isinstance(sections, list) or [type(size) for size in sections[:3]] != [int] * 3:
+        raise InvalidValueError(f"rope.dimension_sections is {quoted(sections)}, not three sizes")
+    pairs = range(len(rope.frequencies))
+    return replace(rope, axes=tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in pairs))
+
+
+class Turning:
+    """Turns each head of (..., tokens, heads * head_dim) by angles that are known beforehand.
 
     A cache turns its own keys and queries. This is for attention without one.
     """
-    angles = np.outer(positions, rope.frequencies)
-    first, second = rope.halves
-    # Each value becomes `own` times itself, plus `other` times the other value of its pair.
-    own, other = np.ones((len(angles), head_dim)), np.zeros((len(angles), head_dim))
-    own[:, first] = own[:, second] = np.cos(angles) * rope.magnitude
-    other[:, second] = np.sin(angles) * rope.magnitude
-    other[:, first] = -other[:, second]
-    partners = np.arange(head_dim, dtype=np.int32)
-    partners[first], partners[second] = partners[second].copy(), partners[first].copy()
 
-    heads = x.reshape(*x.shape[:-1], -1, head_dim)
-    kept, crossed = (factors[:, None].astype(np.float32) for factors in (own, other))
-    result: NodeId = (heads * kept + np.take(heads, partners, -1) * crossed).reshape(x.shape)
-    return result
+    def __init__(
+        self,
+        g: ComputeGraph,
+        angles: Doubles,
+        halves: tuple[Any, Any],
+        head_dim: int,
+        magnitude: float = 1,
+    ) -> None:
+        """`angles` is (tokens, pairs). `halves` index the pairs' first and second values."""
+        first, second = halves
+        # Each value becomes `own` times itself, plus `other` times the other value of its pair.
+        own, other = np.ones((len(angles), head_dim)), np.zeros((len(angles), head_dim))
+        own[:, first] = own[:, second] = np.cos(angles) * magnitude
+        other[:, second] = np.sin(angles) * magnitude
+        other[:, first] = -other[:, second]
+        self._own, self._other = (g.constant(x[:, None].astype(np.float32)) for x in (own, other))
+        partners = np.arange(head_dim, dtype=np.int32)
+        partners[first], partners[second] = partners[second].copy(), partners[first].copy()
+        self._partners = partners
+
+    def __call__(self, x: NodeId) -> NodeId:
+        heads = x.reshape(*x.shape[:-1], -1, len(self._partners))
+        turned = heads * self._own + np.take(heads, self._partners, -1) * self._other
+        result: NodeId = turned.reshape(x.shape)
+        return result
+
+
+def turning(g: ComputeGraph, rope: Rotary, head_dim: int, positions: NDArray[np.intp]) -> Turning:
+    return Turning(g, np.outer(positions, rope.frequencies), rope.halves, head_dim, rope.magnitude)

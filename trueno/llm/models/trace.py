@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from math import prod
 from typing import Any, NamedTuple
 
@@ -93,6 +94,33 @@ class Weight:
         return array if self.packed else array.dequantize()
 
 
+class BothWays(Enum):
+    """Where a picture's tokens also see those that follow them in the picture."""
+
+    NOWHERE = "nowhere"
+    IN_WINDOWS = "in the layers that have a window"
+    IN_ALL_LAYERS = "in all layers"
+    PAST_WINDOWS = "in all layers, and no window hides the picture's earlier tokens"
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The further inputs of a step that has a picture's tokens, or whose angles one has shifted."""
+
+    #: (tokens, 1), and true for a picture's.
+    is_picture: NodeId
+    #: What the tower gave for each token. Those of text have zeros.
+    rows: NodeId
+    #: One for each token, end to end. See `graph/cache.py`.
+    places: NodeId
+    both_ways: BothWays
+
+    def are_seen_whole(self, is_windowed: bool) -> bool:
+        if self.both_ways is BothWays.IN_WINDOWS:
+            return is_windowed
+        return self.both_ways is not BothWays.NOWHERE
+
+
 @dataclass
 class Trace:
     """With no `buffers`, a survey: inputs stand in for the weights and for the layers' memories."""
@@ -102,6 +130,7 @@ class Trace:
     buffers: Mapping[str, Resident] | None = None
     #: One for each of the `states` that the pass will declare.
     views: Sequence[Any] = ()
+    pictures: Pictures | None = None
 
     weights: dict[str, Weight] = field(default_factory=dict)
     #: The shapes of the tensors that the pass reads, whether on the device or on the host.

@@ -221,6 +221,15 @@ def rope_keys(
     return keys
 
 
+def axial_rope_keys(config: Settings, usual_sections: list[int], partial: bool = False) -> Keys:
+    """The sections share a head among a picture's axes. In text, all have the same position."""
+    given = rope_settings(config)
+    return {
+        **rope_keys(config, given, partial=partial, others=("mrope_section", "mrope_interleaved")),
+        "rope.dimension_sections": [*given.get("mrope_section", usual_sections), 0][:4],
+    }
+
+
 def _llama3_divisors(given: Settings, frequencies: rope.Doubles) -> rope.Doubles:
     """Llama 3 slows the pairs that turn seldom in the original context, and blends in between."""
     seldom, often = given.number("low_freq_factor"), given.number("high_freq_factor")

@@ -57,7 +57,7 @@ class ChatTemplate:
         """
         try:
             chat = [_escaped(m, _unchanged) for m in checked(messages)]
-            chat = [_escaped(m, partial(escape, role=m["role"])) for m in self._repaired(chat)]
+            chat = [_escaped(m, partial(escape, role=m["role"])) for m in self.repaired(chat)]
             if isinstance(tools, list | tuple):
                 for repair in self._tool_repairs:
                     tools = [*map(repair, _escaped(tools, _unchanged))]
@@ -80,13 +80,13 @@ class ChatTemplate:
     def has(self, quirk: Quirk) -> bool:
         place = QUIRKS.index(quirk)
         if place not in self._quirks:
-            probe = self._repaired(quirk.probe, QUIRKS[:place])
+            probe = self.repaired(quirk.probe, QUIRKS[:place])
             has_calls = any("tool_calls" in message for message in probe)
             prompt = self._tried(probe, PROBE_TOOLS if has_calls else None)
             self._quirks[place] = prompt is None or not quirk.is_shown_in(prompt)
         return self._quirks[place]
 
-    def _repaired(self, chat: Chat, quirks: Sequence[Quirk] = QUIRKS) -> Chat:
+    def repaired(self, chat: Chat, quirks: Sequence[Quirk] = QUIRKS) -> Chat:
         for quirk in quirks:
             repaired = quirk.repair(chat)
             if repaired != chat and self.has(quirk):

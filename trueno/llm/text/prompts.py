@@ -8,12 +8,13 @@ from trueno.core.errors import InvalidTypeError, InvalidValueError
 from trueno.core.numbers import whole_number
 from trueno.llm.text.dialects import dialect_of
 from trueno.llm.text.grammars import Grammars, answer_source
-from trueno.llm.text.messages import checked, text_of
+from trueno.llm.text.messages import checked, take_pictures, text_of
 from trueno.llm.text.reader import ReplyRules
 from trueno.llm.text.reasoning import THINK_TAGS, Thinking, thinking_of
 from trueno.llm.text.stopping import checked_stops
-from trueno.llm.text.tokenizer import Prompt, Tokenizer
+from trueno.llm.text.tokenizer import Prompt, Tokenizer, encode_chat
 from trueno.llm.text.tools import Tools
+from trueno.llm.vision.projector import PlacedPicture
 
 #: Enough tokens to hold a marker and the space after it.
 _TAIL_TOKENS = 16
@@ -25,6 +26,7 @@ class Framed(NamedTuple):
     is_chat: bool
     #: The part of the reply that the prompt holds already.
     begun: str | None
+    pictures: Sequence[PlacedPicture] = ()
 
 
 def frame(
@@ -39,6 +41,7 @@ def frame(
         )
     given: Any = prompt
     is_chat, tools = isinstance(first, Mapping), None
+    given, sources = take_pictures(given) if is_chat else (given, [])
     settings = {name: options[name] for name in ("template", "tools") if options.get(name)}
     if continues := _switch(options, "continue_final_message"):
         settings["continue_final_message"] = True
@@ -49,17 +52,18 @@ def frame(
         parallel = _switch(options, "parallel_tool_calls", True)
         tools = Tools.of(dialect_of(tokenizer), settings.get("tools", []), choice, parallel)
         given, settings["tools"] = tools.fitted(given), tools.offered or None
-    ids = tokenizer.encode_prompt(
-        given,
-        special=_switch(options, "special"),
-        suffix=options.get("suffix"),
-        limit=limit,
-        **settings,
-    )
+    special, suffix = _switch(options, "special"), options.get("suffix")
+    if is_chat and not special and suffix is None:
+        ids, pictures = encode_chat(tokenizer, given, sources, limit, **settings)
+    else:
+        ids = tokenizer.encode_prompt(
+            given, special=special, suffix=suffix, limit=limit, **settings
+        )
+        pictures = []
     if not ids:
         raise InvalidValueError("the prompt is empty: it needs at least one token")
     begun = text_of(checked(given[-1:])[0]) if continues else None
-    return Framed(ids, tools if options.get("tools") else None, is_chat, begun)
+    return Framed(ids, tools if options.get("tools") else None, is_chat, begun, pictures)
 
 
 def reply_rules(

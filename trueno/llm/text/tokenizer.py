@@ -19,13 +19,16 @@ from trueno.core.errors import (
 from trueno.llm.text.byte_pairs import BytePairs
 from trueno.llm.text.chat import ChatTemplate
 from trueno.llm.text.editing import infill_of, turn_tokens
-from trueno.llm.text.lengths import TooLongError, enough_of
+from trueno.llm.text.lengths import Encode, TooLongError, enough_of
 from trueno.llm.text.literal_tokens import LiteralTokens, TokenSet, check_text
-from trueno.llm.text.messages import Message
+from trueno.llm.text.messages import Message, checked, take_pictures
+from trueno.llm.text.picture_prompts import ROW_ID, fitted_pictures, placed, render_with_markers
 from trueno.llm.text.sentence_pieces import SentencePieces
 from trueno.llm.text.unigrams import Unigrams
 from trueno.llm.text.vocabulary import Codec, Vocabulary, damaged
 from trueno.llm.text.word_pieces import WordPieces
+from trueno.llm.vision.projector import NO_PROJECTOR, PlacedPicture, Projector
+from trueno.llm.vision.tower import ROW
 
 Prompt: TypeAlias = str | Sequence[int] | npt.NDArray[np.integer[Any]] | Sequence[Message]
 
@@ -41,7 +44,14 @@ _CODECS: dict[str, Callable[[Vocabulary], Codec]] = {
 class Tokenizer:
     """A model's vocabulary and chat template."""
 
-    def __init__(self, vocabulary: Vocabulary, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        chat_template: str | None = None,
+        projector: Projector | str = NO_PROJECTOR,
+    ) -> None:
+        """In place of a `projector`, it takes the reason why the model has none."""
+        self._projector = projector
         kind = vocabulary.value("model", str)
         if kind not in _CODECS:
             raise UnsupportedError(
@@ -72,9 +82,12 @@ class Tokenizer:
             self._prompt_start = [self.bos_id]
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
+    def from_metadata(
+        cls, metadata: Mapping[str, Any], projector: Projector | str = NO_PROJECTOR
+    ) -> Self:
         """Build the tokenizer that a GGUF file's metadata describes."""
-        return cls(Vocabulary(metadata), metadata.get("tokenizer.chat_template"))
+        vocabulary = Vocabulary(metadata, () if isinstance(projector, str) else projector.tokens)
+        return cls(vocabulary, metadata.get("tokenizer.chat_template"), projector)
 
     @property
     def vocab_size(self) -> int:
@@ -116,15 +129,14 @@ class Tokenizer:
         assistant's turn. They and text start with one BOS token if the file asks for it, and
         control tokens in them stay text, unless it is a text with `special`. With a `suffix`, the
         model is asked for what lies between the text and that. A prompt of far more than `limit`
-        tokens is refused before all of it is tokenized.
+        tokens is refused before all of it is tokenized. A picture gives placeholder tokens.
         """
         kinds = "a prompt must be text, a list of token ids or a list of messages"
         items = prompt if isinstance(prompt, str) else _as_list(prompt, kinds)
         if not isinstance(items, str) and (special or suffix is not None):
             raise InvalidValueError(f"{'special' if special else 'suffix'} needs a text as prompt")
         if isinstance(items, list) and items and isinstance(items[0], Mapping):
-            text = self.template.render(items, self._literals.escape, **chat)
-            return self._started(self._encode_within(text, True, limit))
+            return encode_chat(self, *take_pictures(items), limit, **chat)[0]
         if chat:
             raise InvalidValueError(f"{', '.join(chat)} needs a prompt that is a list of messages")
         if not isinstance(items, str):
@@ -190,16 +202,20 @@ class Tokenizer:
         return ids if ids[:1] == self._prompt_start else self._prompt_start + ids
 
     def _encode_within(self, text: str, special: bool, limit: int | None) -> list[int]:
-        if limit is not None:
-            beginning = enough_of(text, limit, lambda part: self._encode(part, special))
-            if len(beginning) < len(text):
-                raise TooLongError("the prompt", f"over {limit} tokens", limit, "shorten it")
-        return self._encode(text, special)
+        return _within(text, limit, lambda part: self._encode(part, special))
 
-    def _encode(self, text: str, special: bool) -> list[int]:
+    def _encode(self, text: str, special: bool, is_start: bool = True) -> list[int]:
         ids: list[int] = []
         for part in self._literals.split(text, control=special):
-            ids += [part] if isinstance(part, int) else self._codec.encode(part, first=not ids)
+            is_first = is_start and not ids
+            ids += [part] if isinstance(part, int) else self._codec.encode(part, first=is_first)
+        return ids
+
+    def _encode_around_rows(self, text: str) -> list[int]:
+        first, *others = text.split(ROW)
+        ids = self._encode(first, True)
+        for stretch in others:
+            ids += [ROW_ID, *self._encode(stretch, True, is_start=False)]
         return ids
 
     def _check_id(self, item: object) -> int:
@@ -211,6 +227,40 @@ class Tokenizer:
                 f"token id {token_id} is out of range: the vocabulary has {self.vocab_size} tokens"
             )
         return token_id
+
+
+def encode_chat(
+    tokenizer: Tokenizer,
+    chat: Sequence[Message],
+    sources: Sequence[object],
+    limit: int | None,
+    **options: Any,
+) -> tuple[list[int], list[PlacedPicture]]:
+    """`chat` and `sources` are what `take_pictures` gives."""
+    escape, projector = tokenizer._literals.escape, tokenizer._projector
+    if not sources:
+        text = tokenizer.template.render(chat, escape, **options)
+        return tokenizer._started(tokenizer._encode_within(text, True, limit)), []
+    if isinstance(projector, str):
+        raise UnsupportedError(f"this model takes no pictures: {projector}")
+    tower = projector.tower
+    if (marker := tokenizer.token_id(tower.marker)) is None:
+        raise UnsupportedError(f"this model takes no pictures: it has no token {tower.marker}")
+    pictures = fitted_pictures(projector, sources, limit)
+    (text, *texts), numbers = render_with_markers(
+        tokenizer.template, checked(chat), len(sources), tower, escape, **options
+    )
+    pictures = [pictures[number] for number in numbers]
+    text += "".join(fit.spelling + after for (_, fit), after in zip(pictures, texts, strict=True))
+    ids = tokenizer._started(_within(text, limit, tokenizer._encode_around_rows))
+    placeholder = tokenizer.token_id(tower.placeholder) or marker
+    return [placeholder if token == ROW_ID else token for token in ids], placed(ids, pictures)
+
+
+def _within(text: str, limit: int | None, encode: Encode) -> list[int]:
+    if limit is not None and len(enough_of(text, limit, encode)) < len(text):
+        raise TooLongError("the prompt", f"over {limit} tokens", limit, "shorten it")
+    return encode(text)
 
 
 class TextStream:

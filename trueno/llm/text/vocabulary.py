@@ -83,7 +83,8 @@ class Vocabulary:
     Those that go on with `trueno.` hold what tokenizer.json says and GGUF has no key for.
     """
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, metadata: Mapping[str, Any], more_control: Collection[str] = ()) -> None:
+        """The tokens in `more_control` count as control tokens, whatever the file says."""
         self._metadata = metadata
         if metadata.get("tokenizer.ggml.model") == "gemma4":
             # The model needs its BOS, though published files say otherwise. llama.cpp adds it too.
@@ -96,6 +97,7 @@ class Vocabulary:
         self._named_ends = {token: ids[token] for token in _END_TOKENS if token in ids}
         self.control = self._of_type(TokenType.CONTROL, TokenType.UNKNOWN) | self._named_ends
         """Tokens that give a prompt its structure, and that text must not turn into."""
+        self.control |= {token: ids[token] for token in more_control if token in ids}
         self.literal = self._of_type(TokenType.USER_DEFINED) | self.control
         """Tokens that are matched whole and spelled as they are: these and the likes of <think>."""
         template = str(metadata.get("tokenizer.chat_template", ""))

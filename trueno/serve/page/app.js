@@ -2,6 +2,7 @@
 
 import { button, byId, element } from "./dom.js";
 import { questionView, replyView, sendOnEnter } from "./messages.js";
+import { contentOf, dataUrl, thumbnails } from "./pictures.js";
 import { answer, chatModels } from "./server.js";
 import { deleteChat, newChat, saveChat, savedChats } from "./storage.js";
 
@@ -12,6 +13,8 @@ let chat;
 let models = [];
 // Aborts the reply that is arriving, if one is.
 let arriving = null;
+// The pictures that go with the next message.
+let attached = [];
 
 function open(chosen) {
   arriving?.abort();
@@ -65,8 +68,8 @@ async function continueFrom(messages) {
 
 function requestFor(messages) {
   const system = chat.system.trim() ? [{ role: "system", content: chat.system }] : [];
-  const said = messages.filter((message) => message.content);
-  const turns = said.map(({ role, content }) => ({ role, content }));
+  const said = messages.filter((message) => message.content || message.pictures?.length);
+  const turns = said.map((message) => ({ role: message.role, content: contentOf(message) }));
   const temperature = chat.temperature === "" ? undefined : Number(chat.temperature);
   return { model: chat.model, messages: [...system, ...turns], temperature };
 }
@@ -116,7 +119,7 @@ function showMessages() {
   const views = chat.messages.map((message, index) => {
     const earlier = chat.messages.slice(0, index);
     if (message.role === "user") {
-      return questionView(message, (content) => continueFrom([...earlier, { role: "user", content }]));
+      return questionView(message, (content) => continueFrom([...earlier, { ...message, content }]));
     }
     const { view, update } = replyView(message, () => continueFrom(earlier));
     const isArriving = arriving !== null && !arriving.signal.aborted;
@@ -139,7 +142,7 @@ function followingTheEnd(change) {
 
 function showChats() {
   const items = savedChats().map((saved) => {
-    const title = saved.messages[0].content.slice(0, 80);
+    const title = saved.messages[0].content.slice(0, 80) || "A picture";
     const isOpen = saved.id === chat.id;
     const remove = () => {
       if (!confirm(`Delete the chat "${title}"?`)) return;
@@ -196,9 +199,37 @@ function expand(id, isOpen = byId(id).ariaExpanded !== "true") {
 
 function ask() {
   const content = byId("question").value.trim();
-  if (!content || arriving) return;
+  if (!(content || attached.length) || arriving) return;
+  const question = { role: "user", content, ...(attached.length && { pictures: attached }) };
   byId("question").value = "";
-  continueFrom([...chat.messages, { role: "user", content }]);
+  showAttached([]);
+  continueFrom([...chat.messages, question]);
+}
+
+async function attach(files) {
+  try {
+    for (const file of files) {
+      const picture = await dataUrl(file);
+      showAttached([...attached, picture]);
+    }
+  } catch (error) {
+    showError(error.message);
+  }
+  byId("question").focus();
+}
+
+function showAttached(pictures) {
+  attached = pictures;
+  const remove = (index) => showAttached(attached.toSpliced(index, 1));
+  byId("attached").replaceChildren(...thumbnails(attached, remove));
+}
+
+function takeFiles(event) {
+  const { files, types } = event.clipboardData ?? event.dataTransfer;
+  // Text that is copied from a document often comes with a picture of itself.
+  if (!files.length || (event.type === "paste" && types.includes("text/rtf"))) return;
+  event.preventDefault();
+  attach([...files]);
 }
 
 for (const setting of ["model", "system", "temperature"]) {
@@ -213,6 +244,14 @@ byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   ask();
 });
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", () => {
+  attach([...byId("files").files]);
+  byId("files").value = "";
+});
+addEventListener("paste", takeFiles);
+addEventListener("drop", takeFiles);
+addEventListener("dragover", (event) => event.preventDefault()); // Or nothing can be dropped.
 byId("stop").addEventListener("click", () => arriving?.abort());
 byId("new-chat").addEventListener("click", () => open(newChat(chat)));
 byId("show-chats").addEventListener("click", () => expand("show-chats"));

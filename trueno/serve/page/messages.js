@@ -2,6 +2,7 @@
 
 import { button, copyButton, element } from "./dom.js";
 import { markdown } from "./markdown.js";
+import { thumbnails } from "./pictures.js";
 
 const ENDINGS = { length: "Cut short", stopped: "Stopped" };
 
@@ -11,7 +12,9 @@ export function questionView(message, resend) {
   const edit = button("Edit", showEditor);
 
   function showText() {
-    view.replaceChildren(element("p", { className: "text" }, message.content), actions(edit));
+    const pictures = element("div", { className: "pictures" }, ...thumbnails(message.pictures));
+    const text = element("p", { className: "text", hidden: !message.content }, message.content);
+    view.replaceChildren(pictures, text, actions(edit));
   }
 
   function showEditor() {

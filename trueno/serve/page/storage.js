@@ -1,8 +1,8 @@
 // Keeps chats in the browser. Each has an entry of its own, so that tabs don't overwrite each other's.
 //
 // A chat is {version: 1, id, changed, model, system, temperature, messages}. A message is {role,
-// content}, and an assistant's may also have {reasoning, model, ending, tokens, tokensPerSecond,
-// contextUsed}.
+// content}. A user's may also have {pictures}, and an assistant's {reasoning, model, ending, tokens,
+// tokensPerSecond, contextUsed}.
 
 const PREFIX = "trueno.chat.";
 

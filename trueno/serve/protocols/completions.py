@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trueno.llm.model import Model
+from trueno.llm.text.messages import picture_parts
 from trueno.llm.text.results import Piece
 from trueno.serve.errors import Refusal
 from trueno.serve.exchange import Event
@@ -32,6 +33,9 @@ def read_chat(served: Served[Model], fields: Fields) -> tuple[Request, Reply]:
     messages = fields.need("messages", list)
     if not messages or not all(type(m) is dict and m.get("role") in _ROLES for m in messages):
         fields.refuse("messages", f"must list objects with a role of {', '.join(_ROLES)}")
+    if any(part["type"] != "image_url" for part in picture_parts(messages)):
+        # The library would take a path there.
+        fields.refuse("messages", "may give a picture only as an image_url with a data: URL")
     messages = [m | {"role": system_for_developer(m["role"])} for m in messages]
     options = chat_options(
         served, fields, messages, fields.take("tools", list, []), _effort(fields)

@@ -88,7 +88,8 @@ class _Queries:
         #: The lanes with which a head is copied or scaled.
         self._width = math.gcd(self._head_dim, self._value_dim, code.lanes)
 
-        self._positions = code.local("i32", variant.rows)
+        #: Of each row, the first and the last key that it sees.
+        self._firsts, self._lasts = (code.local("i32", variant.rows) for _ in range(2))
         self._queries = code.local("f32", self._count * self._head_dim)
         self._peaks = code.local("f32", self._count)
         self._totals = code.local("f32", self._count)
@@ -99,7 +100,7 @@ class _Queries:
 
     def attend(self) -> None:
         code = self._code
-        first_key, end_key = self._load_positions()
+        first_key, end_key = self._load_seen_keys()
         for i in code.range(0, self._count):
             self._begin(i)
         for start in code.range(_page_start(first_key), end_key, _SPAN):
@@ -115,17 +116,18 @@ class _Queries:
         for i in code.range(0, self._row_count * self._variant.heads):
             self._finish(i)
 
-    def _load_positions(self) -> tuple[Value, Value]:
+    def _load_seen_keys(self) -> tuple[Value, Value]:
         """Gives the range of the keys that any of the rows sees."""
         code, last_row = self._code, self._row_count - 1
         earliest, latest = code.variable(2**31, "i64"), code.variable(PADDING, "i64")
         for n in code.range(0, self._variant.rows):
-            stored = code.buffer("row_positions", "i32")[self._first_row + n.min(last_row)]
-            position = (n <= last_row).where(stored, PADDING)
-            self._positions[n] = position
-            latest.value = latest.value.max(position)
-            earliest.value = (position < 0).where(earliest.value, earliest.value.min(position))
-        return (earliest.value + 1 - code.integer("window")).max(0), latest.value + 1
+            row = self._first_row + n.min(last_row)
+            last = (n <= last_row).where(code.buffer("last_seen", "i32")[row], PADDING)
+            first = (last < 0).where(0, code.buffer("first_seen", "i32")[row])
+            self._firsts[n], self._lasts[n] = first, last
+            latest.value = latest.value.max(last)
+            earliest.value = (last < 0).where(earliest.value, earliest.value.min(first))
+        return earliest.value, latest.value + 1
 
     def _row(self, i: Value) -> Value:
         return self._first_row + i // self._variant.heads
@@ -133,8 +135,10 @@ class _Queries:
     def _head(self, i: Value) -> Value:
         return self._first_head + i % self._variant.heads
 
-    def _position(self, i: Value) -> Value:
-        return self._positions[i // self._variant.heads]
+    def _seen(self, i: Value) -> tuple[Value, Value]:
+        """The first key that a query sees, and how many. Padding sees none."""
+        first, last = (keys[i // self._variant.heads] for keys in (self._firsts, self._lasts))
+        return first, last + 1 - first
 
     def _number(self, i: Value) -> Value:
         """Which head of `queries` a query is, and its result of `out`."""
@@ -146,7 +150,7 @@ class _Queries:
         return self._pages.page(self._code, kv_head, self._page_numbers[at // PAGE_TOKENS])
 
     def _begin(self, i: Value) -> None:
-        code, is_used = self._code, self._position(i) >= 0
+        code, is_used = self._code, self._seen(i)[1] > 0
         query = code.buffer("queries") + is_used.where(self._number(i) * self._head_dim, 0)
         for at in code.range(0, self._head_dim, self._width):
             self._queries[i * self._head_dim + at] = is_used.where(
@@ -188,10 +192,10 @@ class _Queries:
     def _weigh(self, i: Value, start: Value, keys: Value) -> None:
         """Turns a query's scores into weights, and brings its sums to the same peak."""
         code, scores = self._code, self._scores + i * _SPAN
-        position, old_peak = self._position(i), self._peaks[i]
+        seen, old_peak = self._seen(i), self._peaks[i]
         peaks = code.variable(old_peak.splat(PAGE_TOKENS))
         for at in code.range(0, keys, PAGE_TOKENS):
-            score = self._adjusted(i, position, start + at, (scores + at).load(PAGE_TOKENS))
+            score = self._adjusted(i, seen, start + at, (scores + at).load(PAGE_TOKENS))
             scores[at] = score
             peaks.value = peaks.value.max(score)
         peak = peaks.value.largest()
@@ -208,7 +212,9 @@ class _Queries:
         for at in code.range(i * self._value_dim, (i + 1) * self._value_dim, self._width):
             self._sums[at] = (self._sums + at).load(self._width) * fading
 
-    def _adjusted(self, i: Value, position: Value, first_key: Value, scores: Value) -> Value:
+    def _adjusted(
+        self, i: Value, seen: tuple[Value, Value], first_key: Value, scores: Value
+    ) -> Value:
         """A page of scores, after the soft cap, the mask and the window."""
         code = self._code
         if self._variant.has_soft_cap:
@@ -216,8 +222,9 @@ class _Queries:
             scores = cap * computed(code, tanh.formula, scores / cap)
         if self._variant.mask:
             scores += self._mask_bias(i, first_key, self._variant.mask)
-        age = position - first_key.to("i32") - code.ramp(PAGE_TOKENS)
-        return age.is_below(code.integer("window").to("i32")).where(scores, -math.inf)
+        first_seen, count = seen
+        is_seen = (code.ramp(PAGE_TOKENS) + (first_key.to("i32") - first_seen)).is_below(count)
+        return is_seen.where(scores, -math.inf)
 
     def _mask_bias(self, i: Value, first_key: Value, kind: str) -> Value:
         """`MaskLayout` says where the mask's entries lie."""
@@ -264,12 +271,12 @@ class _Queries:
                 for i, sums in enumerate(self._sums_by_lane(first, end, key_dim, together)):
                     for n, lanes in enumerate(sums):
                         by_lane[(dim + (i * piece + n)) * PAGE_TOKENS] = lanes
-            for i in code.range(0, self._count):
+            for query in code.range(0, self._count):
                 rows = [
-                    (by_lane + (i * piece + n) * PAGE_TOKENS).load(PAGE_TOKENS)
+                    (by_lane + (query * piece + n) * PAGE_TOKENS).load(PAGE_TOKENS)
                     for n in range(piece)
                 ]
-                place = self._sums + i * value_dim + start
+                place = self._sums + query * value_dim + start
                 place[0] = place.load(piece) + _sum_of_each(rows)
 
     def _sums_by_lane(self, first: Value, end: Value, dim: Value, dims: int) -> list[list[Value]]:
@@ -293,7 +300,7 @@ class _Queries:
         return [[query_sum.value for query_sum in query_sums] for query_sums in sums]
 
     def _finish(self, i: Value) -> None:
-        code, is_used = self._code, self._position(i) >= 0
+        code, is_used = self._code, self._seen(i)[1] > 0
         # The largest weight is 1, so only a query that sees no key has less. It gives 0.
         share = 1 / self._totals[i].max(1)
         out = code.buffer("out") + self._number(i) * self._value_dim

@@ -130,13 +130,16 @@ class AttentionKernels(NativePart):
     def _rotary_arguments(self, rotary: Rotary) -> Arguments:
         # One more, since a table cannot be empty.
         turns = self.recorder.table(np.array([*rotary.frequencies, 0]) / math.tau)
-        return {"turns": turns, "magnitude": float(rotary.magnitude)}
+        axes = self.recorder.table(np.array([*rotary.axis_of_pairs, 0], np.int32))
+        return {"turns": turns, "axes": axes, "magnitude": float(rotary.magnitude)}
 
     def _cache_arguments(self, cache: CacheSettings, named: Mapping[str, Buffer]) -> Arguments:
-        rows = named["positions"].size
+        rows = named["positions"].size // cache.place_size
         return {
             **self._rotary_arguments(cache.rotary),
             **self._sequence_arguments(rows, named["pages"], cache.pages, named.get("starts")),
+            "place_size": cache.place_size,
+            "sees_span": int(cache.sees_span),
         }
 
     def _sequence_arguments(
@@ -152,7 +155,10 @@ class AttentionKernels(NativePart):
             "pages": page_tables,
             "starts": starts or self.recorder.table(default_starts(rows, sequences)),
             "row_sequences": self.recorder.scratch((rows,), "i32"),
-            "row_positions": self.recorder.scratch((rows,), "i32"),
+            "first_seen": self.recorder.scratch((rows,), "i32"),
+            "last_seen": self.recorder.scratch((rows,), "i32"),
+            "place_size": 1,
+            "sees_span": 0,
             "start_check": check(start_fault("attention"), None),
             "position_check": check("attention: position", table_pages * PAGE_TOKENS),
             "page_check": check("attention: page", pool_pages),

@@ -1,6 +1,7 @@
 """What happens to heads before attention: norms, rotation, and the write to the cache."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,7 +11,15 @@ from trueno.backends.cpu.llvm.code import Code, Routine
 from trueno.backends.cpu.llvm.printer import computed
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import Pointer, Value
-from trueno.graph.cache import PADDING, PAGE_TOKENS, Rotary
+from trueno.graph.cache import (
+    FIRST_ANGLE,
+    PADDING,
+    PAGE_TOKENS,
+    POSITION,
+    SPAN_FIRST,
+    SPAN_LAST,
+    Rotary,
+)
 from trueno.graph.ops.functions import cos, sin
 
 #: Adding this to a float64 and taking it away again rounds to a whole number.
@@ -19,7 +28,7 @@ _ROUNDER = 1.5 * 2**52
 
 @dataclass(frozen=True)
 class Rotation:
-    """What a kernel needs to know of a `Rotary`. Its frequencies are in the buffer `turns`."""
+    """What a kernel needs to know of a `Rotary`. The buffers `turns` and `axes` have the rest."""
 
     pairs: int = 0
     #: Whether a pair is (i, i + pairs), and not (2i, 2i + 1).
@@ -29,12 +38,16 @@ class Rotation:
     def of(cls, rotary: Rotary) -> "Rotation":
         return cls(len(rotary.frequencies), rotary.style == "neox")
 
-    def angles(self, code: Code, position: Value) -> tuple[Pointer, Pointer]:
+    def angles(self, code: Code, by_axis: Sequence[Value]) -> tuple[Pointer, Pointer]:
         """Cosines and sines. Whole turns come off in float64, where far positions stay exact."""
         cosines, sines = code.local("f32", self.pairs), code.local("f32", self.pairs)
         if self.pairs:
             for at in code.range(0, self.pairs, code.lanes):
-                turns = (code.buffer("turns", "f64") + at).load(code.lanes) * position
+                frequencies = (code.buffer("turns", "f64") + at).load(code.lanes)
+                turns = frequencies * by_axis[0]
+                for axis, position in enumerate(by_axis[1:], 1):
+                    axes = (code.buffer("axes", "i32") + at).load(code.lanes)
+                    turns = axes.equals(axis).where(frequencies * position, turns)
                 whole_turns = (turns + _ROUNDER) - _ROUNDER
                 angle = ((turns - whole_turns) * math.tau).to("f32")
                 cosines[at] = computed(code, cos.formula, angle) * code.real("magnitude")
@@ -69,7 +82,7 @@ def rope(processor: Processor, rotation: Rotation) -> Routine:
     for row in code.tasks():
         position = code.buffer("positions", "i32")[row % code.integer("tokens")].to("i64")
         code.report(~position.is_below(code.integer("limit")), code.integer("check"), position)
-        angles = rotation.angles(code, position)
+        angles = rotation.angles(code, [position])
         for head in code.range(row * heads, (row + 1) * heads):
             out = code.buffer("out") + head * head_dim
             _copy_head(code, code.buffer("x") + head * head_dim, out, head_dim)
@@ -89,8 +102,9 @@ def prepare_heads(
 ) -> Routine:
     """A task is a row. `q` goes to `queries`, with the scale, and `k` and `v` go into the cache.
 
-    Those of the three that are in `normed` have their heads normalized first. `row_sequences` and
-    `row_positions` get each row's, and a row with which anything is wrong counts as padding there.
+    Those of the three that are in `normed` have their heads normalized first. `row_sequences`
+    gets each row's sequence, and `first_seen` and `last_seen` the keys that its queries see. A row
+    with which anything is wrong counts as padding there.
     """
     code, head_dim = Code("attention_store", processor), pages.head_dim
     staged = code.local("f32", head_dim)
@@ -105,9 +119,11 @@ def prepare_heads(
         sequence = sequence_of(code, row)
         position, page_number = _locate(code, row, sequence)
         code.buffer("row_sequences", "i32")[row] = sequence
-        code.buffer("row_positions", "i32")[row] = position
+        if has_queries:
+            _note_seen_keys(code, row, position)
         with code.when(position >= 0):
-            angles = rotation.angles(code, position)
+            by_axis = [_place_column(code, row, FIRST_ANGLE + axis) for axis in range(3)]
+            angles = rotation.angles(code, by_axis)
             if has_queries:
                 heads = code.integer("heads")
                 for head in code.range(0, heads):
@@ -148,9 +164,23 @@ def _copy_head(
         out[at] = (x + at).load(width) * scale * gain
 
 
+def _place_column(code: Code, row: Value, column: int) -> Value:
+    """A row that has only a position has that in every column."""
+    size = code.integer("place_size")
+    return code.buffer("positions", "i32")[row * size + (size - 1).min(column)].to("i64")
+
+
+def _note_seen_keys(code: Code, row: Value, position: Value) -> None:
+    first = (position + 1 - code.integer("window")).max(0)
+    sees_span = (position >= 0) & code.integer("sees_span").equals(1)
+    span_first, span_last = (_place_column(code, row, n) for n in (SPAN_FIRST, SPAN_LAST))
+    code.buffer("first_seen", "i32")[row] = sees_span.where(first.min(span_first), first)
+    code.buffer("last_seen", "i32")[row] = sees_span.where(span_last, position)
+
+
 def _locate(code: Code, row: Value, sequence: Value) -> tuple[Value, Value]:
     """A row's position, or that of padding if it must be left alone, and its page's number."""
-    given = code.buffer("positions", "i32")[row].to("i64")
+    given = _place_column(code, row, POSITION)
     used_rows = code.buffer("starts", "i32")[code.integer("sequences")]
     position, page = code.variable(PADDING, "i64"), code.variable(0, "i64")
     with code.when((row < used_rows) & ~given.equals(PADDING)):

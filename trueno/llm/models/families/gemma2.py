@@ -34,7 +34,7 @@ CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
 def forward(net: Net) -> NodeId:
     score_cap, logit_cap = (net.settings.number_or_none(*cap) for cap in CAPS.items())
-    x, rope = net.embed() * math.sqrt(net.width), net.rope("neox")
+    x, rope = net.embed(math.sqrt(net.width)), net.rope("neox")
     for layer in net.layers(period=2):
         q, k, v = layer.qkv(layer.norm(x, "attn_norm"))
         scale = score_scale(layer, is_27b=net.depth == 46)

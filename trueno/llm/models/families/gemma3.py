@@ -28,7 +28,7 @@ DEFAULTS = gemma2.DEFAULTS | {
 
 
 def forward(net: Net) -> NodeId:
-    x, global_rope = net.embed() * math.sqrt(net.width), net.rope("neox")
+    x, global_rope = net.embed(math.sqrt(net.width)), net.rope("neox")
     for layer in net.layers(period=6):
         q, k, v = layer.qkv(layer.norm(x, "attn_norm"), normed=True)
         rope = local_rope(net.settings, "neox", layer.head_dim) if layer.sliding else global_rope

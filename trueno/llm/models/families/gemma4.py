@@ -32,6 +32,11 @@ DEFAULTS = gemma2.DEFAULTS | {
         "full_attention": {"type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
     },
 }
+UNIFIED_DEFAULTS = DEFAULTS | {
+    "max_position_embeddings": 262_144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+}
 NAMES = SANDWICH_NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
@@ -52,7 +57,7 @@ NAMES = SANDWICH_NAMES | {
 
 
 def forward(net: Net) -> NodeId:
-    x, global_rope = net.embed() * math.sqrt(net.width), net.rope("neox")
+    x, global_rope = net.embed(math.sqrt(net.width)), net.rope("neox")
     inputs = layer_inputs(net, x)
     first_shared = net.depth - net.settings.count_or_zero("attention.shared_kv_layers")
     owners: dict[bool, int] = {}  # The last windowed and the last global layer with KV of its own.
@@ -89,7 +94,7 @@ def layer_inputs(net: Net, x: NodeId) -> NodeId | None:
     if not (size := net.settings.count_or_zero("embedding_length_per_layer_input")):
         return None
     projected = net.linear(x, "per_layer_model_proj", net.depth * size) / math.sqrt(net.width)
-    looked_up = net.embed("per_layer_token_embd", net.depth * size) * math.sqrt(size)
+    looked_up = net.look_up("per_layer_token_embd", net.depth * size) * math.sqrt(size)
     both = (net.norm(projected, "per_layer_proj_norm", size) + looked_up) / math.sqrt(2)
     return net.g.reshape(both, (-1, net.depth, size))
 
@@ -165,10 +170,10 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
 ARCHITECTURE = Architecture(
     "gemma4",
     forward,
-    {"gemma4_text": DEFAULTS},
+    {"gemma4_text": DEFAULTS, "gemma4_unified_text": UNIFIED_DEFAULTS},
     translate,
     rearrange,
-    wrappers=("gemma4",),
+    wrappers=("gemma4", "gemma4_unified"),
     converted_since=3,
     names=NAMES,
 )

@@ -10,7 +10,7 @@ from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.families import gemma4
 from trueno.llm.models.heads import HeadNet
 from trueno.llm.models.net import Net
-from trueno.llm.models.rope import local_rope, turned
+from trueno.llm.models.rope import local_rope, turning
 from trueno.llm.models.translation import Keys, Tensors, depth, drop
 
 NAMES = gemma4.NAMES | {f"{end}_projection": f"nextn.{end}_projection" for end in ("pre", "post")}
@@ -25,7 +25,7 @@ def forward(net: Net) -> NodeId:
         rope = local_rope(net.settings, "neox", layer.head_dim) if layer.sliding else global_rope
         q = layer.linear(layer.norm(x, "attn_norm"), "attn_q", layer.q_size)
         # The cache turns it to the last position that it holds, but it belongs to the next one.
-        q = turned(layer.head_norm(q, "attn_q_norm"), rope, layer.head_dim, np.array([1]))
+        q = turning(net.g, rope, layer.head_dim, np.array([1]))(layer.head_norm(q, "attn_q_norm"))
         attended = layer.attend_shared(q, net.layer_with(layer.cache(rope)), scale=1.0)
         x = x + layer.norm(layer.output(attended), "post_attention_norm")
         x = x + layer.norm(layer.mlp(layer.norm(x, "ffn_norm"), gelu=True), "post_ffw_norm")

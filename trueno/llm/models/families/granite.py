@@ -34,7 +34,7 @@ def forward(net: Net) -> NodeId:
     embedding, scores, branch, divisor = map(net.settings.number_or_none, MULTIPLIERS)
     # In Granite's files this key says whether there is RoPE at all.
     rope = net.rope("normal") if net.settings.get("rope.scaling.finetuned", True) else None
-    x = net.embed() * (embedding or 1)
+    x = net.embed(embedding or 1)
     for layer in net.layers():
         h = layer.norm(x, "attn_norm")
         if layer.attends:

@@ -53,4 +53,12 @@ def rearrange(tensors: Tensors, config: Settings) -> None:
     stack_experts(tensors, config)
 
 
-ARCHITECTURE = Architecture("llama", forward, MODEL_TYPES, translate, rearrange, names=NAMES)
+ARCHITECTURE = Architecture(
+    "llama",
+    forward,
+    MODEL_TYPES,
+    translate,
+    rearrange,
+    names=NAMES,
+    wrappers=("idefics3", "smolvlm"),
+)

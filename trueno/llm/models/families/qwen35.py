@@ -11,11 +11,13 @@ from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
 from trueno.llm.models.layers import Layer
 from trueno.llm.models.net import Net
+from trueno.llm.models.rope import with_interleaved_axes
 from trueno.llm.models.state import Recurrent
 from trueno.llm.models.translation import (
     Keys,
     Tensors,
     add_one,
+    axial_rope_keys,
     depth,
     drop,
     flatten_kernels,
@@ -23,8 +25,6 @@ from trueno.llm.models.translation import (
     matching,
     period_of,
     rename,
-    rope_keys,
-    rope_settings,
     size_keys,
 )
 
@@ -61,7 +61,7 @@ NAMES = {
 
 
 def forward(net: Net, feed_forward: Branch = Layer.mlp, delta: Branch | None = None) -> NodeId:
-    x, rope = net.embed(), net.rope("neox")
+    x, rope = net.embed(), with_interleaved_axes(net.rope("neox"), net.settings)
     recurrent = recurrent_layers(net)
     for layer in net.layers():
         h = layer.norm(x, "attn_norm")
@@ -134,7 +134,7 @@ def delta_output(
 def translate(config: Settings, ffn: str = "intermediate_size") -> Keys:
     every = config.count("full_attention_interval")
     recurrent = layers_of(config, "linear_attention", lambda number: (number + 1) % every)
-    period, given = period_of(recurrent), rope_settings(config)
+    period = period_of(recurrent)
     keys = {key: config.count(name) for key, name in DELTA_KEYS.items()}
     return {
         **size_keys(config, ffn),
@@ -145,9 +145,7 @@ def translate(config: Settings, ffn: str = "intermediate_size") -> Keys:
             if period
             else {"attention.recurrent_layers": recurrent}
         ),
-        # The sections share a head among an image's axes. In text, all have the same position.
-        **rope_keys(config, given, partial=True, others=("mrope_section", "mrope_interleaved")),
-        "rope.dimension_sections": [*given.get("mrope_section", [11, 11, 10]), 0][:4],
+        **axial_rope_keys(config, usual_sections=[11, 11, 10], partial=True),
     }
 
 
