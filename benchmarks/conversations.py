@@ -146,12 +146,15 @@ def _turns(tool: str) -> Iterator[Chat]:
 
 
 @contextmanager
-def _llama_server(program: Path, path: Path, threads: int) -> Iterator[Callable[..., Any]]:
+def llama_server(
+    program: Path, path: Path, threads: int, *more: object
+) -> Iterator[Callable[..., Any]]:
     """With its default prompt cache. The result posts a request for a chat completion."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     flags = {"-m": path, "-t": threads, "-c": _CONTEXT, "--host": "127.0.0.1", "--port": port}
     command = [str(program), "--jinja", *(str(part) for pair in flags.items() for part in pair)]
+    command += map(str, more)
     opener, address = build_opener(ProxyHandler({})), f"http://127.0.0.1:{port}"
 
     def post(**body: Any) -> Any:
@@ -198,7 +201,7 @@ def agent(model: Model, subject: str, path: Path, peer: Path | None) -> Iterator
         yield Skipped("llama.cpp", "--llama-server names no program")
         return
     threads, computed = threads_of(model.device), []
-    with _llama_server(peer, path, threads) as post:
+    with llama_server(peer, path, threads) as post:
         theirs = replay(lambda chat: computed.append(post(messages=chat, **options)["timings"]))
     tokens = sum(timings["prompt_n"] for timings in computed)
     engine = Engine("llama-server", f"{threads} threads")

@@ -34,8 +34,9 @@ from trueno.runtime.executor import executor_of
 from trueno.runtime.program import plan_of
 from trueno.runtime.recorder import Recorder
 
-SECTIONS = ("gemv", "models", "start", "networks", "jit")
+SECTIONS = ("gemv", "models", "depth", "start", "networks", "jit")
 _PROMPT, _DECODED, _SEQUENCES = 256, 32, 8
+_DEPTH, _BATCH = 2000, 512
 _MATRIX, _ROTATION_BYTES = (8960, 1536), 2**29
 #: Long enough for a peer's threads to stop spinning.
 _PAUSE = 0.05
@@ -104,7 +105,7 @@ def _replay(device: trueno.Device, recording: object) -> Callable[[], object]:
 class _LlamaCpp:
     """Through its C functions, with no sampling and no text, which only favours it."""
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, sequences: int, tokens_each: int) -> None:
         import llama_cpp as c
 
         self._c, self._quiet = c, c.llama_log_callback(lambda *_: None)
@@ -112,16 +113,22 @@ class _LlamaCpp:
         c.llama_backend_init()
         self.engine = Engine(f"llama-cpp-python {c.__version__}", f"{threads} threads")
         self._model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
-        self._batch, self.contexts = c.llama_batch_init(_PROMPT, 0, 1), []
+        self._batch, self.contexts = c.llama_batch_init(_BATCH, 0, 1), []
         for flash_attention in (0, 1):
             settings = c.llama_context_default_params()
-            settings.n_ctx, settings.n_seq_max = _SEQUENCES * _PROMPT, _SEQUENCES
+            settings.n_ctx, settings.n_seq_max = sequences * tokens_each, sequences
             settings.n_threads = settings.n_threads_batch = threads
             settings.flash_attn_type = flash_attention
             self.contexts.append(c.llama_init_from_model(self._model, settings))
 
-    def prompt_rate(self, context: Any) -> float:
-        return self._rate(context, [[(0, position) for position in range(_PROMPT)]])
+    def prompt_rate(self, context: Any, tokens: int = _PROMPT) -> float:
+        rows = [(0, position) for position in range(tokens)]
+        return self._rate(context, [rows[at : at + _BATCH] for at in range(0, tokens, _BATCH)])
+
+    def further_rate(self, context: Any) -> float:
+        """Of decoding after what the context holds."""
+        end = self._c.llama_memory_seq_pos_max(self._c.llama_get_memory(context), 0) + 1
+        return self._rate(context, [[(0, end + n)] for n in range(_DECODED)], afresh=False)
 
     def decode_rate(self, sequences: int, context: Any) -> float:
         steps = [[(n, position) for n in range(sequences)] for position in range(_DECODED)]
@@ -132,9 +139,12 @@ class _LlamaCpp:
             self._c.llama_free(context)
         self._c.llama_model_free(self._model)
 
-    def _rate(self, context: Any, steps: Sequence[Sequence[tuple[int, int]]]) -> float:
+    def _rate(
+        self, context: Any, steps: Sequence[Sequence[tuple[int, int]]], afresh: bool = True
+    ) -> float:
         c, batch, seconds = self._c, self._batch, 0.0
-        c.llama_memory_clear(c.llama_get_memory(context), False)
+        if afresh:
+            c.llama_memory_clear(c.llama_get_memory(context), False)
         for rows in steps:
             batch.n_tokens, last = len(rows), rows[-1][1]
             for n, (sequence, position) in enumerate(rows):
@@ -151,7 +161,7 @@ class _LlamaCpp:
 def models(device: trueno.Device, file: ModelFile, samples: int) -> Iterator[Figure | Skipped]:
     """Through `generate` and `stream`, against the better of the peer's two ways to attend."""
     try:
-        peer = _LlamaCpp(file.path, threads_of(device))
+        peer = _LlamaCpp(file.path, threads_of(device), _SEQUENCES, _PROMPT)
     except ImportError:
         peer = None
         yield Skipped("llama.cpp", "llama-cpp-python is not installed")
@@ -190,6 +200,26 @@ def models(device: trueno.Device, file: ModelFile, samples: int) -> Iterator[Fig
             yield figure.against(max(others), peer.engine.name) if peer else figure
     if peer:
         peer.close()
+
+
+def depth(device: trueno.Device, file: ModelFile, samples: int) -> Iterator[Figure]:
+    """A long prompt, once on each side, and then decoding after it."""
+    peer = _LlamaCpp(file.path, threads_of(device), 1, _DEPTH + (samples + 1) * _DECODED)
+    figure = partial(Engine.of(device).figure, "depth", file.name, unit=RATE)
+    with trueno.llm.load(file.path, device, warm=True) as model:
+        prompt = rng.integers(256, size=_DEPTH).tolist()
+        rate = _DEPTH / seconds_of(partial(model.generate_sync, prompt, max_tokens=1))
+        theirs = max(peer.prompt_rate(context, _DEPTH) for context in peer.contexts)
+        yield figure(prompt_name(_DEPTH), rate).against(theirs, peer.engine.name)
+
+        def decode_rate() -> float:
+            pieces = model.stream_sync(prompt, max_tokens=_DECODED + 1, ignore_eos=True)
+            return joint_rate([[time.perf_counter() for _ in pieces]])
+
+        rivals = (partial(peer.further_rate, context) for context in peer.contexts)
+        rate, *others = in_turns(samples, decode_rate, *rivals)
+        yield figure("decoding after it", rate).against(max(others), peer.engine.name)
+    peer.close()
 
 
 def start(device: trueno.Device, file: ModelFile) -> Iterator[Figure]:
@@ -300,6 +330,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         measures: dict[str, Callable[[], Iterator[Figure | Skipped]]] = {
             "gemv": partial(gemv, device, samples),
             "models": lambda: (x for file in files() for x in models(device, file, samples)),
+            "depth": lambda: (x for file in files() for x in depth(device, file, samples)),
             "start": lambda: (x for file in files() for x in start(device, file)),
             "networks": partial(networks, device, samples),
             "jit": partial(jit, device, samples),

@@ -30,7 +30,7 @@ def test_convert_writes_both_files_and_run_takes_pictures(cli, seeing, monkeypat
     typed(monkeypatch)
     flags = ("--image", "my cat.png", "--image", "dog.png", "--max-tokens", 6, *ON_CPU)
     expected = library_answer("m.gguf", [asking(CAT, DOG, "What?")], max_tokens=6)
-    assert cli("run", "m.gguf", "What?", *flags)[:2] == (0, f"{expected}\n")
+    assert cli("run", "m.gguf", "What?", *flags)[:2] == (0, expected)
     missing = cli("run", "m.gguf", "What?", "--image", "bird.png")
     assert missing.status and "bird.png" in missing.err
 

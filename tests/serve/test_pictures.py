@@ -78,7 +78,8 @@ def test_only_what_is_in_the_request_is_read(server, tmp_path):
 def test_a_photograph_may_be_larger_than_the_limit_for_text(server):
     url = data_url(picture(1800, 1800))
     assert len(url) > 8 * 2**20
-    assert chat_with(server, {"type": "image_url", "image_url": {"url": url}}).status_code == 200
+    answer = chat_with(server, {"type": "image_url", "image_url": {"url": url}})
+    assert answer.status_code == 200, answer.text
 
 
 def test_the_page_takes_pictures_by_paste_and_drop_and_keeps_them(page, seeing):  # noqa: F811

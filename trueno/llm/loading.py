@@ -155,7 +155,7 @@ def _model(
         advice = _advice(least, max_sequences, chain)
         raise OutOfMemoryError(f"the model needs {need}, but {error}; {advice}") from None
     if isinstance(projector, Projector):
-        engine.runner.add_tower(projector, layout.devices)
+        engine.runner.add_tower(projector, chain)
     name = str(file.metadata.get("general.name") or file.path.stem)
     return Model(name, tokenizer, layout, engine, file.metadata)
 

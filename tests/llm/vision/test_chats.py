@@ -120,9 +120,14 @@ def test_a_tower_that_fails_fails_only_its_request(load, monkeypatch):
 
 
 def test_a_tower_goes_to_the_next_device_if_the_first_is_full(checkpoint, load, monkeypatch):
-    def refuse(*arguments):
-        raise OutOfMemoryError("it is full")
+    def load_weights(tower):
+        if tower._device is first:
+            raise OutOfMemoryError("it is full")
+        return original(tower)
 
+    original = towers.TowerRunner._load
+    monkeypatch.setattr(towers.TowerRunner, "_load", load_weights)
+    first = None
     with load("qwen3_vl") as model:
         expected = model.generate_sync([asking(CAT)], **OPTIONS)
     with (
@@ -134,7 +139,6 @@ def test_a_tower_goes_to_the_next_device_if_the_first_is_full(checkpoint, load, 
             trueno.llm.load(path, [first, second], kv_dtype="f32") as model,
             trueno.llm.load(path, first) as alone,
         ):
-            monkeypatch.setattr(first, "upload", refuse)
             assert_same(model.generate_sync([asking(CAT)], **OPTIONS), expected)
             with pytest.raises(OutOfMemoryError, match="it is full; load the model with fewer"):
                 alone.generate_sync([asking(CAT)], **OPTIONS)

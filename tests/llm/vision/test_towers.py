@@ -102,7 +102,7 @@ def test_image_tokens_bounds_a_picture_of_any_size(checkpoint, rng, family):
 def test_a_new_size_compiles_nothing(checkpoint, device, family):
     with trueno.llm.load(checkpoint(family).converted("q8_0"), device, warm=True) as model:
         model.generate_sync([asking(picture(90, 150), "What?")], max_tokens=3)
-        compiled = device.stats.pipelines_compiled
+        compiled = device.stats.compilations
         for size in [(70, 33), (200, 210), (40, 300), (20, 20)]:
             model.generate_sync([asking(picture(*size), "And this?")], max_tokens=3)
-        assert (device.stats.pipelines_compiled, model.stats.pictures) == (compiled, 5)
+        assert (device.stats.compilations, model.stats.pictures) == (compiled, 5)

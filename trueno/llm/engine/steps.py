@@ -4,9 +4,10 @@ A plan also fixes sizes that start small and double when a step needs more: the 
 sequence, and the tokens that have a penalty. All plans are then made again, from the same kernels.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from trueno.backends.selection import DeviceChain
 from trueno.core.errors import OutOfMemoryError
 from trueno.core.progress import progress
 from trueno.graph.builder import ComputeGraph
@@ -26,7 +27,6 @@ from trueno.llm.models.trace import BothWays
 from trueno.llm.vision.projector import Projector
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.carried import Carried
-from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
 
 #: Draws cost a pass of the output matrix each, so few are not padded to many.
@@ -74,10 +74,10 @@ class StepRunner:
         #: Each waits for a submit that has no results. The next step that is read calls them.
         self._unawaited: list[Callable[[], object]] = []
 
-    def add_tower(self, projector: Projector, devices: Sequence[Device]) -> None:
+    def add_tower(self, projector: Projector, chain: DeviceChain) -> None:
         if projector.both_ways is not BothWays.NOWHERE:
             projector.most_tokens = min(projector.most_tokens, self._limits.most_unbreakable)
-        self.tower = TowerRunner(projector, devices)
+        self.tower = TowerRunner(projector, chain)
 
     def prepare(self, step: ScheduledStep) -> PreparedStep:
         has_pictures = any(c.request.pictures.affects(c.position, c.end) for c in step.chunks)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from trueno.backends.selection import DeviceChain
 from trueno.core.errors import OutOfMemoryError
 from trueno.graph.builder import ComputeGraph
 from trueno.graph.cache import PADDING, PLACE_SIZE
@@ -18,7 +19,6 @@ from trueno.llm.models.trace import Pictures
 from trueno.llm.vision.pictures import Size
 from trueno.llm.vision.projector import Pixels, PlacedPicture, Projector
 from trueno.runtime.buffer import Buffer
-from trueno.runtime.device import Device
 from trueno.runtime.plan import Plan
 
 #: The rows of recent pictures stay in the host's memory up to this size.
@@ -32,14 +32,14 @@ _Work: TypeAlias = Generator[None, None, Rows]
 
 
 class TowerRunner:
-    """Its weights go to a device with the first picture: the first of `devices` that has room."""
+    """Its weights go to a device with the first picture: the first of the `chain` with room."""
 
-    def __init__(self, projector: Projector, devices: Sequence[Device]) -> None:
-        self.projector, self._devices = projector, list(devices)
+    def __init__(self, projector: Projector, chain: DeviceChain) -> None:
+        self.projector, self._chain, self._device = projector, chain, chain.first
         #: How many pictures the tower has computed.
         self.runs = 0
         self._weights: dict[str, Buffer] = {}
-        self._planner = Planner(self._devices[:1])
+        self._planner = Planner([self._device])
         #: The least recently used first. Plans go by the grid of patches, and rows by the digest.
         self._plans: OrderedDict[Size, Plan] = OrderedDict()
         self._kept: OrderedDict[bytes, Rows] = OrderedDict()
@@ -123,20 +123,21 @@ class TowerRunner:
             except OutOfMemoryError as error:
                 cause = str(error)
             self._weights, self._plans = {}, OrderedDict()
-            if len(self._devices) == 1:
+            devices = self._chain.devices()
+            if self._device is devices[-1]:
                 raise OutOfMemoryError(
                     f"the tower has no room for a picture of {len(placed.positions)} tokens: "
                     f"{cause}; load the model with fewer image_tokens, or add a device"
                 )
-            self._devices.pop(0)
-            self._planner = Planner(self._devices[:1])
+            self._device = devices[devices.index(self._device) + 1]
+            self._planner = Planner([self._device])
 
     def _load(self) -> Generator[None, None, None]:
         file = self.projector.file
         for key, weight in self.projector.weights.items():
             if key not in self._weights:
                 values = weight.extract(file.tensors[weight.name])
-                self._weights[key] = self._devices[0].upload(values)
+                self._weights[key] = self._device.upload(values)
                 file.release(weight.name)
                 if weight.packed:
                     yield

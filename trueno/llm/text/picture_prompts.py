@@ -44,6 +44,7 @@ def render_with_markers(
     count: int,
     tower: Tower,
     escape: Callable[..., str],
+    /,
     **options: Any,
 ) -> tuple[list[str], list[int]]:
     """The prompt's text around the `count` pictures, and their numbers in their order there.

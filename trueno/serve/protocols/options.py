@@ -6,6 +6,7 @@ from typing import Any
 
 from trueno.llm.model import Model
 from trueno.llm.text.lengths import TooLongError
+from trueno.llm.text.messages import picture_parts
 from trueno.llm.text.reasoning import effort_variables
 from trueno.llm.text.stopping import checked_stops
 from trueno.serve.fields import Fields, Json
@@ -115,5 +116,7 @@ def system_for_developer(role: object) -> object:
 
 def check_length(model: Model, name: str, prompt: object) -> None:
     length = len(prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False))
+    if isinstance(prompt, list):
+        length -= sum(len(json.dumps(part, ensure_ascii=False)) for part in picture_parts(prompt))
     if length > _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * model.context:
         raise TooLongError(name, f"{length:,} characters", model.context, "shorten it")
