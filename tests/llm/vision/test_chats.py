@@ -126,8 +126,6 @@ def test_a_tower_goes_to_the_next_device_if_the_first_is_full(checkpoint, load, 
         return original(tower)
 
     original = towers.TowerRunner._load
-    monkeypatch.setattr(towers.TowerRunner, "_load", load_weights)
-    first = None
     with load("qwen3_vl") as model:
         expected = model.generate_sync([asking(CAT)], **OPTIONS)
     with (
@@ -139,6 +137,7 @@ def test_a_tower_goes_to_the_next_device_if_the_first_is_full(checkpoint, load, 
             trueno.llm.load(path, [first, second], kv_dtype="f32") as model,
             trueno.llm.load(path, first) as alone,
         ):
+            monkeypatch.setattr(towers.TowerRunner, "_load", load_weights)
             assert_same(model.generate_sync([asking(CAT)], **OPTIONS), expected)
             with pytest.raises(OutOfMemoryError, match="it is full; load the model with fewer"):
                 alone.generate_sync([asking(CAT)], **OPTIONS)

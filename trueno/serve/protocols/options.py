@@ -72,7 +72,8 @@ def chat_options(
         **(effort_variables(source, effort) if effort else {}),
         **fields.take("chat_template_kwargs", dict, {}),
     }
-    check_length(served.model, "messages", [messages, tools, variables])
+    pictures = sum(len(json.dumps(part, ensure_ascii=False)) for part in picture_parts(messages))
+    check_length(served.model, "messages", [messages, tools, variables], uncounted=pictures)
     return options | {"tools": tools, "template": variables}
 
 
@@ -114,9 +115,7 @@ def system_for_developer(role: object) -> object:
     return "system" if role == "developer" else role
 
 
-def check_length(model: Model, name: str, prompt: object) -> None:
+def check_length(model: Model, name: str, prompt: object, uncounted: int = 0) -> None:
     length = len(prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False))
-    if isinstance(prompt, list):
-        length -= sum(len(json.dumps(part, ensure_ascii=False)) for part in picture_parts(prompt))
-    if length > _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * model.context:
+    if length - uncounted > _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * model.context:
         raise TooLongError(name, f"{length:,} characters", model.context, "shorten it")
