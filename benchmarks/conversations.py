@@ -20,6 +20,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
@@ -160,8 +161,11 @@ def llama_server(
     def post(**body: Any) -> Any:
         headers = {"Content-Type": "application/json"}
         request = Request(f"{address}/v1/chat/completions", json.dumps(body).encode(), headers)
-        with opener.open(request) as response:
-            return json.load(response)
+        try:
+            with opener.open(request) as response:
+                return json.load(response)
+        except HTTPError as error:
+            raise RuntimeError(f"llama-server refused: {error.read().decode()}") from None
 
     def is_ready() -> bool:
         with suppress(OSError), opener.open(f"{address}/health"):

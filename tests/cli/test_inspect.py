@@ -74,15 +74,15 @@ def test_all_reasons_are_given_for_a_gguf_file(cli, tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "mamba")
     writer.add_tokenizer_model("rwkv")
     writer.add_token_list(list("abcd"))
-    kind = gguf.GGMLQuantizationType.IQ1_S
-    writer.add_tensor("token_embd.weight", np.zeros((4, 50), np.uint8), raw_dtype=kind)
+    kind = gguf.GGMLQuantizationType.Q8_K
+    writer.add_tensor("token_embd.weight", np.zeros((4, 292), np.uint8), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     done = cli("inspect", tmp_path / "m.gguf")
     assert done.status == 1
-    assert re.search(r"will not run:\n- .*IQ1_S.*\n- .*'mamba'.*\n- .*'rwkv'", done.out)
+    assert re.search(r"will not run:\n- .*Q8_K.*\n- .*'mamba'.*\n- .*'rwkv'", done.out)
 
 
 def test_only_the_header_of_a_gguf_on_the_hub_is_read(hub, monkeypatch):  # noqa: F811

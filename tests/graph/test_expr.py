@@ -5,7 +5,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trueno.graph.expr import Digit, Expr, flatten, position, unflatten
+from trueno.core.expr import Digit, Expr, flatten, position, unflatten
 
 X, Y = Expr("symbol", "i32"), Expr("symbol", "i32")
 sizes = st.sampled_from([1, 2, 3, 4, 5, 6, 8, 12, 16])

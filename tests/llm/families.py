@@ -173,6 +173,24 @@ FAMILIES = {
         **rope("yarn", **YARN, mscale=1.0, mscale_all_dim=1.0),
     },
     "glm4_moe_lite": {**LATENT, **SIGMOID_EXPERTS, "n_group": 1, "topk_group": 1},
+    "qwen4_exp_text": {
+        **HYBRID,
+        **EXPERTS,
+        "shared_expert_intermediate_size": 64,
+        "output_gate_type": "sigmoid",
+        **rope("default", partial_rotary_factor=0.25),
+        "hc_lowrank": 32,
+        "ple_layer_ids": [1],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 1000,
+        "split_ngram_parts": 16,
+        # With fewer heads, several groups would tie at a score of 0.
+        "indexer_n_heads": 16,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
     "qwen3_next": {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 64},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
     "lfm2_moe": {**EXPERTS, "layer_types": ["full_attention", "conv"], "num_dense_layers": 1},
@@ -212,6 +230,8 @@ def random_model(config, kind=transformers.AutoModelForCausalLM):
 
 def perturb(model, model_type):
     for name, weight in model.state_dict().items():
+        if not weight.is_floating_point():
+            continue
         noise = torch.randn_like(weight)
         if weight.ndim <= 1 or name.endswith("bias"):
             weight += noise * (1 if "sinks" in name else 0.2)
@@ -221,6 +241,8 @@ def perturb(model, model_type):
             weight.copy_(noise * 0.25)  # Enough to reach the activation's limits.
         else:
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1
+            if model_type == "qwen4_exp_text" and "lm_head" in name:
+                gain = 4  # In place of a last norm it has gates, which halve the logits.
             weight.copy_(noise * gain / weight.shape[-1] ** 0.5)
         if name.endswith("dt_bias"):
             weight -= 5  # So that the state remembers more than a few tokens.

@@ -14,7 +14,7 @@ from tests.support.reference import PROSE
 
 #: The converter looks these up by name in GLM's vocabularies.
 GLM_TOKENS = ["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"]
-_WITH_HEAD = ("qwen3_5", "qwen3_next", "glm4_moe")
+_WITH_HEAD = ("qwen3_5", "qwen3_next", "qwen4_exp", "glm4_moe")
 
 
 def published(folder, *flags):
@@ -42,6 +42,9 @@ def _spell_as_published(folder, config):
             config["model_type"] = "unknown"
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
         (folder / "config.json").write_text(json.dumps(config))
+    if config["model_type"] == "qwen4_exp_text":
+        kinds = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+        edit_json(folder / "config.json", layer_types=kinds, model_type="unknown")
     if config["model_type"] == "granitemoehybrid":
         kinds = ["attention" if "full" in kind else "mamba" for kind in config["layer_types"]]
         edit_json(folder / "config.json", layer_types=kinds)

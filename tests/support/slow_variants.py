@@ -32,6 +32,7 @@ _FAMILIES_WITH_NO_NEW_KERNEL = (
     "phi3",
     "qwen3_moe",
     "qwen3_next",
+    "qwen4_exp_text",
     "smollm3",
 )
 

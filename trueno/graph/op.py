@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Protocol, TypeAlias, dataclass_transform
 
 from numpy.typing import NDArray
 
+from trueno.core.expr import ORIGIN, Expr, Place
 from trueno.core.numbers import check_fields
-from trueno.graph.expr import ORIGIN, Expr, Place
 from trueno.graph.rules import broadcast, common_dtype
 from trueno.graph.value import Result, Spec, graph_behind
 

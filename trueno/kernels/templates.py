@@ -8,6 +8,7 @@ The directives take Python expressions, and mean the same in every shader langua
     #set NAME = ...                       names a value, for the rest of this file
     #include "file" A, B=...              inserts a file, and passes it arguments
     #takes A, B=...                       the arguments of an included file
+    #from module import name              as in Python
 
 Any other line passes through. Every file knows the defines of its `Shader`, and THREADS and
 FEATURES, the optional paths that the device may take.
@@ -35,7 +36,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _PLACES = (_PACKAGE / "shaders", _PACKAGE.parent / "shaders")
 _SUFFIXES = {"wgsl": ".wgsl", "cuda": ".cu"}
 _DIRECTIVE = re.compile(
-    r'\s*#(if|elif|else|endif|for|endfor|set|takes|buffer|include(?= "))\b\s*(.*)'
+    r'\s*#(if|elif|else|endif|for|endfor|set|takes|from|buffer|include(?= "))\b\s*(.*)'
 )
 # An expression may have braces of its own, as an f-string does.
 _SUBSTITUTION = re.compile(r"\$\{((?:[^{}]|\{[^{}]*\})*)\}")
@@ -144,6 +145,8 @@ def _statement(directive: str, rest: str) -> str:
             return f"_include({_interpolation(file)}, {arguments})"
         case "set":
             return rest
+        case "from":
+            return f"from {rest}"
         case "takes" | "endif" | "endfor":
             return ""
     return f"{directive} {rest}:"

@@ -56,7 +56,7 @@ def choose_tiles(
     for weight in weights:
         if is_timed(weight.device) and _is_product_matrix(weight):
             by_device.setdefault(weight.device, []).append(weight)
-    kv = next((state for state in states if isinstance(state, Kv)), None)
+    kv = next((state for state in states if isinstance(state, Kv) and not state.is_plain), None)
 
     for device, matrices in by_device.items():
         shapes = [(x.dtype, x.shape) for x in matrices], kv and (kv.kv_heads, kv.head_dim)

@@ -25,10 +25,8 @@ _OCTETS = np.arange(4, dtype=np.uint32)
 
 
 @cache
-def codebook(dtype: str) -> NDArray[np.uint8]:
-    """The magnitudes, a byte each. Other formats have none."""
-    if dtype not in PLANES:
-        return np.zeros(0, np.uint8)
+def magnitudes(dtype: str) -> NDArray[np.uint8]:
+    """The codebook, with a byte for each."""
     form = getattr(gguf.quants, dtype.upper())
     form.init_grid()
     return np.asarray(form.grid, np.uint8).ravel()

@@ -10,6 +10,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from trueno.core.dtypes import DTYPES, DType
 from trueno.core.errors import InvalidValueError, UnsupportedError
+from trueno.quant.described import DESCRIBED
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ FORMATS = {
         *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4"),
         *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
         *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
+        *DESCRIBED,
     )
 }
 

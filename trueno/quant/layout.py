@@ -9,7 +9,7 @@ order of the matrix, so that neighbouring threads load neighbouring, aligned pie
 
 No format grows by more than its padding, except Q3_K, IQ3_S and IQ4_XS, whose small scales become
 bytes. `planes.py` and `codebook_planes.py` make each format's planes, and the files in
-`shaders/*/formats/` decode them.
+`shaders/*/formats/` decode them. A format of `described.py` has a plane for each of its fields.
 """
 
 import math
@@ -24,12 +24,12 @@ from trueno.core.numbers import ceil_div, round_up
 from trueno.quant import codebook_planes, planes
 from trueno.quant.array import QuantizedArray
 from trueno.quant.bit_axes import as_items
-from trueno.quant.codebook_planes import codebook
+from trueno.quant.described import DESCRIBED
 from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
 
 GROUP = 32
-_PLANES = planes.PLANES | codebook_planes.PLANES
+_SORTED = planes.PLANES | codebook_planes.PLANES
 # The smallest plane has 2 bytes for 8 groups, so this many groups align every plane to 16 bytes.
 _PLANE_ALIGNMENT = 64
 # A matrix is sorted in chunks, so that the temporaries stay in the processor's cache.
@@ -64,7 +64,7 @@ def pack(weights: QuantizedArray) -> NDArray[np.uint8]:
     def sort_chunks(firsts: NDArray[np.intp]) -> None:
         for first in firsts:
             chunk = blocks[first : first + chunk_blocks]
-            for plane, field in zip(flat_planes, _PLANES[weights.dtype](chunk), strict=True):
+            for plane, field in zip(flat_planes, _planes(weights.dtype, chunk), strict=True):
                 rows = plane.reshape(room, -1)[first : first + len(chunk)]
                 as_items(rows)[:] = as_items(field.reshape(len(chunk), -1))
 
@@ -79,6 +79,20 @@ def pack(weights: QuantizedArray) -> NDArray[np.uint8]:
     return packed
 
 
+def codebook(dtype: str) -> NDArray[np.uint8]:
+    """What follows a matrix's last plane. For most formats it is empty."""
+    if dtype in codebook_planes.PLANES:
+        return codebook_planes.magnitudes(dtype)
+    make = DESCRIBED[dtype].codebook if dtype in DESCRIBED else None
+    return make() if make else np.zeros(0, np.uint8)
+
+
+def _planes(dtype: str, blocks: planes.Bytes) -> list[planes.Bytes]:
+    if dtype in DESCRIBED:
+        return planes.fields(blocks, *DESCRIBED[dtype].sizes)
+    return _SORTED[dtype](blocks)
+
+
 def _plane_blocks(dtype: str, shape: Shape) -> int:
     return plane_groups(shape) * GROUP // FORMATS[dtype].block_size
 
@@ -87,4 +101,4 @@ def _plane_blocks(dtype: str, shape: Shape) -> int:
 def plane_widths(dtype: str) -> list[int]:
     """Each plane's bytes for one block."""
     one_block = np.zeros((1, FORMATS[dtype].block_bytes), np.uint8)
-    return [plane.size for plane in _PLANES[dtype](one_block)]
+    return [plane.size for plane in _planes(dtype, one_block)]

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from trueno.core.errors import InvalidValueError
 from trueno.quant.array import QuantizedArray
+from trueno.quant.described import DESCRIBED
 from trueno.quant.formats import WeightFormat, weight_format
 from trueno.quant.host import as_shape
 from trueno.quant.quantize import quantize
@@ -39,11 +40,15 @@ def random_weights(
 
     count = form.nbytes(sizes) // form.block_bytes
     gains = rng.uniform(0.6 * std, 1.35 * std, (count, 1))  # Their mean square is std².
-    if len(_SCALES[form.name]) == 1:
+    if not _has_minimum(form):
         # These formats have more levels below zero than above; a random sign evens that out.
         gains *= rng.choice((-1, 1), (count, 1))
     blocks = _random_blocks(rng, form, count, gains * _unit_fields(form))
     return QuantizedArray.from_bytes(blocks, form.name, sizes)
+
+
+def _has_minimum(form: WeightFormat) -> bool:
+    return len(_SCALES.get(form.name, ())) == 2
 
 
 def _random_blocks(
@@ -54,6 +59,8 @@ def _random_blocks(
     blocks = words.view(np.uint8)[:size].reshape(count, form.block_bytes)
     if form.name == "mxfp4":
         blocks[:, :1] = _exponents(rng, np.broadcast_to(fields, (count, 1)))
+    elif form.name in DESCRIBED:
+        DESCRIBED[form.name].set_scales(blocks, np.broadcast_to(fields, (count, 1)))
     else:
         blocks.view("<f2")[:, [offset // 2 for offset in _SCALES[form.name]]] = fields
     return blocks
@@ -76,7 +83,7 @@ def _unit_fields(form: WeightFormat) -> NDArray[np.float64]:
         blocks = _random_blocks(np.random.default_rng(0), form, count, fields)
         return QuantizedArray.from_bytes(blocks, form.name, (count, form.block_size)).dequantize()
 
-    fields = np.ones(len(_SCALES[form.name]))
-    if len(fields) == 2:
+    fields = np.ones(1 + _has_minimum(form))
+    if _has_minimum(form):
         fields[1] = -sample((1, 0)).mean() / sample((0, 1)).mean()
     return fields / float(np.sqrt(np.square(sample(fields)).mean()))

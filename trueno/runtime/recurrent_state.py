@@ -10,7 +10,7 @@ from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
 
 # The kernels keep a convolution's inputs, and a slice of a head's columns, in registers.
-_MAX_TAPS, _MAX_KEY_DIM = 8, 256
+_MAX_TAPS, _MAX_KEY_DIM = 16, 256
 
 
 class RecurrentState:

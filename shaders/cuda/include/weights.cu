@@ -2,8 +2,13 @@
 #takes FORMATS
 #include "include/unit.cu"
 #include "include/float_format.cu"
+#from trueno.quant.described import DESCRIBED
 #for FORMAT in sorted(set(FORMATS))
+#if FORMAT in DESCRIBED
+#include "formats/described.cu" FORMAT
+#else
 #include "formats/${FORMAT}.cu"
+#endif
 #endfor
 
 enum Access {

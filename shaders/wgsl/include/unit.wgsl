@@ -39,19 +39,24 @@ fn k_scales(header: Header, group: u32) -> vec2<f32> {
     return header.d * vec2(f32(byte & 63u), f32(((byte >> 6u) & 3u) | ((nibble & 15u) << 2u)));
 }
 
-// IQ4's nibbles index the int8 levels -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
-fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
+// For the low nibble of each byte, its item in a table of 16 bytes.
+fn look_up(nibbles: vec4<u32>, table: vec4<u32>) -> vec4<u32> {
     var levels = vec4(0u);
     #pragma unroll
     for (var shift = 0u; shift < 32u; shift += 8u) {
         let index = nibbles >> vec4(shift);
         let upper = (index & vec4(4u)) != vec4(0u);
-        let negative = select(vec4(0xbfad9881u), vec4(0xf6eaddcfu), upper);
-        let positive = select(vec4(0x26190d01u), vec4(0x71594535u), upper);
-        let word = select(negative, positive, (index & vec4(8u)) != vec4(0u));
+        let first_eight = select(table.xxxx, table.yyyy, upper);
+        let last_eight = select(table.zzzz, table.wwww, upper);
+        let word = select(first_eight, last_eight, (index & vec4(8u)) != vec4(0u));
         levels |= ((word >> ((index & vec4(3u)) * 8u)) & vec4(0xffu)) << vec4(shift);
     }
     return levels;
+}
+
+// IQ4's nibbles index the int8 levels -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
+fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
+    return look_up(nibbles, vec4(0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u));
 }
 
 // Four int8 for each word of magnitudes, negated where the low bit of `signs`' byte is set.

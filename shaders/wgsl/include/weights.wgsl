@@ -13,11 +13,19 @@ fn ${W}_word(before: u32, index: u32) -> u32 {
 fn ${W}_pair(before: u32, index: u32) -> vec2<u32> {
     return vec2(${W}_word(before, 2u * index), ${W}_word(before, 2u * index + 1u));
 }
+fn ${W}_half(before: u32, index: u32) -> u32 {
+    return (${W}_word(before, index / 2u) >> (16u * (index % 2u))) & 0xffffu;
+}
 fn ${W}_f16(before: u32, index: u32) -> f32 {
-    return f16_pair(${W}_word(before, index / 2u) >> (16u * (index % 2u))).x;
+    return f16_pair(${W}_half(before, index)).x;
 }
 
+#from trueno.quant.described import DESCRIBED
+#if FORMAT in DESCRIBED
+#include "formats/described.wgsl" W, FORMAT
+#else
 #include "formats/${FORMAT}.wgsl" W
+#endif
 
 // The four weights from `at`, which is a multiple of 4, as floats.
 fn ${W}_aligned(at: u32) -> vec4<f32> {

@@ -26,7 +26,7 @@ from trueno.backends.cpu.llvm.printer import Printer
 from trueno.backends.cpu.llvm.processor import host_processors
 from trueno.backends.cpu.pool import Pool
 from trueno.core import code_cache
-from trueno.graph.expr import Expr, position
+from trueno.core.expr import Expr, position
 from trueno.graph.ops.scatter import Scatter
 from trueno.quant.random import random_weights
 from trueno.runtime import executor

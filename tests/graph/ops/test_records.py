@@ -8,7 +8,7 @@ from tests.graph.ops.samples import SAMPLES, Draw
 from tests.support import targets
 from tests.support.guards import assert_close, compute
 from trueno.core.dtypes import DTYPES, dtype_for
-from trueno.graph.expr import where
+from trueno.core.expr import where
 from trueno.graph.methods.base import queue
 from trueno.graph.op import RECORDS, Map, Op
 from trueno.graph.ops.elementwise import elementwise

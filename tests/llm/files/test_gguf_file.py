@@ -153,7 +153,7 @@ BAD_FILES = {
     "5 dimensions": file_of(tensors=[tensor("a", (1,) * 5)]),
     r"shape \(1099511627776, 0\)": file_of(tensors=[tensor("a", (0, 2**40))]),
     "whole q4_k blocks": file_of(tensors=[tensor("a", (32,), gguf.GGMLQuantizationType.Q4_K)]),
-    "format IQ1_S": file_of(tensors=[tensor("a", (256,), gguf.GGMLQuantizationType.IQ1_S)]),
+    "format Q8_K": file_of(tensors=[tensor("a", (256,), gguf.GGMLQuantizationType.Q8_K)]),
     "format 999": file_of(tensors=[tensor("a", kind=999)]),
 }
 

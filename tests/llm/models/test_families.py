@@ -85,7 +85,9 @@ def test_the_default_settings_meet_the_limit_of_divergence(checkpoint, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["lfm3", "granitemoehybrid, Mamba", "deepseek_v3", "nemotron_h"])
+@pytest.mark.parametrize(
+    "family", ["lfm3", "granitemoehybrid, Mamba", "deepseek_v3", "nemotron_h", "qwen4_exp_text"]
+)
 def test_each_kind_of_state_serves_speculation_and_a_second_turn(checkpoint, family):
     path, prompt = checkpoint(family).converted(), IDS * 2
     options = {"max_tokens": 24, "ignore_eos": True}
@@ -113,6 +115,7 @@ MOST_LAUNCHES = {
     **dict.fromkeys(("laguna", "qwen3_next"), 12),
     **dict.fromkeys(("glm4_moe", "granitemoehybrid, Mamba"), 14),
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), 24),
+    "qwen4_exp_text": 75,  # Of its two layers, one has the n-gram table and one sparse attention.
 }
 
 
@@ -130,8 +133,22 @@ def test_a_decode_step_is_one_submit_of_a_few_launches(checkpoint, device, famil
     assert len(plan.recordings) == 1 and len(plan.launches) <= most
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", targets.select("native", "vulkan"))
+def test_sparse_attention_never_holds_the_rows_that_it_gathers(tmp_path, target):
+    rows, budget = 64, 1024
+    saved = Checkpoint.of(tmp_path, "qwen4_exp_text", indexer_budget=budget)
+    with exact(saved.converted(), target, context=2048) as model:
+        plan = engine_of(model).runner.plan_of(StepShape(rows))
+    gathered = 4 * rows * budget * SIZES["num_key_value_heads"] * 64
+    outputs = [x.buffers["out"].nbytes for x in plan.launches if "out" in x.buffers]
+    assert 0 < max(outputs) < gathered / 8
+
+
 #: conda-forge's build is older than the others.
-KNOWN_TO_LLAMA_CPP = [name for name in FAMILIES if name not in ("laguna", "lfm3", "muse_glimmer")]
+KNOWN_TO_LLAMA_CPP = [
+    name for name in FAMILIES if name not in ("laguna", "lfm3", "muse_glimmer", "qwen4_exp_text")
+]
 
 
 @pytest.mark.parametrize("family", KNOWN_TO_LLAMA_CPP)
@@ -194,6 +211,16 @@ VARIANTS = {
     "gemma2": {"query_pre_attn_scalar": 30, "attn_logit_softcapping": None},
     "gemma3_text": {"layer_types": ALTERNATING[::-1] * 3, "final_logit_softcapping": 5.0},
     "qwen3_moe": {"norm_topk_prob": False},
+    "qwen4_exp_text": {
+        "output_gate_type": None,
+        "ngram_size": 4,
+        "ple_embed_dim": 192,
+        "seed": 7,
+        "indexer_compress_ratio": 3,
+        "indexer_budget": 9,
+        "eos_token_id": IDS[9],
+        "hc_count": 2,
+    },
     "qwen3_next": {"norm_topk_prob": False, "linear_value_head_dim": 64},
     "glm4_moe": {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2},
     "laguna": {

@@ -23,7 +23,9 @@ def _cases():
     """With TRUENO_TEST_EVERY_PAIR=1, every family meets every pair."""
     usable = [pair for pair in PAIRS if all(x == "native" or targets.select(x) for x in pair)]
     for family in FAMILIES:
-        yield pytest.param(family, ("cpu", "cpu"), [0.5, 0.85], id=f"{family}-cpu-cpu")
+        # NumPy fuses nothing, so the gathers of sparse attention outgrow any estimate there.
+        host = "native" if family == "qwen4_exp_text" else "cpu"
+        yield pytest.param(family, (host, host), [0.5, 0.85], id=f"{family}-{host}-{host}")
         for pair in usable:
             if family == PAIRS[pair] or os.environ.get("TRUENO_TEST_EVERY_PAIR") == "1":
                 name = "-".join([family, *pair])

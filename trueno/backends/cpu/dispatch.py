@@ -8,6 +8,7 @@ from trueno.backends.cpu.kernels.attention import AttentionKernels
 from trueno.backends.cpu.kernels.delta import DeltaKernels
 from trueno.backends.cpu.kernels.experts import ExpertKernels
 from trueno.backends.cpu.kernels.generated import GeneratedKernels
+from trueno.backends.cpu.kernels.paged import PagedKernels
 from trueno.backends.cpu.kernels.products import ProductKernels
 from trueno.backends.cpu.kernels.routing import RoutingKernels
 from trueno.backends.cpu.kernels.rows import RowKernels
@@ -57,6 +58,7 @@ _PARTS = (
     ExpertKernels,
     AttentionKernels,
     DeltaKernels,
+    PagedKernels,
     SamplingKernels,
     _NumpyMeanings,
 )

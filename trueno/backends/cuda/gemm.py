@@ -8,9 +8,9 @@ from trueno.kernels.lowering.epilogue import Epilogue
 from trueno.kernels.lowering.products.shapes import ProductTile
 from trueno.kernels.lowering.products.tiled import TiledProduct
 from trueno.kernels.templates import Shader
-from trueno.quant.codebook_planes import codebook
+from trueno.quant.described import DESCRIBED
 from trueno.quant.formats import FORMATS
-from trueno.quant.layout import GROUP, plane_widths
+from trueno.quant.layout import GROUP, codebook, plane_widths
 from trueno.runtime.recorder import Recorder
 
 #: The share of the card that a product should keep busy.
@@ -63,7 +63,11 @@ class GemmBlock:
         form = FORMATS[self.format]
         if not form.is_quantized:
             return form.nbytes((self.step_columns,))
-        widths = [w * self.step_columns // form.block_size for w in plane_widths(self.format)]
+        if self.format in DESCRIBED:
+            block, _ = DESCRIBED[self.format].decoded
+            widths = [load.item_bytes * _GROUPS_PER_STEP for load in block.loads if load.field]
+        else:
+            widths = [w * self.step_columns // form.block_size for w in plane_widths(self.format)]
         return sum(max(width, 4 * _GROUPS_PER_STEP) for width in widths)
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trueno.graph.expr import Expr, call, is_nan, parameter, where
+from trueno.core.expr import Expr, call, is_nan, parameter, where
 from trueno.graph.op import Array, Map
 from trueno.graph.ops.doubles import raw_exp
 from trueno.graph.ops.elementwise import elementwise

@@ -7,7 +7,7 @@ so they are written out here, to within a few units in the last place.
 import math
 from collections.abc import Sequence
 
-from trueno.graph.expr import Expr, bits, call, clamp, from_bits, is_nan, where
+from trueno.core.expr import Expr, bits, call, clamp, from_bits, is_nan, where
 
 _MANTISSA_BITS, _BIAS = 52, 1023
 #: ln 2, as a part whose product with any exponent is exact, and the rest.

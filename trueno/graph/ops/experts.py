@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trueno.graph.expr import Expr
+from trueno.core.expr import Expr
 from trueno.graph.op import Array, Map, Op
 from trueno.graph.ops.activations import Clip, gelu_tanh, relu, sigmoid, silu
 from trueno.graph.ops.products import check_weights

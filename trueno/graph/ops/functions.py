@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trueno.graph.expr import (
+from trueno.core.expr import (
     Expr,
     bits,
     call,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trueno.core.dtypes import INTEGERS
-from trueno.graph.expr import (
+from trueno.core.expr import (
     Expr,
     Index,
     Place,

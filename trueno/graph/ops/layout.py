@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trueno.graph.expr import Expr, Place, flatten, unflatten, where
+from trueno.core.expr import Expr, Place, flatten, unflatten, where
 from trueno.graph.op import MANY, Array, Indexed, Operand, spread
 from trueno.graph.rules import axis_index, broadcast, common_dtype, require
 from trueno.graph.tensor import Tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trueno.graph.expr import Expr, Index, Place, flatten, literal, where
+from trueno.core.expr import Expr, Index, Place, flatten, literal, where
 from trueno.graph.op import Array, Operand, Reduction, State, spread
 from trueno.graph.ops.reductions import Argmax, Choosing, Summing
 from trueno.graph.rules import NUMBERS, broadcast, common_dtype, floats, require

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from trueno.core.expr import Expr, Place, where
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Expr, Place, where
 from trueno.graph.op import Array, Op, Operand, Reduction, State
 from trueno.graph.ops.layout import Slice, replaced
 from trueno.graph.ops.reductions import AlongAxis, Max, Min, Prod, Sum

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trueno.graph.expr import Expr, Place, literal, where
+from trueno.core.expr import Expr, Place, literal, where
 from trueno.graph.op import Array, Indexed, Op, Operand
 from trueno.graph.ops.indexing import Arange, CheckIndex
 from trueno.graph.ops.sorting import TopK

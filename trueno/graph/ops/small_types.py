@@ -6,7 +6,7 @@ as they are, and only `Cast` looks inside.
 
 import math
 
-from trueno.graph.expr import (
+from trueno.core.expr import (
     Expr,
     bits,
     call,

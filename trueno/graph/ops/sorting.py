@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trueno.graph.expr import Expr, Place, call, literal, parameter, position, where
+from trueno.core.expr import Expr, Place, call, literal, parameter, position, where
 from trueno.graph.op import Array, Indexed, Op, Operand
 from trueno.graph.ops.reductions import order_key
 from trueno.graph.rules import ANY, common_dtype, has_axes, require

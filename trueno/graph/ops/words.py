@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trueno.core.dtypes import DTYPES, FLOATS
-from trueno.graph.expr import (
+from trueno.core.expr import (
     Expr,
     Place,
     bits,

@@ -59,7 +59,8 @@ def is_scalar(node: TensorNode) -> bool:
 
 
 def fuse_chains(graph: Rewriter) -> None:
-    changing = written(graph.nodes.values())
+    in_order = sorted(graph.nodes.values(), key=lambda node: graph.place(node.index))
+    last_writer = {index: node.index for node in in_order for index in written([node])}
     for index in reversed(list(graph.nodes)):
         root = graph.fusable(index)
         # A reshape that has to exist shares its input's memory, so that input is the root.
@@ -67,7 +68,7 @@ def fuse_chains(graph: Rewriter) -> None:
             continue
         if not isinstance(root.operation, Indexed | Reduction):
             continue
-        members, own = _grow(graph, root, changing)
+        members, own = _grow(graph, root, last_writer)
         if len(members) > 1:
             chain = FusedChain(tuple(sorted(members, key=lambda node: graph.place(node.index))))
             # The dispatcher's method still gets as many inputs as the op takes.
@@ -78,7 +79,7 @@ def fuse_chains(graph: Rewriter) -> None:
 
 
 def _grow(
-    graph: Rewriter, root: TensorNode, changing: set[int]
+    graph: Rewriter, root: TensorNode, last_writer: dict[int, int]
 ) -> tuple[list[TensorNode], set[int]]:
     """The nodes that join `root`, and the indices of those that nothing else needs."""
     work = root.size
@@ -104,12 +105,15 @@ def _grow(
         index = max(waiting, key=graph.place)
         waiting.remove(index)
         node = graph.nodes.get(index)
-        if node and is_scalar(node) and index not in changing:
+        if node and is_scalar(node) and index not in last_writer:
             members.append(node)
             continue
         if not node or not graph.fusable(index) or node.fused:
             continue
-        if not isinstance(node.operation, Indexed) or not changing.isdisjoint(node.inputs):
+        # Joining makes it run later, so nothing may yet be going to change what it reads.
+        writers = [last_writer[x] for x in node.inputs if x in last_writer]
+        is_outdated = any(graph.place(writer) > graph.place(index) for writer in writers)
+        if not isinstance(node.operation, Indexed) or is_outdated:
             continue
         is_private = graph.users[index] <= own and index not in graph.outputs
         is_read_once = len(ways[index]) == 1 and work <= max(2 * node.size, _FREE_REPEATS)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from trueno.graph.expr import ORIGIN, Expr, Place
+from trueno.core.expr import ORIGIN, Expr, Place
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Indexed
 from trueno.kernels.ir.printers import PRINTERS

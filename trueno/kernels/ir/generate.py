@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trueno.core.dtypes import DTYPES, SMALL_TYPES
-from trueno.core.numbers import ceil_div
-from trueno.graph.expr import (
+from trueno.core.expr import (
     Digit,
     Expr,
     Index,
@@ -20,6 +19,7 @@ from trueno.graph.expr import (
     position,
     unflatten,
 )
+from trueno.core.numbers import ceil_div
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Reduction, State
 from trueno.graph.value import Result, Spec

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from trueno.core.dtypes import DTYPES, SMALL_TYPES
-from trueno.graph.expr import Expr, Index, literal, position
+from trueno.core.expr import Expr, Index, literal, position
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trueno.core.dtypes import DTYPES, FLOATS, WIDE_TYPES
-from trueno.graph.expr import Digit, Expr, Index, Opaque, word_of, word_type
+from trueno.core.expr import Digit, Expr, Index, Opaque, word_of, word_type
 from trueno.kernels.ir.kernel import Array, Kernel, Statement
 from trueno.kernels.templates import Shader
 
@@ -262,6 +262,9 @@ class WgslPrinter(Printer):
         "select": "select({2}, {1}, {0})",
         "bits": "bitcast<i32>(bits_of({}))",
         "from_bits": "from_bits(bitcast<u32>({}))",
+        # Only a weight format's decoder has these two, and include/unit has their functions.
+        "from_half": "f16_pair(u32({})).x",
+        "look_up": "i32(look_up(vec4(u32({})), vec4<u32>(vec4({}, {}, {}, {}))).x)",
         "round f64": "round_double({})",
         "trunc f64": "select(floor({0}), ceil({0}), {0} < 0.0lf)",  # Mesa's own stops at 2^31.
         "bits f64": "bitcast<i64>({})",
@@ -344,6 +347,8 @@ class CudaPrinter(Printer):
         "shr": "{} >> {}",
         "bits": "__float_as_int({})",
         "from_bits": "__int_as_float({})",
+        "from_half": "f16_pair({}).x",
+        "look_up": "look_up(__byte_perm({0} | {0} >> 4, 0, 0x20), make_uint4({1}, {2}, {3}, {4}))",
         # Signed overflow is undefined in C++, and wraps in NumPy.
         "add i32": "int(u32({}) + u32({}))",
         "sub i32": "int(u32({}) - u32({}))",

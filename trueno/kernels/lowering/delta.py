@@ -40,9 +40,11 @@ class DeltaLowering(Part):
     def _convolve(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
         sequences, given, params = self._places(node.operation, inputs)
         (channels, taps), silu = given["weight"].shape, node.operation.silu
+        # Only a run's first tile may reach back into the history, which it also replaces.
+        tokens = max(_CONVOLVED_TOKENS, taps)
         self.recorder.launch(
-            Shader.of("causal_conv", 64, TAPS=taps, TOKENS=_CONVOLVED_TOKENS, SILU=silu),
-            sequences.tiles(1, _CONVOLVED_TOKENS) * ceil_div(channels, 64),
+            Shader.of("causal_conv", 64, TAPS=taps, TOKENS=tokens, SILU=silu),
+            sequences.tiles(1, tokens) * ceil_div(channels, 64),
             given | {"out": out},
             params | {"channels": channels},
             nbytes=2 * out.nbytes + given["weight"].nbytes,

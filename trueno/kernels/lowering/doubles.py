@@ -8,8 +8,8 @@ columns lie 16 apart, so that neighbours load and store adjacent values.
 from collections.abc import Mapping
 from itertools import product
 
+from trueno.core.expr import Expr, Index, call, literal, parameter, position, where
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Expr, Index, call, literal, parameter, position, where
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.products import DoubleMatmul

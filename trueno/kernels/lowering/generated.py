@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from trueno.core.dtypes import DTYPES
 from trueno.core.errors import OutOfMemoryError
-from trueno.graph.expr import Index, unflatten
+from trueno.core.expr import Index, unflatten
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Indexed, Op, Reduction, State
 from trueno.graph.passes.chains import MAX_OPERANDS, steps_of

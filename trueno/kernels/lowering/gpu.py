@@ -11,6 +11,7 @@ from trueno.kernels.lowering.composed import ComposedDispatch
 from trueno.kernels.lowering.delta import DeltaLowering
 from trueno.kernels.lowering.doubles import DoubleProducts
 from trueno.kernels.lowering.generated import GeneratedKernels
+from trueno.kernels.lowering.paged import PagedRows
 from trueno.kernels.lowering.part import Part
 from trueno.kernels.lowering.products import ProductLowering
 from trueno.kernels.lowering.rope import RopeLowering
@@ -20,7 +21,7 @@ from trueno.kernels.lowering.sorting import Sorting
 from trueno.runtime.device import Device
 
 _PARTS = (
-    *(GeneratedKernels, RowLowering, Sorting, DoubleProducts, ProductLowering),
+    *(GeneratedKernels, RowLowering, PagedRows, Sorting, DoubleProducts, ProductLowering),
     *(RopeLowering, AttentionLowering, DeltaLowering, SamplingLowering),
 )
 

@@ -8,8 +8,8 @@ the rows.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trueno.core.expr import Expr, Index, call, literal, parameter, position, where, word_type
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Expr, Index, call, literal, parameter, position, where, word_type
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.reductions import order_key

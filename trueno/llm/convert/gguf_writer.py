@@ -50,6 +50,8 @@ def write_model(
         for key, value in keys.items():
             if isinstance(value, GGUFValue):
                 writer.add_key_value(key, value.value, value.type, value.sub_type)
+            elif isinstance(value, list) and any(type(x) is int and x >= 2**31 for x in value):
+                writer.add_key_value(key, value, GGUFValueType.ARRAY, GGUFValueType.UINT64)
             elif type(value) in _VALUE_TYPES:
                 writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
             elif value is not None:

@@ -18,7 +18,7 @@ _FALLBACKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
 _SENSITIVE = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp")
 # Small matrices that no product reads, and routers, whose rounding would change the experts chosen.
 _FULL_PRECISION = re.compile(
-    r"\.bias$|ffn_gate_inp|ssm_(conv1d|norm|[ad]$)|shortconv\.conv|position_embd|token_types|"
+    r"\.bias$|ffn_gate_inp|conv1d|ssm_(norm|[ad]$)|shortconv\.conv|position_embd|token_types|"
     r"^cls\.|^attn_rel_b|^v\.patch_embd"
 )
 

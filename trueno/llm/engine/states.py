@@ -157,7 +157,7 @@ class DeviceState:
             pages * PAGE_TOKENS,
             kv_heads=state.kv_heads,
             head_dim=state.head_dim,
-            dtype=self.budget.kv_dtype,
+            dtype=state.stored_as(self.budget.kv_dtype),
             style=state.rotary.style,
             frequencies=state.rotary.frequencies,
             magnitude=state.rotary.magnitude,

@@ -39,6 +39,7 @@ DENSE_FILES = tuple(
 )
 """Those of the small layers that sentence-transformers may put after a model."""
 
+_MOST_INTEGER_BYTES = 4096
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FLOATS = ("F32", "F16", "BF16")
 _MXFP4_BLOCK_BYTES = 16
@@ -190,7 +191,9 @@ def _floats(name: str, entry: _Entry) -> Tensor:
         )
 
     if entry.dtype not in _FLOATS:
-        return Tensor(entry.shape, entry.dtype, refuse)
+        is_short = entry.dtype == "I64" and entry.data.size <= _MOST_INTEGER_BYTES
+        integers = entry.data.view("<i8").tolist() if is_short else None
+        return Tensor(entry.shape, entry.dtype, refuse, integers)
     with blaming(f"tensor {quoted(name)}"):
         array = QuantizedArray.from_bytes(entry.data, entry.dtype, entry.shape)
     return Tensor.of(array, entry.release)

@@ -24,6 +24,8 @@ class Tensor:
     dtype: str
     #: Yields the vector, or each matrix in turn.
     planes: Callable[[], Iterator[QuantizedArray]]
+    #: The values of a short int64 vector, which has no planes.
+    integers: list[int] | None = None
 
     @classmethod
     def of(cls, array: QuantizedArray, release: Callable[[], None] = lambda: None) -> "Tensor":
@@ -43,10 +45,19 @@ class Tensor:
         shape, dtype = kinds.pop()
         return cls((len(tensors), *shape), dtype, lambda: (t.array for t in tensors))
 
+    @classmethod
+    def joined(cls, shards: Sequence["Tensor"]) -> "Tensor":
+        """A matrix with the rows of each in turn. It is only fit to be written."""
+        if len(kinds := {(shard.shape[1:], shard.dtype) for shard in shards}) > 1:
+            raise InvalidValueError(f"the shards differ: {' and '.join(map(str, sorted(kinds)))}")
+        columns, dtype = kinds.pop()
+        rows = sum(shard.shape[0] for shard in shards)
+        return cls((rows, *columns), dtype, lambda: (x for t in shards for x in t.planes()))
+
     @property
     def array(self) -> QuantizedArray:
         parts = [plane.data for plane in self.planes()]
-        data = parts[0] if len(parts) == 1 else np.stack(parts)
+        data = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return QuantizedArray.from_bytes(data, self.dtype, self.shape)
 
     def pieces(self) -> Iterator[QuantizedArray]:

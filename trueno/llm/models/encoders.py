@@ -74,10 +74,10 @@ class EncoderNet(Net):
         is_near: NodeId = is_token & (abs(places[:, None] - places) <= window // 2)
         return is_near
 
-    def logits(self, x: NodeId, norm: str = "output_norm") -> NodeId:
+    def logits(self, x: NodeId, norm: str | None = "output_norm") -> NodeId:
         """In place of a decoder's logits, each text's vector or score."""
         self.ignore("output.weight")
-        x = self.norm(x, norm)
+        x = self.norm(x, norm) if norm else x
         if self.settings.get("pooling_type") != PoolingType.RANK:
             return embedding(self, x)
         answers = len(self.settings.get("classifier.output_labels", ["score"]))

@@ -53,18 +53,18 @@ class HeadNet(Net):
         hidden = self._own.norm(self.target.hidden, "hnorm")
         return self._own.linear(self.g.concat([embedded, hidden], -1), "eh_proj", self.width)
 
-    def logits(self, x: NodeId, norm: str = "output_norm") -> NodeId:
+    def logits(self, x: NodeId, norm: str | None = "output_norm") -> NodeId:
         """Those of the target's `tokens` alone."""
         if self._own.has("shared_head_norm.weight"):
             self.hidden = self._own.norm(x, "shared_head_norm")
         else:
-            self.hidden = self.norm(x, norm)
+            self.hidden = self.norm(x, norm) if norm else x
         count = len(self.target.tokens)
         cuts = (Selection(self.target.tokens),) if count < self.vocab_size else ()
         name, stored = self.prefix + self.output_matrix, (self.vocab_size, self.width)
         matrix = self.trace.use(Weight(name, stored, (count, self.width), True, cuts))
         self.trace.products += count * self.width
-        return self.g.mul_mat(self.hidden, matrix)
+        return self.scaled(self.g.mul_mat(self.hidden, matrix), "output")
 
     def layer_with(self, cache: Kv) -> int:
         """The model's last layer that keeps such a cache."""

@@ -10,6 +10,7 @@ from gguf.constants import ExpertGatingFuncType as Gating
 from trueno.core.errors import InvalidValueError
 from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
+from trueno.graph.ops.paged import remembered
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.parameters import Parameters
 from trueno.llm.models.state import Kv, LayerState, SharedKv
@@ -96,6 +97,11 @@ class Layer(Parameters):
         """Attention over the cache of the layer `owner`. Files may keep K and V all the same."""
         self.ignore("attn_k", "attn_v")
         return self.keep(SharedKv(owner), q.shape, partial(self._attention, q, None, None, options))
+
+    def recall(self, x: NodeId, wanted: NodeId) -> NodeId:
+        """Keep each token's row of x. The result has its sequence's at the positions `wanted`."""
+        state = Kv(1, x.shape[-1], Rotary(()), latent=True, is_plain=True)
+        return self.keep(state, (*wanted.shape, x.shape[-1]), partial(remembered, x, wanted))
 
     def keep(self, state: LayerState, shape: Shape, op: Callable[[Any], NodeId]) -> NodeId:
         """Declare what this layer remembers. `op` takes a view of it, and gives that `shape`."""
@@ -188,12 +194,10 @@ class Layer(Parameters):
         def stacked(name: str, rows: int, *columns: int) -> NodeId:
             return self.parts(name, [rows], *columns, stack=(count,))[0]
 
+        names = ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"]
         if activation == "relu2":
-            gate = up = stacked("ffn_up_exps.weight", size, width)
-            activation = "relu"
-        else:
-            gate = stacked("ffn_gate_exps.weight", size, width)
-            up = stacked("ffn_up_exps.weight", size, width)
+            names[0], activation = names[1], "relu"
+        gate, up = (stacked(f"{name}.weight", size, width) for name in names[:2])
         down = stacked("ffn_down_exps.weight", width, size)
         biases = None
         if activation == "gpt_oss":
@@ -205,7 +209,22 @@ class Layer(Parameters):
         self.trace.products += 3 * used * size * width
         self.trace.expert_products += 3 * used * size * width
         self.trace.widest = max(self.trace.widest, used * max(size, width))
-        return self.g.experts(h, ids, weights, gate, up, down, activation=activation, biases=biases)
+        if biases:
+            return self.g.experts(
+                h, ids, weights, gate, up, down, activation=activation, biases=biases
+            )
+
+        gate_factors, up_factors, down_factors = (self.factors(name, count) for name in names)
+        for factors in (up_factors, down_factors):
+            weights = weights if factors is None else weights * factors[ids]
+        if gate_factors is None:
+            return self.g.experts(h, ids, weights, gate, up, down, activation=activation)
+        # This factor acts inside the activation, so each choice gets a scaled row of its own.
+        rows = (h[:, None] * gate_factors[ids][..., None]).reshape(-1, width)
+        choices = ids.reshape(-1, 1), (weights / gate_factors[ids]).reshape(-1, 1)
+        each = self.g.experts(rows, *choices, gate, up, down, activation=activation)
+        summed: NodeId = each.reshape(-1, used, width).sum(axis=1)
+        return summed
 
     def _attention(
         self,

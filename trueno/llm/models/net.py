@@ -98,14 +98,15 @@ class Net(Parameters):
         head_dim = head_dim or head_dim_of(self.settings_of(0))
         return scaled_rope(self.trace, style, head_dim, whole_pairs, magnitude)
 
-    def logits(self, x: NodeId, norm: str = "output_norm") -> NodeId:
+    def logits(self, x: NodeId, norm: str | None = "output_norm") -> NodeId:
         """The last norm, and the output matrix, for which the embedding may stand in."""
         self.hidden = x
         x = x if self.step.rows is None else self.g.get_rows(x, self.step.rows)
-        h = self.norm(x, norm)
+        h = self.norm(x, norm) if norm else x
         self.trace.products += self.vocab_size * self.width
         matrix = self.tensor(self.output_matrix, self.vocab_size, self.width, packed=True)
-        return self.adapted([self.g.mul_mat(h, matrix)], h, "output", [self.vocab_size])[0]
+        logits = self.scaled(self.g.mul_mat(h, matrix), "output")
+        return self.adapted([logits], h, "output", [self.vocab_size])[0]
 
     @property
     def output_matrix(self) -> str:

@@ -86,13 +86,25 @@ class Parameters:
     def linears(self, x: NodeId, name: str, sizes: Sequence[int], groups: int = 1) -> list[NodeId]:
         """Products with the `parts` of one matrix, and their biases if there are any."""
         matrices = self.parts(f"{name}.weight", sizes, x.shape[-1], groups=groups)
-        results = [self.g.mul_mat(x, matrix) for matrix in matrices]
+        results = [self.scaled(self.g.mul_mat(x, matrix), name) for matrix in matrices]
         if self.has(f"{name}.bias"):
             biases = self.parts(f"{name}.bias", sizes, groups=groups)
             results = list(map(self.g.add, results, biases))
         self.trace.products += groups * sum(sizes) * x.shape[-1]
         self.trace.widest = max(self.trace.widest, groups * max(sizes))
         return self.adapted(results, x, name, sizes, groups)
+
+    def factors(self, name: str, count: int = 1) -> NodeId | None:
+        """What a file in NVFP4 multiplies a matrix by, or each of `count` experts."""
+        stem = self._merged[name][0] if name in self._merged else name
+        if self.trace.model.shapes.get(f"{self.prefix}{stem}.scale") != (count,):
+            return None
+        self.ignore(f"{stem}.input_scale")  # Activations are never rounded to four bits.
+        return self.tensor(f"{stem}.scale", count)
+
+    def scaled(self, product: NodeId, name: str) -> NodeId:
+        factor = self.factors(name)
+        return product if factor is None else product * factor
 
     def adapted(
         self, results: list[NodeId], x: NodeId, name: str, sizes: Sequence[int], groups: int = 1

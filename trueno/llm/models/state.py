@@ -17,9 +17,14 @@ class Kv:
     #: As `KvCache` takes them.
     value_dim: int | None = None
     latent: bool = False
+    #: Whether the layer reads plain float32 rows back by position, and no attention op does.
+    is_plain: bool = False
+
+    def stored_as(self, dtype: str) -> str:
+        return "f32" if self.is_plain else dtype
 
     def head_bytes(self, dtype: str) -> int:
-        return token_bytes(1, self.head_dim, dtype, self.value_dim, self.latent)
+        return token_bytes(1, self.head_dim, self.stored_as(dtype), self.value_dim, self.latent)
 
     def bytes_per_token(self, dtype: str) -> int:
         return self.kv_heads * self.head_bytes(dtype)

@@ -24,7 +24,7 @@ def places(tokens):
 
 @sample(CausalConv, views=False)
 def causal_conv(draw):
-    tokens, channels, taps = draw.of(1, 3, 17), draw.of(1, 63, 257), draw.of(2, 4, 7)
+    tokens, channels, taps = draw.of(1, 3, 17), draw.of(1, 63, 257), draw.of(2, 4, 7, 16)
     history = np.zeros((1, taps - 1, channels), np.float32)
     inputs = [draw.array((tokens, channels)), draw.array((channels, taps)), history]
     return CausalConv(draw.of(False, True)), [*inputs, *places(tokens)]

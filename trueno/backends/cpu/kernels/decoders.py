@@ -6,6 +6,7 @@ GGUF's block, with the offset of each.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from trueno.backends.cpu.kernels.blocks import (
     FOUR_BITS,
@@ -18,12 +19,12 @@ from trueno.backends.cpu.kernels.blocks import (
     one_bit_to_a_byte,
 )
 from trueno.backends.cpu.llvm.instructions import lookup
+from trueno.backends.cpu.llvm.printer import Printer
 from trueno.backends.cpu.llvm.values import Integer, Value
-from trueno.quant.codebook_planes import codebook
+from trueno.quant.described import DESCRIBED, FP4_LEVELS
+from trueno.quant.layout import codebook
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-#: Twice the values of E2M1, which makes them whole.
-_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _HALVES = (0, 1)
 
 
@@ -75,7 +76,7 @@ def _mxfp4(block: Block, group: Integer) -> list[Levels]:
     exponent = block.byte(0)
     subnormal, normal = (1 << 21) << exponent, (exponent - 1) << 23
     scale = (exponent < 2).where(subnormal, normal).view("f32")
-    table = [level + 12 for level in _FP4_LEVELS]
+    table = [level + 12 for level in FP4_LEVELS]
     return [Levels(_looked_up(block, table, 1), scale, top=24, zero=12)]
 
 
@@ -243,6 +244,31 @@ def _iq3_s(block: Block, group: Integer) -> list[Levels]:
     return [Levels(words, block.half(0) * scale)]
 
 
+def _described(dtype: str, block: Block, group: Integer) -> list[Levels]:
+    """Any format of `quant/described.py`."""
+    form, code = DESCRIBED[dtype], block.code
+    source, result = form.decoded
+    value_of = Printer(code, {source.group: code.number(group, "i64").to("i32")})
+    for load in source.loads:
+        index = value_of(load.index)
+        if load.field is None:
+            loaded = [(code.table(codebook(dtype), "i32") + index).load(index.lanes)]
+        else:
+            start = form.place(load.field)[0] + index.to("i64") * load.item_bytes
+            read = block.short if load.item_bytes == 2 else block.word
+            loaded = [read(start + 4 * j) for j in range(len(load.words))]
+        for symbol, value in zip(load.words, loaded, strict=True):
+            value_of.define(symbol, value)
+
+    def words(j: int) -> Value:
+        return value_of(result.words[j])
+
+    return [
+        Levels(_half_of(words, half), value_of(scale), result.top, result.zero)
+        for half, scale in enumerate(result.scales)
+    ]
+
+
 @dataclass(frozen=True)
 class Layout:
     #: A block's items as `struct` spells them: B is a byte, H a half and I a word.
@@ -275,6 +301,10 @@ LAYOUTS = {
     "iq2_s": Layout("H80B", _iq2_s),
     "iq3_xxs": Layout("H64B8I", _iq3_xxs),
     "iq3_s": Layout("H108B", _iq3_s),
+    **{
+        name: Layout("".join(form.fields.values()), partial(_described, name))
+        for name, form in DESCRIBED.items()
+    },
 }
 
 

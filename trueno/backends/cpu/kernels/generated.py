@@ -13,7 +13,7 @@ from trueno.backends.cpu.kernels.reductions import LONGEST_CHUNK, Finish, Reduct
 from trueno.backends.cpu.kernels.vectors import RowWalk, new_symbol, store_result
 from trueno.backends.cpu.llvm.code import KEPT_VARIANTS, Code, Routine
 from trueno.backends.cpu.llvm.printer import Parameters, Printer
-from trueno.graph.expr import Expr, Index, position, unflatten
+from trueno.core.expr import Expr, Index, position, unflatten
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Indexed, Op, Reduction, State
 from trueno.graph.value import Result

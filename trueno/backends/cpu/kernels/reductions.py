@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from trueno.backends.cpu.kernels.vectors import RowWalk, new_symbol, store_result
 from trueno.backends.cpu.llvm.printer import Parameters, Printer, Ramp
 from trueno.backends.cpu.llvm.values import Value
+from trueno.core.expr import Expr, Index, flatten, position
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Expr, Index, flatten, position
 from trueno.graph.op import Reduction, State
 from trueno.kernels.ir.kernel import Array
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from trueno.backends.cpu.llvm.code import Code
 from trueno.backends.cpu.llvm.printer import Parameters, Printer, Ramp, kind_in_memory
 from trueno.backends.cpu.llvm.values import Value
+from trueno.core.expr import Digit, Expr, Index, position
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Digit, Expr, Index, position
 from trueno.quant.host import Shape
 
 #: The most values of a row in one task.

@@ -1,19 +1,28 @@
-"""Prints the arithmetic of `graph/expr.py` as vector instructions.
+"""Prints the arithmetic of `core/expr.py` as vector instructions.
 
 The lanes of a vector are consecutive values of one `ramp`. Whatever does not depend on it stays
 scalar, and a load whose position rises with it by one takes a single instruction.
 """
 
 import operator
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from trueno.backends.cpu.llvm.code import Code
-from trueno.backends.cpu.llvm.instructions import exp, exp2, log2, product, quotient
+from trueno.backends.cpu.llvm.instructions import (
+    exp,
+    exp2,
+    from_half,
+    log2,
+    lookup,
+    product,
+    quotient,
+)
 from trueno.backends.cpu.llvm.values import BITS, Value
 from trueno.core.dtypes import DTYPES, SMALL_TYPES
+from trueno.core.expr import Digit, Expr, Index, Opaque, Term, word_of
 from trueno.core.numbers import ceil_div
-from trueno.graph.expr import Digit, Expr, Index, Opaque, Term, word_of
 from trueno.kernels.ir.function import Function
 from trueno.kernels.ir.kernel import Array
 
@@ -103,6 +112,9 @@ class Printer:
         if ramp:
             self._values[ramp.symbol] = ramp.first.to("i32") + code.ramp(ramp.active.lanes)
 
+    def define(self, symbol: Expr, value: Value) -> None:
+        self._values[symbol] = value
+
     def __call__(self, root: Expr) -> Value:
         """Without recursion, since a long chain of ops is a deep expression."""
         stack: list[_Item] = [root]
@@ -180,6 +192,11 @@ class Printer:
                 return self._number(expr.value, kind)
             case "convert":
                 return operands[0].to(kind)
+            case "from_half":
+                return from_half(self._code, operands[0].to("i16"))
+            case "look_up":
+                table = struct.pack("<4i", *(word.value for word in expr.args[1:]))
+                return lookup(self._code, list(table), operands[0])
             case "load":
                 array, index = expr.value
                 loaded = self._load(array, index, operands[0])

@@ -111,7 +111,7 @@ def mixture(layer: Layer, x: NodeId) -> NodeId:
     h = layer.norm_by(x, layer.tensor("ffn_gate_inp.scale", layer.width))
     scores = layer.linear(h, "ffn_gate_inp", layer.expert_count) / math.sqrt(layer.width)
     ids, weights = layer.route(scores)
-    weights = weights * layer.tensor("ffn_down_exps.scale", layer.expert_count)[ids]
+    layer.tensor("ffn_down_exps.scale", layer.expert_count)  # Required here; `experts` applies it.
     return layer.experts(layer.norm(x, "pre_ffw_norm_2"), ids, weights, "gelu_tanh")
 
 

@@ -1,6 +1,6 @@
 """Qwen3.5: three gated delta layers to each layer of gated attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,19 +80,24 @@ def recurrent_layers(net: Net) -> list[bool]:
 
 
 def gated_attention(layer: Layer, h: NodeId, rope: Rotary) -> NodeId:
+    q, k, v, gate = attention_inputs(layer, h)
+    return layer.output(layer.attend(q, k, v, rope) * gate.sigmoid())
+
+
+def attention_inputs(layer: Layer, h: NodeId) -> tuple[NodeId, NodeId, NodeId, NodeId]:
+    """The queries, keys and values, and the gate on the result."""
     layer.allow_merged_qkv(q_size=2 * layer.q_size)
     q, gate = layer.linears(h, "attn_q", [layer.head_dim] * 2, groups=layer.heads)
     k, v = layer.linear(h, "attn_k", layer.kv_size), layer.linear(h, "attn_v", layer.kv_size)
-    q, k = layer.head_norm(q, "attn_q_norm"), layer.head_norm(k, "attn_k_norm")
-    return layer.output(layer.attend(q, k, v, rope) * layer.g.sigmoid(gate))
+    return layer.head_norm(q, "attn_q_norm"), layer.head_norm(k, "attn_k_norm"), v, gate
 
 
-def gated_delta(layer: Layer, h: NodeId) -> NodeId:
+def gated_delta(layer: Layer, h: NodeId, is_silu: bool = True) -> NodeId:
     heads = layer.settings.count("ssm.time_step_rank")
     layer.allow_merged("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
     qkv, gate = delta_inputs(layer, h)
     decay, strength = layer.linear(h, "ssm_alpha", heads), layer.linear(h, "ssm_beta", heads)
-    return delta_output(layer, qkv, gate.silu(), decay, strength)
+    return delta_output(layer, qkv, gate.silu() if is_silu else gate.sigmoid(), decay, strength)
 
 
 def delta_inputs(layer: Layer, h: NodeId) -> tuple[NodeId, NodeId]:
@@ -131,9 +136,12 @@ def delta_output(
     return layer.linear(gated, "ssm_out", layer.width)
 
 
-def translate(config: Settings, ffn: str = "intermediate_size") -> Keys:
+def translate(
+    config: Settings, ffn: str = "intermediate_size", others: Collection[str] = ()
+) -> Keys:
+    """`others` are further names for the layers that attend."""
     every = config.count("full_attention_interval")
-    recurrent = layers_of(config, "linear_attention", lambda number: (number + 1) % every)
+    recurrent = layers_of(config, "linear_attention", lambda number: (number + 1) % every, others)
     period = period_of(recurrent)
     keys = {key: config.count(name) for key, name in DELTA_KEYS.items()}
     return {

@@ -1,5 +1,7 @@
 """Qwen3.5 with a mixture of experts in each layer, and one more that every token uses."""
 
+from collections.abc import Collection
+
 from trueno.graph.handle import NodeId
 from trueno.llm.files.reading import Settings
 from trueno.llm.models.architecture import Architecture
@@ -23,9 +25,9 @@ def experts(layer: Layer, h: NodeId) -> NodeId:
     return layer.g.add(layer.mixture(h), share * layer.shared_expert(h))
 
 
-def translate(config: Settings) -> Keys:
+def translate(config: Settings, others: Collection[str] = ()) -> Keys:
     return {
-        **qwen35.translate(config, "moe_intermediate_size"),
+        **qwen35.translate(config, "moe_intermediate_size", others),
         **expert_keys(config, "moe_intermediate_size"),
         "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
     }

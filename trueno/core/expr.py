@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trueno.core.dtypes import DTYPES, FLOATS
-from trueno.quant.host import Shape
 
 Number: TypeAlias = "Expr | float"
 
@@ -329,13 +328,13 @@ def position(x: Expr, bound: int) -> Index:
     return _atom(Opaque(x, bound))
 
 
-def flatten(at: Sequence[Index], shape: Shape) -> Index:
+def flatten(at: Sequence[Index], shape: Sequence[int]) -> Index:
     flat = ORIGIN
     for index, size in zip(at, shape, strict=True):
         flat = flat * size + index
     return flat
 
 
-def unflatten(flat: Index, shape: Shape) -> Place:
+def unflatten(flat: Index, shape: Sequence[int]) -> Place:
     steps = [max(1, math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
     return tuple(flat // step % max(1, size) for step, size in zip(steps, shape, strict=True))
