@@ -125,8 +125,9 @@ def _half_at(offset: int) -> Callable[[Bytes, NDArray[Any]], None]:
 @cache
 def _iq1_codebook() -> Bytes:
     """A word for each row of eight. A nibble holds 0, 1 or 2, and the low ones come first."""
-    gguf.quants.IQ1_S.init_grid()
-    rows = (np.asarray(gguf.quants.IQ1_S.grid) + 1).astype(np.uint8).reshape(-1, 2, 4)
+    form: Any = gguf.quants.IQ1_S
+    form.init_grid()
+    rows = (np.asarray(form.grid) + 1).astype(np.uint8).reshape(-1, 2, 4)
     return np.asarray(rows[:, 0] | (rows[:, 1] << 4)).ravel()
 
 
@@ -165,7 +166,7 @@ def _iq1_m(block: Block) -> Group:
 
 
 def _set_iq1_m_scales(blocks: Bytes, scales: NDArray[Any]) -> None:
-    nibbles = (scales.astype("<f2").view("<u2") >> np.arange(0, 16, 4, np.uint16)) & 15
+    nibbles = (scales.astype("<f2").view("<u2") >> np.arange(0, 16, 4, dtype=np.uint16)) & 15
     stored = blocks.view("<u2")[:, -4:]
     stored[:] = (stored & 0x0FFF) | (nibbles << 12)
 

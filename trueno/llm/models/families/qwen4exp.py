@@ -65,7 +65,6 @@ _HASH_KEYS = {
 #: Not every GPU has 64-bit integers, so a hash is worked out in digits of six bits. A digit times
 #: a token, or times a head's number of rows, then fits 32.
 _DIGIT_BITS, _DIGITS, _MOST_TOKENS, _MOST_HEAD_ROWS = 6, 11, 2**24, 2**25
-_HIDDEN_SCORE = -1e30
 
 
 def forward(net: Net) -> NodeId:
@@ -129,7 +128,7 @@ def sparse_attention(net: Net, rope: Rotary, layer: Layer, h: NodeId) -> NodeId:
     q = q.reshape(tokens, layer.kv_heads, -1, 1, layer.head_dim)
     scores = (q * recalled(k)).sum(axis=-1) * layer.head_dim**-0.5
     is_seen = (wanted <= positions[:, None])[:, None, None]
-    weights = np.where(is_seen, scores, _HIDDEN_SCORE).softmax()
+    weights = hidden_unless(is_seen, scores).softmax()
     attended = (weights[..., None] * recalled(v)).sum(axis=-2)
     return layer.output(attended.reshape(tokens, -1) * gate.sigmoid())
 
@@ -148,16 +147,21 @@ def chosen_positions(net: Net, rope: Rotary, layer: Layer, h: NodeId, ratio: int
     k = turned(layer.norm(k, "indexer.k_norm")[:, None], positions - (ratio - 1), rope)
 
     ends = np.arange(groups, dtype=np.int32) * ratio + ratio - 1
-    keys = layer.recall(k[:, 0], np.broadcast_to(layer.g.constant(ends, "i32"), (tokens, groups)))
+    all_ends: Array = np.broadcast_to(layer.g.constant(ends, "i32"), (tokens, groups))
+    keys = layer.recall(k[:, 0], all_ends)
     layer.trace.widest = max(layer.trace.widest, heads * groups)
     scores = (q[:, :, None] * keys[:, None]).sum(axis=-1).relu().sum(axis=1)
-    scores = np.where(ends <= positions[:, None], scores, _HIDDEN_SCORE)
-    _, best = layer.g.topk(scores, min(max(budget // ratio, 1), groups))
+    scores = hidden_unless(ends <= positions[:, None], scores)
+    best: Array = layer.g.topk(scores, min(max(budget // ratio, 1), groups))[1]
 
     whole = (positions[:, None] + 1) // ratio
     best = np.where(best < whole, best, whole + 1)
     within = np.arange(ratio, dtype=np.int32)
     return (np.concatenate([best, whole], axis=1)[..., None] * ratio + within).reshape(tokens, -1)
+
+
+def hidden_unless(is_seen: Array, scores: Array) -> Array:
+    return np.where(is_seen, scores, -1e30)
 
 
 def turned(x: Array, positions: Array, rope: Rotary) -> Array:
