@@ -125,9 +125,11 @@ class Parameters:
     def linear_by_head(self, x: NodeId, name: str, size: int) -> NodeId:
         """(tokens, heads, size): each head of (tokens, heads, columns) has its own matrix."""
         _, heads, columns = x.shape
-        matrices = self.tensor(f"{name}.weight", heads, size, columns)
+        stored, held = (heads, size, columns), (heads, columns, size)
+        weight = Weight(f"{self.prefix}{name}.weight", stored, held, False, is_transposed=True)
+        matrices = self.trace.use(weight)
         self.trace.products += heads * size * columns
-        result: NodeId = (x.transpose(1, 0, 2) @ matrices.mT).transpose(1, 0, 2)
+        result: NodeId = (x.transpose(1, 0, 2) @ matrices).transpose(1, 0, 2)
         return result
 
     def layer_norm(self, x: NodeId, name: str, has_bias: bool = True, eps: float = 0) -> NodeId:

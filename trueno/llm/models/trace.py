@@ -79,12 +79,16 @@ class Weight:
     packed: bool
     #: Each applies to the rows that the one before it leaves.
     cuts: tuple[Cut | Selection, ...] = ()
+    #: Whether the last two axes of a float32 tensor change places, so that no step has to do that.
+    is_transposed: bool = False
 
     @property
     def key(self) -> str:
         return self.name + "".join(map(str, self.cuts))
 
     def extract(self, tensor: QuantizedArray) -> QuantizedArray | Floats:
+        if self.is_transposed:
+            return np.ascontiguousarray(tensor.dequantize().mT)
         data = tensor.data
         # What is not packed is cut only if it is a bias, which has one value for each row.
         rows = prod(tensor.shape[:-1] if self.packed else tensor.shape)
