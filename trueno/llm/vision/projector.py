@@ -72,7 +72,7 @@ class TowerBlueprint:
         squares = crop[: rows * side, : columns * side].reshape(rows, side, columns, side, 3)
         by_patch = squares.transpose(0, 2, 4, 1, 3).reshape(rows * columns, 3, -1)
         levels = by_patch[patch_order(Size(rows, columns), self.merge)].astype(np.float32) / 255
-        normalized: NDArray[np.float32] = (levels - self._mean) / self._spread
+        normalized = np.asarray((levels - self._mean) / self._spread, np.float32)
         return normalized.reshape(rows * columns, -1)
 
     def _run(self, trace: Trace, grid: Size) -> NodeId:

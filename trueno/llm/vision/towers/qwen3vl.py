@@ -60,7 +60,7 @@ def stretched_positions(net: TowerNet) -> NodeId:
     side = net.settings.count("image_size") // net.settings.count("patch_size")
     rows = net.rows * (side - 1) / max(net.grid.height - 1, 1)
     columns = net.columns * (side - 1) / max(net.grid.width - 1, 1)
-    corners = []
+    corners: list[NodeId] = []
     for row in (np.floor(rows), np.floor(rows) + 1):
         for column in (np.floor(columns), np.floor(columns) + 1):
             share = (1 - abs(rows - row)) * (1 - abs(columns - column))
