@@ -185,7 +185,7 @@ def llama_server(
 
 
 def agent(model: Model, subject: str, path: Path, peer: Path | None) -> Iterator[Figure | Skipped]:
-    """Each side writes a reply, which random weights never end early, and is then sent the recorded one."""
+    """Each side writes a reply of the full length, and is then sent the recorded one."""
     tools = _tools()
     turns = list(_turns(tools[0]["function"]["name"]))
     options: Any = {"tools": tools, "max_tokens": _REPLY_TOKENS}

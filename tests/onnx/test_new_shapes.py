@@ -7,6 +7,7 @@ import trueno
 from tests.onnx.node_cases import as_array, node_cases, pinned, verdict
 from tests.onnx.real import oracle
 from tests.onnx.support import assert_matches, model
+from tests.support import targets
 from trueno.core.errors import InvalidValueError
 from trueno.core.symbols import Formulas, filler
 from trueno.onnx.network import programs_of
@@ -39,6 +40,12 @@ NETWORKS = {
     "a padding that wraps": (False, 'y = Pad <mode = "wrap"> (x, pads)'),
     "a size from the data": (False, "z = NonZero(x) y = Cast <to = 1> (z)"),
 }
+
+
+@pytest.fixture(params=targets.select("cpu", "native"))
+def host(request):
+    """The native CPU also lowers with symbols."""
+    return targets.shared_device(request.param)
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trueno.core.dtypes import DTYPES, FLOATS
+from trueno.core.symbols import current, divides, formula
 
 Number: TypeAlias = "Expr | float"
 
@@ -234,7 +235,7 @@ class Index:
         return Expr("index", "i32", value=self)
 
     def __add__(self, other: "Index | int") -> "Index":
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.offset + other)
         return _sum((*self.terms, *other.terms), self.offset + other.offset)
 
@@ -280,19 +281,22 @@ class Index:
 
     def _split(self, divisor: int) -> tuple["Index", "Index"]:
         """whole and rest, such that this is whole * divisor + rest."""
-        whole = tuple((a, factor // divisor) for a, factor in self.terms if not factor % divisor)
-        rest = tuple((a, factor) for a, factor in self.terms if factor % divisor)
+        whole = tuple(
+            (a, factor // divisor) for a, factor in self.terms if divides(divisor, factor)
+        )
+        rest = tuple((a, factor) for a, factor in self.terms if not divides(divisor, factor))
         return Index(whole, self.offset // divisor), Index(rest, self.offset % divisor)
 
     def _exact_step(self, divisor: int) -> int | None:
         """A factor of `divisor` by which this divides with no carry from the smaller terms."""
-        steps = {math.gcd(divisor, factor) for _, factor in self.terms} - {1}
+        factors = (formula(math.gcd, divisor, factor) for _, factor in self.terms)
+        steps: list[int] = [step for step in factors if current(step) > 1 and step > 1]
         return max((step for step in steps if self._split(step)[1].high < step), default=None)
 
     def _as_digit(self, divisor: int) -> Digit | None:
         """The one digit that this is, if `divisor` splits it evenly."""
         match self:
-            case Index(((Digit() as digit, 1),), 0) if not (digit.modulus or 0) % divisor:
+            case Index(((Digit() as digit, 1),), 0) if divides(divisor, digit.modulus or 0):
                 return digit
         return None
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+from trueno.core.symbols import current
 from trueno.graph.node import TensorNode
 
 
@@ -18,7 +19,8 @@ class Drawing(str):
         }
         lines = ["flowchart TD"]
         for node in nodes:
-            text = f'"{_escape(node.label)}<br/>{node.dtype} {_escape(str(list(node.shape)))}"'
+            shape = str(list(map(current, node.shape)))
+            text = f'"{_escape(node.label)}<br/>{node.dtype} {_escape(shape)}"'
             lines.append(f"n{node.index}([{text}])" if node.is_leaf else f"n{node.index}[{text}]")
             lines += [f"n{producer.get(index, index)} --> n{node.index}" for index in node.reads]
         for number, (name, index) in enumerate(outputs.items()):

@@ -231,6 +231,15 @@ def _attention(y: Tensor) -> Tensor:
     return None
 
 
+def _scores_of_one_query(y: Tensor) -> Tensor:
+    """q @ k.mT in a decoder's step. As a sum it reads the cache where it lies, and copies none."""
+    q, keys = _inputs(y, "matmul")
+    scale, keys = _unscaled(keys)
+    if min(q.ndim, keys.ndim) < 3 or q.shape[-2] != 1 or _op_name(keys) != "transpose":
+        return None
+    return ((q * scale) * keys.mT).sum(-1).reshape(y.shape)
+
+
 def _unmasked(scores: Tensor) -> list[tuple[Tensor, Tensor]]:
     """The ways in which `scores` may be something plus a mask."""
     pair = _inputs(scores, "add")
@@ -262,5 +271,5 @@ _PATTERNS: dict[str, tuple[Callable[[Tensor], Tensor], ...]] = {
     "mul": (_gelu, _norm, _gain_or_shift),
     "div": (_gelu, _norm),
     "add": (_gain_or_shift,),
-    "matmul": (_attention,),
+    "matmul": (_attention, _scores_of_one_query),
 }

@@ -21,6 +21,7 @@ from trueno.runtime.device import Device
 from trueno.runtime.element_types import types_on
 from trueno.runtime.executor import executor_of
 from trueno.runtime.plan import Plan
+from trueno.runtime.resizable import ResizablePlan
 
 Feeds: TypeAlias = Mapping[str, Array | Buffer]
 Following: TypeAlias = WeakValueDictionary[Hashable, "Stage"]
@@ -41,11 +42,15 @@ class Stage:
     weights: Sequence[Buffer] = ()
     #: Inputs of the plan that follow from the shapes.
     sizes: Mapping[str, Array] = field(default_factory=dict)
+    #: For a plan that serves many shapes, the values of its formulas for this one.
+    values: list[int] = field(default_factory=list)
     following: Following = field(default_factory=WeakValueDictionary)
 
     def run(self, device: Device, feeds: Feeds, on_device: Collection[int]) -> list[Array | Buffer]:
         """The values at the positions `on_device` are buffers, and the others arrays."""
         feeds = {**feeds, **self.sizes}
+        if isinstance(self.plan, ResizablePlan):
+            self.plan.resize(self.values)
         results = self._run_plan(self.plan, feeds, on_device) if self.plan else {}
         values: list[Array | Buffer] = []
         for position, source in enumerate(self.sources):
@@ -75,7 +80,7 @@ class Stage:
 def _fitted(plan: Plan, name: str, data: Array | Buffer) -> HostTensor | Buffer:
     if isinstance(data, Buffer):
         return plan.executor.check_owns(data)
-    dtype = plan.leaves[name].dtype
+    dtype = plan.inputs[name].dtype
     return host_tensor(check_fits(f"input {name!r}", data, dtype), dtype, copy=False)
 
 

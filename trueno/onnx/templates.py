@@ -1,9 +1,11 @@
 """A network that has been walked and fused once, with the sizes that vary as symbols.
 
 For a new shape that meets the conditions of that walk, the sizes are worked out and put into its
-steps, and only those are lowered. `core/symbols.py` says why that gives what a new walk would.
+steps, and only those are lowered. Where the device allows, they are lowered with symbols too.
+`core/symbols.py` says why that gives what a new walk would.
 """
 
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,15 +14,21 @@ import numpy as np
 from trueno.core.errors import UnsupportedError
 from trueno.core.symbols import Formulas, filler, has_sizes
 from trueno.graph.op import Array, Tensor
-from trueno.onnx.stages import Feeds, Run, Source, Stage
+from trueno.onnx.stages import Feeds, Run, Stage
 from trueno.onnx.trace import Build, Trace
 from trueno.onnx.weights import Weights
 from trueno.quant.host import Shape
+from trueno.runtime.executor import executor_of
 from trueno.runtime.memory import pool_of
 from trueno.runtime.plan import Plan, optimized
+from trueno.runtime.resizable import ResizablePlan
 
 #: An input's name, and one of its axes.
 Axis = tuple[str, int]
+#: Kernels are chosen by size, so a template needs a few. Beyond these, each shape is lowered anew.
+_MOST_RESIZABLE_PLANS = 16
+
+_log = logging.getLogger(__name__)
 
 
 class _SymbolicTrace(Trace):
@@ -74,7 +82,11 @@ class Template:
         graph = trace.extract([source for source in sources if isinstance(source, int)])
         steps = optimized(self._device.dispatcher_type(self._device), graph.nodes, graph.outputs)
         leaves = [graph.nodes[index] for index in graph.inputs.values()]
-        self._fill = filler((sources, leaves, steps, trace.sizes))
+        self._fill_ends = filler((sources, trace.sizes))
+        self._fill_steps = filler((leaves, steps))
+        #: The one that was used last is first.
+        self._plans: list[ResizablePlan] = []
+        self._tries_left = _MOST_RESIZABLE_PLANS if executor_of(self._device).driver.resizes else 0
         self._formulas, self._inputs_read = trace.formulas, trace.inputs_read
         self._weights = graph.weights
         self.narrowed = trace.narrowed
@@ -86,17 +98,23 @@ class Template:
             return False
         if any(_bytes_of(read, feeds) != read for read in self._inputs_read):
             return False
-        if (values := self._formulas.evaluate(_sizes_at(self._free, feeds))) is None:
+        free = _sizes_at(self._free, feeds)
+        if (values := self._formulas.evaluate(free)) is None:
             return False
         for read in self._inputs_read[len(run.done) :]:
             run.add(Stage(list(read), is_last=False))
-        run.add(self._last_stage(values))
+        run.add(self._last_stage(free, values))
         return True
 
-    def _last_stage(self, values: list[int]) -> Stage:
-        sources: list[Source]
-        sources, leaves, steps, sizes = self._fill(values)
-        plan = Plan(
+    def _last_stage(self, free: list[int], values: list[int]) -> Stage:
+        sources, sizes = self._fill_ends(values)
+        stage = Stage(sources, is_last=True, weights=self._weights, sizes=sizes)
+        if resizable := self._resizable_plan(free):
+            stage.plan, stage.values = plan, own_values = resizable
+            stage.sizes = sizes | plan.tables(own_values)
+            return stage
+        leaves, steps = self._fill_steps(values)
+        stage.plan = Plan(
             self._device.dispatcher_type(self._device),
             leaves,
             {str(leaf.name): place for place, leaf in enumerate(leaves)},
@@ -104,7 +122,33 @@ class Template:
             pool=pool_of(self._device),
             holds_values=False,
         )
-        return Stage(sources, is_last=True, plan=plan, weights=self._weights, sizes=sizes)
+        return stage
+
+    def _resizable_plan(self, free: list[int]) -> tuple[ResizablePlan, list[int]] | None:
+        """One that takes these sizes, and the values of its formulas for them."""
+        for plan in self._plans:
+            if values := plan.formulas.evaluate(free):
+                self._plans.remove(plan)
+                self._plans.insert(0, plan)
+                return plan, values
+        if not self._tries_left:
+            return None
+        self._tries_left -= 1
+        formulas, dispatcher = Formulas(free, is_printed=True), self._device.dispatcher_type
+        try:
+            leaves, steps = self._fill_steps(self._formulas.evaluate(formulas.merged_free()) or [])
+            plan = ResizablePlan(
+                dispatcher(self._device), formulas, leaves, steps, pool_of(self._device)
+            )
+        except Exception:
+            # Not all code takes symbols. If the fault is the model's, a plain plan meets it too.
+            _log.debug("the network cannot be lowered with symbols for its sizes", exc_info=True)
+            self._tries_left = 0
+            return None
+        finally:
+            formulas.is_closed = True
+        self._plans.insert(0, plan)
+        return self._resizable_plan(free)
 
     def _signature_of(self, feeds: Feeds) -> list[object]:
         """All of the inputs' types and shapes but the free sizes."""

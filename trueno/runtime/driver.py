@@ -93,6 +93,10 @@ class Launch:
     nbytes: int = 0
 
 
+#: A launch's grid, and some of its parameters.
+Numbers = tuple[int, Mapping[str, int]]
+
+
 @dataclass(frozen=True)
 class Copy:
     source: Handle
@@ -116,6 +120,8 @@ class Driver(ABC):
     language: str
     #: Whether a recording runs as one unit, which `stats.submits` counts.
     submits_whole = True
+    #: Whether it can `renumber`.
+    resizes = False
     #: Whether `submit` returns before its work is done.
     queues = True
     #: The optional paths that kernels may take on it.
@@ -170,6 +176,10 @@ class Driver(ABC):
     def new_stand_in(self, nbytes: int) -> Bytes | None:
         """New memory of the host for a result, on the same conditions."""
         return None
+
+    def renumber(self, recording: Any, launches: Mapping[int, Numbers]) -> None:
+        """Gives the recording's launches at these places other numbers."""
+        raise NotImplementedError
 
     def use_stand_ins(self, stand_ins: Sequence[tuple[Handle, Bytes]]) -> None:
         """The next `submit`, and no later one, takes each array for its handle's memory.

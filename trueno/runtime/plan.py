@@ -112,6 +112,7 @@ class Plan:
         }
         self.outputs = {name: values[index] for name, index in steps.outputs.items()}
         self.launches, self._checks = recorder.launches, recorder.checks
+        self._open_tables = recorder.open_tables
         self.faults = [recorder.fault] * bool(self._checks)
 
         kernels = executor.pipelines if pipelines is None else pipelines

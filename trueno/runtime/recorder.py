@@ -1,12 +1,13 @@
 """`Recorder`: the launches of one program as they are collected, and their temporaries."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueno.core.errors import UnsupportedError
+from trueno.core.symbols import has_sizes
 from trueno.graph.custom import Kernel
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import Buffer, memory_of
@@ -14,6 +15,14 @@ from trueno.runtime.driver import Builtin, Launch
 from trueno.runtime.executor import Executor
 
 T = TypeVar("T")
+
+
+class OpenTable(NamedTuple):
+    """One that can be made only when the sizes among its arguments are known."""
+
+    buffer: Buffer
+    make: Callable[..., NDArray[np.int32]]
+    arguments: tuple[Any, ...]
 
 
 class Recorder:
@@ -30,6 +39,7 @@ class Recorder:
         self.checks: list[tuple[str, int | None]] = []
         #: Where a kernel writes the number of a check that failed, and the value.
         self.fault = self.scratch((2,), "i32")
+        self.open_tables: list[OpenTable] = []
         self._made: dict[Hashable, Any] = {}
 
     def scratch(self, shape: Shape, dtype: str = "f32") -> Buffer:
@@ -69,6 +79,21 @@ class Recorder:
         key = values.tobytes()
         if key not in self._made:
             self._made[key] = self.device.upload(values.view(np.int32), "i32")
+        table: Buffer = self._made[key]
+        return table
+
+    def table_of(
+        self, words: int, make: Callable[..., NDArray[np.int32]], *arguments: Any
+    ) -> Buffer:
+        """The `table` of so many `words` that `make` gives, for numbers or shapes that may hold
+        symbols."""
+        key = make, arguments
+        if key not in self._made:
+            if has_sizes(arguments):
+                self.open_tables.append(OpenTable(self.scratch((words,), "i32"), make, arguments))
+                self._made[key] = self.open_tables[-1].buffer
+            else:
+                self._made[key] = self.table(make(*arguments))
         table: Buffer = self._made[key]
         return table
 

@@ -5,10 +5,12 @@ import struct
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trueno.backends.cpu.cores import usable_threads
 from trueno.backends.cpu.kernels.weights import pack
@@ -24,10 +26,11 @@ from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
 from trueno.runtime.buffer import memory_of
-from trueno.runtime.driver import Builtin, Bytes, DeviceInfo, Launch
+from trueno.runtime.driver import Builtin, Bytes, DeviceInfo, Launch, Numbers
 
 #: A smaller array is copied sooner than a run's slots are pointed at it.
 _LEAST_STAND_IN_BYTES = 2**16
+_TASKS, _GRAIN = map(LaunchRow._fields.index, ("tasks", "grain"))
 #: A kernel's code, and that of the routines that it calls.
 LoadedRoutines = Mapping[Routine, Loaded]
 
@@ -77,7 +80,7 @@ class _NativeRun:
         slots = [bound.slots() for bound in kernels]
         self._slots = np.array([word for words in slots for word in words], np.int64)
         self._is_address = np.array([x for bound in kernels for x in bound.slots_with_arrays()])
-        starts = accumulate(map(len, slots), initial=0)
+        self._starts = starts = list(accumulate(map(len, slots), initial=0))
         rows = [
             LaunchRow(
                 bound.routines[bound.kernel].address,
@@ -88,7 +91,24 @@ class _NativeRun:
             for bound, start in zip(kernels, starts, strict=False)
         ]
         self._table = np.array(rows, np.int64)
-        self._useful_threads = max(ceil_div(row.tasks, row.grain) for row in rows)
+        self._useful_threads = _useful_threads(self._table)
+
+    @cached_property
+    def _slot_numbers(self) -> list[dict[object, int]]:
+        pairs = zip(self._kernels, self._starts, strict=False)
+        return [{slot: n for n, slot in enumerate(x.kernel.slots, start)} for x, start in pairs]
+
+    def renumber(self, launches: Mapping[int, Numbers]) -> None:
+        # A late helper may still be reading the last run's table, and must find no new task in it.
+        self._table = self._table.copy()
+        for place, (grid, params) in launches.items():
+            slots = self._slot_numbers[place]
+            for name in params.keys() & slots.keys():
+                self._slots[slots[name]] = params[name]
+            self._table[place, _TASKS] = grid
+            if "grain" in params:
+                self._table[place, _GRAIN] = params["grain"]
+        self._useful_threads = _useful_threads(self._table)
 
     def __call__(self) -> None:
         own_slots = self._slots.copy()
@@ -108,11 +128,17 @@ class _NativeRun:
         return seconds
 
 
+def _useful_threads(table: NDArray[np.int64]) -> int:
+    return int(np.ceil(table[:, _TASKS] / table[:, _GRAIN]).max())
+
+
 #: Of one core on int8: between what AVX2 and AVX-512 VNNI do.
 _PRODUCTS_PER_SECOND = 6e10
 
 
 class NativeDriver(NumpyDriver):
+    resizes = True
+
     def __init__(self, info: DeviceInfo, processor: Processor, threads: int | None) -> None:
         super().__init__(info)
         self.processor, self.pool = processor, Pool(processor, threads or usable_threads())
@@ -160,6 +186,10 @@ class NativeDriver(NumpyDriver):
                 kernels = [_BoundKernel.of(*pair) for pair in run]
                 steps.append(_NativeRun(self.pool, kernels, self.stand_ins))
         return steps
+
+    def renumber(self, recording: list[_NativeRun], launches: Mapping[int, Numbers]) -> None:
+        (run,) = recording
+        run.renumber(launches)
 
     def time(self, recording: list[Callable[[], None]]) -> list[float]:
         seconds = []

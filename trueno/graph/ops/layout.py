@@ -105,8 +105,11 @@ class Slice(View):
         return x.take(np.array(kept, np.intp), axis)
 
     def element(self, at: Place, x: Operand) -> Expr:
-        axis, kept = self.kept(x.shape)
-        return x[replaced(at, axis, at[axis] * kept.step + kept.start)]
+        axis = axis_index(self.axis or 0, x.shape)
+        start = (
+            _bound(self.start, x.shape[axis], 0) if self.step == 1 else self.kept(x.shape)[1].start
+        )
+        return x[replaced(at, axis, at[axis] * self.step + start)]
 
 
 class Broadcast(View):

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from trueno.core.numbers import ceil_div
 from trueno.graph.cache import PAGE_TOKENS, CacheSettings
 from trueno.graph.node import TensorNode
@@ -173,7 +171,7 @@ class AttentionLowering(Part):
             call.buffers.pop("mask", None)
         if mask := call.buffers.get("mask"):
             layout = MaskLayout.of(mask.shape, (*batch, call.operation.heads, queries, keys))
-            call.buffers["mask_starts"] = self.recorder.table(layout.starts.astype(np.uint32))
+            call.buffers["mask_starts"] = layout.starts(self.recorder)
             call.params |= layout.params
         tile = self.tile(call.heads, call.out.size // call.heads.value_dim)
         tiles = math.prod(batch) * ceil_div(queries * call.heads.sharing, tile.queries)

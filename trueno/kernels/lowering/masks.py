@@ -1,5 +1,6 @@
 """Where the entries of attention's mask lie. Every backend reads that from here."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 from trueno.kernels.lowering.strides import broadcast_strides
 from trueno.quant.host import Shape
+from trueno.runtime.buffer import Buffer
+from trueno.runtime.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,8 @@ class MaskLayout:
     A step is 0 along an axis on which the mask broadcasts.
     """
 
-    starts: NDArray[np.int64]
+    batch: Shape
+    batch_steps: tuple[int, ...]
     head_step: int
     query_step: int
     key_step: int
@@ -26,10 +30,10 @@ class MaskLayout:
     def of(cls, mask: Shape, scores: Shape) -> Self:
         """`scores` is (batch axes..., heads, queries, keys). Each batch item is a sequence."""
         *batch_steps, head_step, query_step, key_step = broadcast_strides(mask, scores)
-        starts = np.zeros(1, np.int64)
-        for size, step in zip(scores[:-3], batch_steps, strict=True):
-            starts = np.add.outer(starts, np.arange(size) * step).ravel()
-        return cls(starts, head_step, query_step, key_step)
+        return cls(scores[:-3], tuple(batch_steps), head_step, query_step, key_step)
+
+    def starts(self, recorder: Recorder) -> Buffer:
+        return recorder.table_of(math.prod(self.batch), _starts, self.batch, self.batch_steps)
 
     @property
     def params(self) -> dict[str, int]:
@@ -38,3 +42,11 @@ class MaskLayout:
             "mask_query_step": self.query_step,
             "mask_key_step": self.key_step,
         }
+
+
+def _starts(batch: Shape, steps: tuple[int, ...]) -> NDArray[np.int32]:
+    """Each is an unsigned word."""
+    starts = np.zeros(1, np.int64)
+    for size, step in zip(batch, steps, strict=True):
+        starts = np.add.outer(starts, np.arange(size) * step).ravel()
+    return starts.astype(np.uint32).view(np.int32)

@@ -231,7 +231,8 @@ class _Queries:
         code = self._code
         tokens, key_step = code.integer("tokens"), code.integer("mask_key_step")
         token = (self._row(i) - self._sequence * tokens).min(tokens - 1)
-        mask = code.buffer("mask", kind) + code.buffer("mask_starts", "i64")[self._sequence]
+        start = code.buffer("mask_starts", "i32")[self._sequence].to("i64", signed=False)
+        mask = code.buffer("mask", kind) + start
         mask += self._head(i) * code.integer("mask_head_step")
         mask += token * code.integer("mask_query_step")
         for_each_key = (mask + first_key * key_step).load(PAGE_TOKENS)

@@ -8,12 +8,14 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trueno.backends.cpu.kernels.attend import Variant, attend
 from trueno.backends.cpu.kernels.heads import Rotation, prepare_heads, rope
 from trueno.backends.cpu.kernels.pages import Pages
 from trueno.backends.cpu.kernels.part import Arguments, NativePart, stored_kind
 from trueno.core.numbers import ceil_div
+from trueno.core.symbols import larger
 from trueno.graph.cache import PADDING, PAGE_TOKENS, ROPE_POSITIONS, CacheSettings, Rotary
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
@@ -153,7 +155,8 @@ class AttentionKernels(NativePart):
             "table_pages": table_pages,
             "pool_pages": pool_pages,
             "pages": page_tables,
-            "starts": starts or self.recorder.table(default_starts(rows, sequences)),
+            "starts": starts
+            or self.recorder.table_of(sequences + 1, default_starts, rows, sequences),
             "row_sequences": self.recorder.scratch((rows,), "i32"),
             "first_seen": self.recorder.scratch((rows,), "i32"),
             "last_seen": self.recorder.scratch((rows,), "i32"),
@@ -169,12 +172,12 @@ class AttentionKernels(NativePart):
     ) -> Arguments:
         """Gives what a cache would: each matrix of the batch is a sequence, and a query's position
         is that of the last key that it sees."""
-        table, batch = self.recorder.table, named["q"].shape[:-2]
+        table_of, batch = self.recorder.table_of, named["q"].shape[:-2]
         sequences, tokens, keys = math.prod(batch), named["q"].shape[-2], named["k"].shape[-2]
-        table_pages = max(ceil_div(keys, PAGE_TOKENS), 1)
+        table_pages = larger(ceil_div(keys, PAGE_TOKENS), 1)
         pool_pages = sequences * table_pages
         page_tables = self.recorder.scratch((sequences, table_pages), "i32")
-        share_memory_with(page_tables, table(np.arange(pool_pages, dtype=np.int32)))
+        share_memory_with(page_tables, table_of(pool_pages, _counts, 0, pool_pages, 1))
         cache = self.recorder.scratch((op.key_heads, pool_pages, pages.page_bytes // 4))
 
         filling: Arguments = {
@@ -182,22 +185,28 @@ class AttentionKernels(NativePart):
             **self._sequence_arguments(sequences * keys, page_tables, pool_pages),
             "cache": cache,
             "kv_heads": op.key_heads,
-            "positions": table(np.tile(np.arange(keys, dtype=np.int32), sequences)),
+            "positions": table_of(sequences * keys, _counts, 0, keys, sequences),
         }
         kernel = prepare_heads(self.processor, pages, Rotation(), has_queries=False, has_keys=True)
         self.launch(kernel, filling, tasks=sequences * keys, task_values=_PAGE_ROW_VALUES)
 
+        rows = sequences * tokens
         if op.causal:
-            last_seen = np.arange(keys - tokens, keys).clip(PADDING)
+            last_seen = table_of(rows, _counts, keys - tokens, keys, sequences)
         else:
-            last_seen = np.full(tokens, keys - 1)
+            last_seen = table_of(rows, _counts, keys - 1, keys, rows)
         arguments: Arguments = {
-            **self._sequence_arguments(sequences * tokens, page_tables, pool_pages),
+            **self._sequence_arguments(rows, page_tables, pool_pages),
             "cache": cache,
             "tokens": tokens,
-            "positions": table(np.tile(last_seen.astype(np.int32), sequences)),
+            "positions": last_seen,
         }
         if "mask" in named:
             layout = MaskLayout.of(named["mask"].shape, (*batch, op.heads, tokens, keys))
-            arguments |= {"mask_starts": table(layout.starts), **layout.params}
+            arguments |= {"mask_starts": layout.starts(self.recorder), **layout.params}
         return arguments
+
+
+def _counts(first: int, end: int, times: int) -> NDArray[np.int32]:
+    """From `first` up to `end`, so many times over. What is below 0 is padding."""
+    return np.tile(np.arange(first, end, dtype=np.int32).clip(PADDING), times)

@@ -14,6 +14,7 @@ from trueno.backends.cpu.kernels.vectors import RowWalk, new_symbol, store_resul
 from trueno.backends.cpu.llvm.code import KEPT_VARIANTS, Code, Routine
 from trueno.backends.cpu.llvm.printer import Parameters, Printer
 from trueno.core.expr import Expr, Index, position, unflatten
+from trueno.core.symbols import has_sizes
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Indexed, Op, Reduction, State
 from trueno.graph.value import Result
@@ -40,6 +41,14 @@ class _FusedSteps:
     @classmethod
     def of(cls, steps: Sequence[TensorNode], buffers: Mapping[int, Buffer]) -> "_FusedSteps":
         return cls(steps, {index: Result(x.shape, x.dtype) for index, x in buffers.items()})
+
+    @property
+    def has_symbols(self) -> bool:
+        attributes = [
+            list(vars(step.operation).values()) for step in self.steps if not step.is_leaf
+        ]
+        shapes = [x.shape for x in self.steps] + [x.shape for x in self.operands.values()]
+        return has_sizes([attributes, shapes])
 
     def new_chain(self) -> Chain:
         """A chain notes what is read through it. Its `Kernel` only names the arrays."""
@@ -86,14 +95,8 @@ class GeneratedKernels(NativePart):
 
     def _map(self, node: TensorNode, out: Buffer, *inputs: Buffer) -> None:
         steps, operands = chain_of(self.recorder, node, inputs)
-        fused, recent = _FusedSteps.of(steps, operands), driver_of(self.recorder.executor).maps
-        # Writing a kernel takes milliseconds, and a network's layers and steps repeat theirs.
-        identity = fused.identity()
-        written = recent.pop(identity, None) or self._write_map(fused)
-        if "fault" not in written.kernel.slots:  # The numbers of checks belong to one recording.
-            recent[identity] = written
-            if len(recent) > KEPT_VARIANTS:
-                del recent[next(iter(recent))]
+        fused = _FusedSteps.of(steps, operands)
+        written = self._write_map(fused) if fused.has_symbols else self._recent_map(fused)
         buffers = list(operands.values())
         read = {name: buffers[place] for name, place in written.reads.items()}
         self.launch(
@@ -102,6 +105,16 @@ class GeneratedKernels(NativePart):
             tasks=written.walk.tasks,
             task_values=written.walk.task_values,
         )
+
+    def _recent_map(self, fused: _FusedSteps) -> _WrittenMap:
+        """Writing a kernel takes milliseconds, and a network's layers and steps repeat theirs."""
+        recent, identity = driver_of(self.recorder.executor).maps, fused.identity()
+        written: _WrittenMap = recent.pop(identity, None) or self._write_map(fused)
+        if "fault" not in written.kernel.slots:  # The numbers of checks belong to one recording.
+            recent[identity] = written
+            if len(recent) > KEPT_VARIANTS:
+                del recent[next(iter(recent))]
+        return written
 
     def _write_map(self, fused: _FusedSteps) -> _WrittenMap:
         node = fused.steps[-1]

@@ -12,7 +12,13 @@ from trueno.backends.cpu.kernels.int8 import MOST_UNROLLED_TOKENS, RECORD_WORDS
 from trueno.backends.cpu.kernels.lookups import get_rows
 from trueno.backends.cpu.kernels.part import Arguments, NativePart
 from trueno.backends.cpu.kernels.sources import Halves, Int8, Packed, Rows, Source
-from trueno.backends.cpu.kernels.tiles import MOST_TILE_TOKENS, SideForm, prepare, products
+from trueno.backends.cpu.kernels.tiles import (
+    MOST_TILE_TOKENS,
+    TILE_WORDS,
+    SideForm,
+    prepare,
+    products,
+)
 from trueno.core.numbers import ceil_div
 from trueno.graph.node import TensorNode
 from trueno.graph.passes.rewriter import Norm
@@ -74,7 +80,7 @@ class Multiplier(NativePart):
             return Halves(weights.dtype)
         if self.recorder.executor.config.activations == "f32":
             return Packed(weights.dtype)
-        return Int8(weights.dtype, tokens if tokens <= MOST_UNROLLED_TOKENS else None)
+        return Int8(weights.dtype, int(tokens) if tokens <= MOST_UNROLLED_TOKENS else None)
 
     def epilogues(self, node: TensorNode, out: Buffer, row_axes: int = 1) -> list[Epilogue]:
         epilogues = epilogues_of(self.recorder, node, out, row_axes)
@@ -139,7 +145,7 @@ class Multiplier(NativePart):
         self.launch(
             products(self.processor, tuple(forms)),
             {**arguments, "panels": panels},
-            tasks=tiles.shape[0] * panels,
+            tasks=tiles.size // TILE_WORDS * panels,
             task_values=_PANEL_VALUES * tile_tokens * left.depth,
         )
 

@@ -8,6 +8,7 @@ from trueno.backends.cpu.llvm.code import Routine
 from trueno.backends.cpu.llvm.values import BITS
 from trueno.core.dtypes import DTYPES
 from trueno.core.numbers import ceil_div
+from trueno.core.symbols import larger
 from trueno.kernels.lowering.part import Part
 from trueno.runtime.buffer import Buffer
 from trueno.runtime.executor import Executor
@@ -47,8 +48,8 @@ class NativePart(Part):
         arguments = {"fault": self.recorder.fault, **arguments}
         used = {name: arguments[name] for name in kernel.slots if isinstance(name, str)}
         buffers = {name: x for name, x in used.items() if isinstance(x, Buffer)}
-        numbers = {name: x for name, x in used.items() if isinstance(x, int | float)}
-        numbers["grain"] = ceil_div(_LEAST_SHARED_VALUES, max(task_values, 1))
+        numbers = {name: x for name, x in used.items() if not isinstance(x, Buffer | None)}
+        numbers["grain"] = ceil_div(_LEAST_SHARED_VALUES, larger(task_values, 1))
         self.recorder.launch(kernel, tasks, buffers, numbers)
 
     def scratch_of(self, kind: str, count: int) -> Buffer:

@@ -6,13 +6,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trueno.backends.cpu.kernels.epilogues import EpilogueWriter
 from trueno.backends.cpu.kernels.multiplier import Left, Multiplier, Side, epilogue_arguments
 from trueno.backends.cpu.kernels.part import Arguments
 from trueno.backends.cpu.kernels.sources import CONV_AXES, Columns, Rows, Windows
-from trueno.backends.cpu.kernels.tiles import MOST_VECTOR_COLUMNS, TileRow, vector_products
+from trueno.backends.cpu.kernels.tiles import (
+    MOST_VECTOR_COLUMNS,
+    TILE_WORDS,
+    TileRow,
+    vector_products,
+)
 from trueno.core.numbers import ceil_div, round_up
+from trueno.core.symbols import larger, smaller
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.convolution import Conv
@@ -31,20 +38,14 @@ _TILE_MULTIPLE = 8
 
 
 class _Batch(NamedTuple):
-    """For each product of a batch, the numbers of its two matrices."""
+    """The batch axes of the two operands, which broadcast."""
 
-    lefts: Sequence[int] = (0,)
-    rights: Sequence[int] = (0,)
+    left: Shape = ()
+    right: Shape = ()
 
-    @classmethod
-    def broadcasting(cls, left: Shape, right: Shape) -> "_Batch":
-        """From the operands' batch axes."""
-
-        def numbers(shape: Shape) -> list[int]:
-            own = np.arange(math.prod(shape)).reshape(shape)
-            return np.broadcast_to(own, broadcast(left, right)).ravel().tolist()
-
-        return cls(numbers(left), numbers(right))
+    @property
+    def size(self) -> int:
+        return math.prod(broadcast(self.left, self.right))
 
 
 _ONE_PRODUCT = _Batch()
@@ -71,7 +72,7 @@ class ProductKernels(Multiplier):
         depth = a.shape[-1]
         if math.prod(b.shape[:-2]) > 1:
             tokens = a.shape[-2] if len(a.shape) > 1 else 1
-            batch = _Batch.broadcasting(a.shape[:-2], b.shape[:-2])
+            batch = _Batch(a.shape[:-2], b.shape[:-2])
         else:
             tokens, batch = math.prod(a.shape[:-1]), _ONE_PRODUCT
             periods = {term.period for term in epilogue.named_terms.values()}
@@ -100,12 +101,11 @@ class ProductKernels(Multiplier):
             **_by_axis("padding", [before for before, _ in op.padding], neutral=0),
         }
         (epilogue,) = self.epilogues(node, out, row_axes(node, w.shape))
-        matrices = range(x.shape[0] * op.groups)
         self._multiply_tiles(
             Left(math.prod(w.shape[1:]), w),
             [Side(Windows(op.transposed), x, epilogue)],
             tokens=w.shape[0] // op.groups,
-            batch=_Batch([n % op.groups for n in matrices], matrices),
+            batch=_Batch((op.groups,), (x.shape[0], op.groups)),
             source_arguments=geometry,
         )
 
@@ -122,20 +122,18 @@ class ProductKernels(Multiplier):
     ) -> None:
         """`tokens` are those of one product of the batch."""
         panels = sum(ceil_div(side.columns, self.processor.panel) for side in sides)
-        for_threads = ceil_div(
-            _TASKS_FOR_A_THREAD * self.threads, max(len(batch.lefts) * panels, 1)
-        )
+        for_threads = ceil_div(_TASKS_FOR_A_THREAD * self.threads, larger(batch.size * panels, 1))
         for_caches = ceil_div(tokens, left.most_tile_tokens)
-        cuts = max(for_caches, min(for_threads, tokens // _FEWEST_TILE_TOKENS), 1)
-        tile_tokens = round_up(max(ceil_div(tokens, cuts), 1), _TILE_MULTIPLE)
+        cuts = larger(larger(for_caches, 1), smaller(for_threads, tokens // _FEWEST_TILE_TOKENS))
+        tile_tokens = round_up(larger(ceil_div(tokens, cuts), 1), _TILE_MULTIPLE)
         tiles = self._tile_table(batch, tokens, tile_tokens)
-        self.multiply(left, sides, tiles, min(tile_tokens, tokens), source_arguments)
+        self.multiply(left, sides, tiles, smaller(tile_tokens, tokens), source_arguments)
 
     def _multiply_vectors(
         self, left: Left, right: Buffer, epilogue: Epilogue, batch: _Batch
     ) -> None:
-        columns, count = epilogue.stride, len(batch.lefts)
-        pieces = max(ceil_div(columns, MOST_VECTOR_COLUMNS), ceil_div(self.threads, count))
+        columns, count = epilogue.stride, batch.size
+        pieces = larger(ceil_div(columns, MOST_VECTOR_COLUMNS), ceil_div(self.threads, count))
         piece = round_up(ceil_div(columns, pieces), self.processor.panel)
         pieces = ceil_div(columns, piece)
         arguments: Arguments = {
@@ -151,17 +149,22 @@ class ProductKernels(Multiplier):
         self.launch(kernel, arguments, tasks=count * pieces, task_values=left.depth * piece)
 
     def _tile_table(self, batch: _Batch, tokens: int, tile_tokens: int) -> Buffer:
-        # The products go down, and the tiles of one product across.
-        first = np.arange(0, tokens, tile_tokens)
-        lefts, rights = np.array(batch.lefts)[:, None], np.array(batch.rights)[:, None]
-        row = TileRow(
-            out_row=np.arange(len(lefts))[:, None] * tokens + first,
-            left_row=lefts * tokens + first,
-            tokens=np.minimum(tile_tokens, tokens - first),
-            matrix=rights,
-        )
-        table = np.stack(np.broadcast_arrays(*row), -1).reshape(-1, len(row))
-        return self.recorder.table(table.astype(np.int32))
+        words = batch.size * ceil_div(tokens, tile_tokens) * TILE_WORDS
+        return self.recorder.table_of(words, _tiles, batch, tokens, tile_tokens)
+
+
+def _tiles(batch: _Batch, tokens: int, tile_tokens: int) -> NDArray[np.int32]:
+    matrices = np.broadcast_arrays(*(np.arange(math.prod(axes)).reshape(axes) for axes in batch))
+    # The products go down, and the tiles of one product across.
+    lefts, rights = (numbers.reshape(-1, 1) for numbers in matrices)
+    first = np.arange(0, tokens, tile_tokens)
+    row = TileRow(
+        out_row=np.arange(len(lefts))[:, None] * tokens + first,
+        left_row=lefts * tokens + first,
+        tokens=np.minimum(tile_tokens, tokens - first),
+        matrix=rights,
+    )
+    return np.stack(np.broadcast_arrays(*row), -1).ravel().astype(np.int32)
 
 
 def _as_one_token(epilogue: Epilogue, tokens: int) -> Epilogue:

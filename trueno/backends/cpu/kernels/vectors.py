@@ -13,6 +13,7 @@ from trueno.backends.cpu.llvm.printer import Parameters, Printer, Ramp, kind_in_
 from trueno.backends.cpu.llvm.values import Value
 from trueno.core.expr import Digit, Expr, Index, position
 from trueno.core.numbers import ceil_div
+from trueno.core.symbols import smaller
 from trueno.quant.host import Shape
 
 #: The most values of a row in one task.
@@ -65,7 +66,7 @@ class RowWalk:
 
     @property
     def task_values(self) -> int:
-        return min(self.width, _PIECE)
+        return smaller(self.width, _PIECE)
 
     def vectors(self, parameters: Parameters, task: Value) -> Iterator[Vector]:
         """A loop of the kernel, over those of one task."""

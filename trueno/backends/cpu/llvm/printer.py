@@ -23,6 +23,7 @@ from trueno.backends.cpu.llvm.values import BITS, Value
 from trueno.core.dtypes import DTYPES, SMALL_TYPES
 from trueno.core.expr import Digit, Expr, Index, Opaque, Term, word_of
 from trueno.core.numbers import ceil_div
+from trueno.core.symbols import has_sizes
 from trueno.kernels.ir.function import Function
 from trueno.kernels.ir.kernel import Array
 
@@ -87,8 +88,11 @@ class Parameters:
         if kind == "f64":
             self.values[name] = word_of(number, kind)
             return self.code.integer(name).view(kind)
-        self.values[name] = float(number) if kind == "f32" else int(number)
-        return self.code.real(name) if kind == "f32" else self.code.integer(name).to(kind)
+        if kind == "f32":
+            self.values[name] = float(number)
+            return self.code.real(name)
+        self.values[name] = number if has_sizes(number) else int(number)
+        return self.code.integer(name).to(kind)
 
 
 class Printer:
