@@ -12,6 +12,7 @@ from gguf.gguf_writer import GGUFValue, GGUFWriter
 from trueno.core.errors import InvalidTypeError
 from trueno.core.files import atomic_path
 from trueno.llm.convert.leftovers import writing
+from trueno.llm.files.gguf_header import WideIntegers
 from trueno.quant.array import QuantizedArray
 from trueno.quant.formats import FORMATS
 from trueno.quant.host import Shape
@@ -50,7 +51,7 @@ def write_model(
         for key, value in keys.items():
             if isinstance(value, GGUFValue):
                 writer.add_key_value(key, value.value, value.type, value.sub_type)
-            elif isinstance(value, list) and any(type(x) is int and x >= 2**31 for x in value):
+            elif isinstance(value, WideIntegers):
                 writer.add_key_value(key, value, GGUFValueType.ARRAY, GGUFValueType.UINT64)
             elif type(value) in _VALUE_TYPES:
                 writer.add_key_value(key, value, _VALUE_TYPES[type(value)])

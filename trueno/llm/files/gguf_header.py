@@ -42,6 +42,10 @@ _BLOCKS = {kind.name.lower(): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
+class WideIntegers(list[int]):
+    """The value of a key whose items llama.cpp wants as uint64."""
+
+
 @dataclass(frozen=True)
 class TensorRecord:
     name: str

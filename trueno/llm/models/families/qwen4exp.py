@@ -17,6 +17,7 @@ from trueno.core.errors import InvalidValueError, UnsupportedError
 from trueno.graph.cache import Rotary
 from trueno.graph.handle import NodeId
 from trueno.graph.op import Tensor as Array
+from trueno.llm.files.gguf_header import WideIntegers
 from trueno.llm.files.reading import Settings
 from trueno.llm.files.tensors import Tensor
 from trueno.llm.models.architecture import Architecture
@@ -285,7 +286,7 @@ def ngram_keys(config: Settings) -> Keys:
     length, each = config.count("ngram_size"), config.count("heads_per_ngram")
     heads, end = (length - 1) * each, config.get("eos_token_id")
     first = min(config.count("ngram_vocab_size_base"), _MOST_HEAD_ROWS)
-    sizes = list(islice(filter(_is_prime, count(first)), heads))
+    sizes = WideIntegers(islice(filter(_is_prime, count(first)), heads))
     choices = max((2**63 - 1) // config.count("vocab_size") // 2, 1)
     draws = (_split_mix(config.count_or_zero("seed"), n) for n in range(length))
     return {
@@ -294,8 +295,8 @@ def ngram_keys(config: Settings) -> Keys:
         "ple.heads_per_ngram": each,
         "ple.conv_kernel": config.count("ple_conv_kernel_size"),
         "ple.eos_token_id": end[0] if isinstance(end, list) else int(end),
-        "ple.layer_multipliers": [2 * (draw % choices) + 1 for draw in draws],
-        "ple.head_offsets": list(accumulate(sizes[:-1], initial=0)),
+        "ple.layer_multipliers": WideIntegers(2 * (draw % choices) + 1 for draw in draws),
+        "ple.head_offsets": WideIntegers(accumulate(sizes[:-1], initial=0)),
         "ple.head_vocab_sizes": sizes,
         "embedding_length_per_layer_input": (
             config.count("ple_embed_dim", config.count("hidden_size")) // heads
