@@ -60,7 +60,9 @@ def test_every_format_gives_the_product_of_its_e4m3_rounding(fp8, rng, normal, d
     x, w = normal(5, 512), random_weights(rng, dtype, (65, 512))
     result = apply(fp8, "mul_mat", x, w)
     assert_fp8_product(fp8, result, x, w)
-    assert 0.03 < relative_error(result, x @ oracles.weights(w).T) < 0.045
+    # This shows that both sides were rounded. Ternary weights hardly are, which leaves x's 2.6%.
+    least = 0.026 if dtype.startswith("tq") else 0.03
+    assert least < relative_error(result, x @ oracles.weights(w).T) < 0.045
 
 
 def test_norm_bias_gate_and_residual_are_fused_around_it(fp8, rng, normal):

@@ -178,7 +178,8 @@ def test_a_fault_in_the_engine_itself_leaves_nobody_waiting(path, monkeypatch):
 @pytest.mark.parametrize("name", targets.select("cpu", "native", "vulkan"))
 @pytest.mark.slow
 async def test_300_unruly_requests_end_with_every_page_free(path, name):
-    model, alone = load(path, name, cache_tokens=256, warm=True), load(path, warm=True)
+    # Neither pool may grow, since a CPU's is in the host's memory.
+    model, alone = (load(path, each, cache_tokens=256, warm=True) for each in (name, "cpu"))
     chance = random.Random(5)
 
     async def client(prompt, tokens, manner, patience):

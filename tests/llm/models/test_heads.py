@@ -68,7 +68,8 @@ def allocate(device, state):
     if isinstance(state, Kv):
         sizes = {"kv_heads": state.kv_heads, "head_dim": state.head_dim}
         sizes |= {"value_dim": state.value_dim, "latent": state.latent}
-        return trueno.KvCache(device, 64, dtype="f32", **sizes, **vars(state.rotary))
+        rotary = {name: x for name, x in vars(state.rotary).items() if name != "axes"}
+        return trueno.KvCache(device, 64, dtype="f32", **sizes, **rotary)
     return trueno.RecurrentState(device, 1, conv=state.conv, memory=state.memory)
 
 

@@ -9,6 +9,8 @@ from trueno.batch import BufferId
 from trueno.check.case import ROTATED, Case
 from trueno.check.random_batch import RandomBatch
 from trueno.graph.cache import PADDING, PAGE_TOKENS
+from trueno.graph.ops.paged import remembered
+from trueno.runtime.kv_cache import KvCache
 from trueno.runtime.recurrent_state import RecurrentState
 
 _HEADS, _KV_HEADS, _HEAD_DIM = 4, 2, 64
@@ -24,6 +26,7 @@ def cases() -> Iterator[Case]:
     yield case("cached decode", partial(_decode, 64, "f16"), ROTATED)
     yield case("cached sequences, head norms, f32, window, cap and sinks", _sequences, ROTATED)
     yield case("cached decode, long", partial(_decode, 2048, "f16"), ROTATED)
+    yield case("paged rows", _paged_rows)
     split = {"attention_splits": 8}
     yield case("cached decode, split", partial(_decode, 2048, "f16"), ROTATED, split)
     yield case("q8_0 prompts", partial(_prompts, "q8_0"), _QUANTIZED)
@@ -75,6 +78,16 @@ def _decode(context: int, dtype: str, b: RandomBatch) -> BufferId:
     pages = b.integers(np.arange(context // PAGE_TOKENS)[::-1])
     view = b.used_cache(context, _KV_HEADS, _HEAD_DIM, dtype).at(b.integers([context - 3]), pages)
     return b.attention(q, k, v, _HEADS, _KV_HEADS, cache=view)
+
+
+def _paged_rows(b: RandomBatch) -> BufferId:
+    """Two sequences store their rows, and read some of them back."""
+    cache = KvCache(b.device, 64, kv_heads=1, head_dim=40, dtype="f32", frequencies=(), latent=True)
+    positions = [*range(19), 0, 1, PADDING]
+    view = cache.at(*map(b.integers, (positions, [[3, 1], [0, 2]], [0, 19, 21])))
+    wanted = b.integers(b.rng.integers(19, size=(len(positions), 5)))
+    recalled: BufferId = remembered(b.normal(len(positions), 40), wanted, view)
+    return recalled
 
 
 def _gated_delta(b: RandomBatch) -> list[BufferId]:

@@ -97,7 +97,9 @@ class HeadRunner:
             moves.append((latest.chunks[request].row_of(len(request.tokens) - 2), row))
         carried = {"hidden": Carried(latest.hidden, moves)}
         feeds = self._draft_feeds(possible, rows, length, latest)
-        tokens = start_plan(plan, feeds, ["guesses"], carried)().outputs["guesses"]
+        names = [f"guesses {number}" for number in range(length)]
+        outputs = start_plan(plan, feeds, names, carried)().outputs
+        tokens = np.stack([outputs[name] for name in names])
         guesses = {
             each.request: tokens[: each.length, n].tolist() for n, each in enumerate(possible)
         }
@@ -131,7 +133,7 @@ class HeadRunner:
 
     def _draft_plan(self, rows: int, length: int, latest: _Latest) -> StepPlan:
         if (rows, length) not in self._draft_plans:
-            g, guesses = ComputeGraph(), []
+            g = ComputeGraph()
             tokens, hidden = self._inputs(g, rows, latest)
             edits_and_masks = draw_inputs(g, rows, self._vocab_size, latest.sizes.edits_per_row)
             for number in range(length):
@@ -142,9 +144,8 @@ class HeadRunner:
                 )
                 logits = self._for_all_tokens(g, logits)
                 picks, *_ = draw_tokens(g, logits, f"settings {number}", edits_and_masks, tokens)
-                guesses.append(picks[:1])
                 tokens = picks[0]
-            g.output("guesses", g.concat(guesses))
+                g.output(f"guesses {number}", tokens)
             self._draft_plans[rows, length] = self._planner.plan(g)
         return self._draft_plans[rows, length]
 
