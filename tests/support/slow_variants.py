@@ -58,6 +58,21 @@ _SAMPLED_TESTS = (
     "test_weights_above_the_binding_limit_are_split",
 )
 
+#: Each takes ten seconds or more, and another variant of its test always runs.
+_LONG_VARIANTS = (
+    "test_a_long_prompt_is_fed_in_bounded_submits[cuda]",
+    "test_an_installed_trueno_knows_the_capital_of_france[wheel-wgpu-False]",
+    "test_default_logits_stay_close_to_the_reference[vulkan-qwen3]",
+    "test_eight_at_once_give_the_tokens_of_each_alone[vulkan-apart]",
+    "test_eight_at_once_give_the_tokens_of_each_alone[vulkan-shared prefix]",
+    "test_every_check_passes[SSE2]",
+    "test_float32_logits_match_the_reference[vulkan-qwen3]",
+    "test_logits_match_transformers[vulkan-gemma2]",
+    "test_logits_match_transformers[vulkan-gemma4_text, shared KV]",
+    "test_logits_match_transformers[vulkan-gpt_oss]",
+    "test_real_models_meet_both_limits[native-smolwide-q4_k_m-None]",
+)
+
 
 def slow_variants(items):
     """Those of the tests that pytest has collected."""
@@ -73,6 +88,8 @@ def slow_variants(items):
 
 def _repeats_other_kernels(item, parameters):
     file, target = item.nodeid.partition("::")[0], parameters.get("target")
+    if item.name in _LONG_VARIANTS:
+        return True
     if target == "opengl":
         return file.startswith(_SLOW_ON_OPENGL) and file not in _ALWAYS_ON_OPENGL
     match item.originalname:

@@ -52,7 +52,7 @@ def test_the_converter_s_usual_layout_is_read(saved):
 def test_the_converter_s_merged_layout_is_read(saved, family):
     flags = ["--fuse-qkv", "--fuse-gate-up-exps"] if family in FUSED_EXPERTS else ["--fuse-qkv"]
     path = published(saved.folder, *flags)
-    assert "attn_k" not in kinds_of_tensor(path)
+    assert "attn_v" not in kinds_of_tensor(path)  # A layer whose values are its keys stays apart.
     assert ("ffn_gate_up_exps" in kinds_of_tensor(path)) or family not in FUSED_EXPERTS
     assert_exact(saved, path)
 
