@@ -178,9 +178,9 @@ def gguf_repository(hub, tmp_path):
     ("tag", "name"),
     [("q4_k_m", "m-Q4_K_M"), ("Q4_K", "m-Q4_K"), ("F16", "m-f16"), ("m.IQ4_XS.gguf", "m.IQ4_XS")],
 )
-def test_a_tag_fetches_just_that_gguf(hub, gguf_repository, tag, name):
+def test_a_tag_fetches_just_that_gguf_and_its_projector(hub, gguf_repository, tag, name):
     assert resolve_model(f"acme/model:{tag}").read_text() == name
-    assert hub.requests == ["acme/model", f"{name}.gguf"]
+    assert hub.requests == ["acme/model", f"{name}.gguf", "mmproj-f16.gguf"]
 
 
 LISTING = (
@@ -370,7 +370,8 @@ def test_an_address_on_the_hub_is_a_name(address, name):
 
 def test_a_file_s_page_fetches_that_file_at_that_revision(hub, gguf_repository):
     path = resolve_model("https://huggingface.co/acme/model/blob/v2/m-Q4_K.gguf")
-    assert (path.read_text(), hub.requests) == ("m-Q4_K", ["acme/model@v2", "m-Q4_K.gguf"])
+    assert path.read_text() == "m-Q4_K"
+    assert hub.requests == ["acme/model@v2", "m-Q4_K.gguf", "mmproj-f16.gguf"]
 
 
 def test_a_model_s_page_shares_the_conversion_of_its_name(folder):

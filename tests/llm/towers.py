@@ -171,7 +171,8 @@ TOWERS = {
     "mistral3": (
         PIXTRAL,
         {"model_type": "ministral3", **FAMILIES["ministral3"]},
-        {"model_type": "pixtral", **SIGLIP, "image_size": 96},
+        # llama.cpp's converter numbers the projector's matrices as layers, and so needs three.
+        {"model_type": "pixtral", **SIGLIP, "image_size": 96, "num_hidden_layers": 3},
         {},
     ),
     "idefics3": (IDEFICS, {"model_type": "llama"}, SIGLIP, {"scale_factor": 4}),

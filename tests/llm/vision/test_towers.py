@@ -1,19 +1,26 @@
 """Every family that takes pictures computes what transformers computes."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import trueno
+from tests.llm.checkpoints import edit_json
 from tests.llm.families import exact, rewritten
 from tests.llm.published import published
 from tests.llm.towers import TOWERS, TWO_PICTURES, asking, picture
 from tests.support import llama_cpp_source, targets
 from tests.support.reference import mean_kl
+from trueno.llm.convert.weights import convert
 from trueno.llm.files.companions import projector_name
 from trueno.llm.files.gguf_file import GgufFile
 from trueno.llm.model import engine_of
 from trueno.llm.vision.pictures import Size
 from trueno.llm.vision.tower import ROW
+from trueno.runtime.executor import executor_of
 
 
 def assert_sees_exactly(saved, path, target="cpu", **options):
@@ -46,6 +53,25 @@ def test_two_pictures_give_the_tokens_and_logits_of_transformers(checkpoint, tar
 UNWRITTEN_KEYS = ("image_min_pixels", "image_max_pixels", "tokens", "padding_token", "both_ways")
 
 
+def as_published(source, folder, family):
+    """A copy in the spelling of the real checkpoints, which transformers no longer saves."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.gguf"))
+    tensors = load_file(folder / "model.safetensors")
+    if family == "gemma3":
+        tensors = {
+            n.replace("vision_tower.", "vision_tower.vision_model."): x for n, x in tensors.items()
+        }
+    if family == "qwen3_vl_moe":
+        tensors |= {n: x.mT.contiguous() for n, x in tensors.items() if ".experts." in n}
+    if family == "idefics3":
+        text = json.loads((folder / "config.json").read_bytes())["text_config"]
+        edit_json(
+            folder / "config.json", text_config=text | {"architectures": ["VLlama3ForCausalLM"]}
+        )
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 @pytest.mark.parametrize(
     "family", [pytest.param(x, marks=[pytest.mark.slow] * (x != "qwen3_vl")) for x in TOWERS]
 )
@@ -55,11 +81,14 @@ def test_the_files_of_llama_cpps_converter_are_read(checkpoint, tmp_path, family
     keys = {k.removeprefix("clip."): v for k, v in own.items() if k.endswith(UNWRITTEN_KEYS)}
     if family == "mistral3":
         keys["vision.trueno.merger_epsilon"] = own["clip.vision.trueno.merger_epsilon"]
-    theirs = llama_cpp_source.convert(saved.folder, "--mmproj")
+    folder = as_published(saved.folder, tmp_path / "model", family)
+    theirs = llama_cpp_source.convert(folder, "--mmproj")
     projector = rewritten(theirs, tmp_path / "mmproj.gguf", **keys)
     # For Gemma's text it wants another vocabulary, which would lack the pictures' tokens.
-    model = saved.converted() if "gemma" in family else published(saved.folder)
+    model = saved.converted() if "gemma" in family else published(folder)
     assert_sees_exactly(saved, model, "native", projector=projector)
+    # trueno's own converter takes the published spelling too.
+    assert_sees_exactly(saved, convert(folder, tmp_path / "own.gguf", "f32"), "native")
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4, small", "mistral3", "idefics3"])
@@ -94,15 +123,18 @@ def test_image_tokens_bounds_a_picture_of_any_size(checkpoint, rng, family):
             assert 0 < fit.spelling.count(ROW) <= most, size
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4", "mistral3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "mistral3"])
 @pytest.mark.parametrize(
     "target",
     [pytest.param(x, marks=pytest.mark.slow) for x in targets.select("native", "vulkan", "cuda")],
 )
-def test_a_new_size_compiles_nothing(checkpoint, device, family):
+def test_a_new_size_compiles_nothing(checkpoint, device, monkeypatch, family):
+    """Only a picture of eight tokens or fewer would: so few rows have their own kernels."""
     with trueno.llm.load(checkpoint(family).converted("q8_0"), device, warm=True) as model:
         model.generate_sync([asking(picture(90, 150), "What?")], max_tokens=3)
-        compiled = device.stats.compilations
-        for size in [(70, 33), (200, 210), (40, 300), (20, 20)]:
+        driver, compiled = executor_of(device).driver, []
+        build = driver.compile
+        monkeypatch.setattr(driver, "compile", lambda x: compiled.append(x.name) or build(x))
+        for size in [(70, 120), (200, 210), (100, 300), (97, 95)]:
             model.generate_sync([asking(picture(*size), "And this?")], max_tokens=3)
-        assert (device.stats.compilations, model.stats.pictures) == (compiled, 5)
+        assert (compiled, model.stats.pictures) == ([], 5)
