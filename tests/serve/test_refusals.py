@@ -357,17 +357,17 @@ async def test_slow_preparation_holds_nobody_else_up_and_a_fault_logs_no_prompt(
 ):
     entered, released, loop = asyncio.Event(), [], asyncio.get_running_loop()
 
-    def stuck(tokenizer, prompt, **chat):
+    def stuck(tokenizer, prompt, *more, **chat):
         loop.call_soon_threadsafe(entered.set)
         deadline = time.monotonic() + 30
         while not released and time.monotonic() < deadline:
             time.sleep(0.01)
         raise KeyError(prompt)
 
-    monkeypatch.setattr(Tokenizer, "encode_prompt", stuck)
+    monkeypatch.setattr("trueno.llm.text.prompts.encode_chat", stuck)
     client = client_of(model)
     slow = asyncio.create_task(client.post(CHAT, json=ASK | {"messages": [user("private")]}))
-    await entered.wait()
+    await asyncio.wait_for(entered.wait(), 30)
     assert (await client.get("/health")).status_code == 200 and not slow.done()
     released.append(True)
     assert (await slow).status_code == 500
