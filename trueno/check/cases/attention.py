@@ -84,7 +84,7 @@ def _paged_rows(b: RandomBatch) -> BufferId:
     """Two sequences store their rows, and read some of them back."""
     cache = KvCache(b.device, 64, kv_heads=1, head_dim=40, dtype="f32", frequencies=(), latent=True)
     positions = [*range(19), 0, 1, PADDING]
-    view = cache.at(*map(b.integers, (positions, [[3, 1], [0, 2]], [0, 19, 21])))
+    view = cache.at(b.integers(positions), b.integers([[3, 1], [0, 2]]), b.integers([0, 19, 21]))
     wanted = b.integers(b.rng.integers(19, size=(len(positions), 5)))
     recalled: BufferId = remembered(b.normal(len(positions), 40), wanted, view)
     return recalled
