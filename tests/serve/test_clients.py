@@ -223,6 +223,7 @@ def test_a_full_queue_is_a_429_before_any_stream_and_leaving_frees_all(client, s
         with pytest.raises(openai.RateLimitError) as refused:
             client.chat.completions.create(**request, n=2)
         assert refused.value.response.headers["Retry-After"] == "1"
+    eventually(server.is_idle)
     with pytest.raises(openai.APITimeoutError):
         client.chat.completions.create(**request | {"stream": False}, n=4, timeout=0.2)
     eventually(server.is_idle)

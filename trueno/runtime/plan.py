@@ -111,30 +111,30 @@ class Plan:
             name: values[x.index] for name, x in self.leaves.items() if x.index in values
         }
         self.outputs = {name: values[index] for name, index in steps.outputs.items()}
-        self.launches, self._checks = recorder.launches, recorder.checks
-        self._open_tables = recorder.open_tables
-        self.faults = [recorder.fault] * bool(self._checks)
+        self.launches, self.checks = recorder.launches, recorder.checks
+        self.open_tables = recorder.open_tables
+        self.faults = [recorder.fault] * bool(self.checks)
 
         kernels = executor.pipelines if pipelines is None else pipelines
-        self._compiled = [executor.pipeline(launch.kernel, kernels) for launch in self.launches]
+        self.compiled = [executor.pipeline(launch.kernel, kernels) for launch in self.launches]
         self._submits = submits
         ends = (
             [] if holds_values or submits > 1 else [*self.inputs.values(), *self.outputs.values()]
         )
         self._stand_ins = StandIns(executor.driver, ends)
         if not deferred:
-            self._allocate(pool, holds_values)
+            self.allocate(pool, holds_values)
             self.record()
 
     def record(self) -> None:
         """The last step of making a plan, for which all its buffers must have their memory."""
-        executor, compiled, submits = self.executor, self._compiled, self._submits
+        executor, compiled, submits = self.executor, self.compiled, self._submits
         cuts = sorted({len(compiled) * n // submits for n in range(submits + 1)})
         self.recordings = [
             executor.ledger.hold(executor.driver.record(self.launches[a:b], compiled[a:b]))
             for a, b in pairwise(cuts)
         ]
-        self._compiled = []  # The recordings hold them now, and are released on the worker.
+        self.compiled = []  # The recordings hold them now, and are released on the worker.
 
     def checked(self, inputs: Mapping[str, object] | None) -> dict[str, HostTensor | Buffer]:
         """A user's inputs as feeds. This needs no worker."""
@@ -207,7 +207,7 @@ class Plan:
             *_, arrays = (wait() for wait in waits)
             check, value = arrays.pop(0).tolist() if self.faults else (0, 0)
             if check:
-                what, limit = self._checks[check - 1]
+                what, limit = self.checks[check - 1]
                 raise out_of_range(what, value, limit)
             if handed_over:
                 executor.submit(None, (), handed_over, ())()
@@ -227,7 +227,7 @@ class Plan:
         ]
         return Profile.of(driver.info, self.launches, list(map(min, zip(*runs, strict=True))))
 
-    def _allocate(self, pool: ScratchPool | None, holds_values: bool) -> None:
+    def allocate(self, pool: ScratchPool | None, holds_values: bool) -> None:
         def unallocated(buffers: Collection[Buffer]) -> list[Memory]:
             return [x for buffer in buffers for x in pieces_of(buffer) if x.allocation is None]
 

@@ -34,11 +34,11 @@ class ResizablePlan(Plan):
         """The sizes in the input `leaves` and in the `steps` are those of `formulas`."""
         inputs = {str(leaf.name): place for place, leaf in enumerate(leaves)}
         super().__init__(dispatcher, leaves, inputs, steps, deferred=True, holds_values=False)
-        if not all(self._compiled):
+        if not all(self.compiled):
             raise UnsupportedError("a launch in NumPy has its shapes built in")
-        self.formulas, self._pool, self._pipelines = formulas, pool, self._compiled
+        self.formulas, self._pool, self._pipelines = formulas, pool, self.compiled
         # No name in a file has this character, since it is no text in UTF-8.
-        tables = {f"\udffftable {n}": table for n, table in enumerate(self._open_tables)}
+        tables = {f"\udffftable {n}": table for n, table in enumerate(self.open_tables)}
         self.inputs |= {name: table.buffer for name, table in tables.items()}
         self._tables = {name: (x.make, filler(x.arguments)) for name, x in tables.items()}
 
@@ -58,7 +58,7 @@ class ResizablePlan(Plan):
                 [memory.nbytes for memory in self._growing],
                 [buffer.shape for buffer in self._ends],
                 {place: own for place, own in enumerate(numbers) if own[1]},
-                self._checks,
+                self.checks,
             )
         )
         self._values: list[int] | None = None
@@ -71,7 +71,7 @@ class ResizablePlan(Plan):
         if values is self._values:
             return
         has_memory, self._values = self._values is not None, None
-        sizes, shapes, numbers, self._checks = self._fill(values)
+        sizes, shapes, numbers, self.checks = self._fill(values)
         for memory, nbytes in zip(self._growing, sizes, strict=True):
             memory.nbytes = nbytes
         for buffer, shape in zip(self._ends, shapes, strict=True):
@@ -84,9 +84,9 @@ class ResizablePlan(Plan):
             for held in self.recordings:
                 self.executor.driver.renumber(held.value, numbers)
         else:
-            self.recordings, self._compiled = [], self._pipelines
+            self.recordings, self.compiled = [], self._pipelines
             for memory in self._temporaries:
                 memory.allocation = None
-            self._allocate(self._pool, holds_values=False)
+            self.allocate(self._pool, holds_values=False)
             self.record()
         self._values = values

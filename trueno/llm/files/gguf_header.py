@@ -186,7 +186,8 @@ class _Cursor:
                 f"{quoted(key)} declares {count:,} items; "
                 f"the limit is {_MAX_ARRAY_ITEMS:,} for all arrays together"
             )
-        return kind, self._items(key, kind, count)
+        items = self._items(key, kind, count)
+        return kind, WideIntegers(items) if kind == GGUFValueType.UINT64 else items
 
     def tensor(self) -> TensorRecord:
         (name,), (rank,) = self.strings(1), self.unpack("I")
