@@ -23,7 +23,7 @@ def launches_of(device, build):
     with pytest.MonkeyPatch.context() as patch, forced(device):
         patch.setattr(executor.driver, "record", lambda *arguments: None)
         patch.setattr(executor, "pipeline", lambda *arguments: None)
-        patch.setattr(Plan, "_allocate", lambda *arguments: None)
+        patch.setattr(Plan, "allocate", lambda *arguments: None)
         return plan_of(device.compile(graph)).launches
 
 

@@ -17,9 +17,12 @@ fn seen_by(tile: Tile, token: u32) -> vec2<u32> {
     let row = tile.first_row + token;
     var position = -1;
     if tile.sequence < params.sequences { position = position_of(row); }
-    let seen = window_before(u32(position + 1));
-    if position < 0 || params.sees_span == 0u { return seen; }
-    return vec2(min(seen.x, place_column(row, 1u)), place_column(row, 2u) + 1u);
+    // With an early return, FXC would take the loop over the keys to differ between threads.
+    var seen = window_before(u32(position + 1));
+    if position >= 0 && params.sees_span != 0u {
+        seen = vec2(min(seen.x, place_column(row, 1u)), place_column(row, 2u) + 1u);
+    }
+    return seen;
 }
 #else
 // As in sequences.wgsl, for sequences of equal length.

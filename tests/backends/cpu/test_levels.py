@@ -124,7 +124,7 @@ def test_linux_on_arm_uses_the_dot_product_where_the_chip_has_it(chip, name):
 
 @pytest.mark.platforms
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("name", ["Arm dot product", "Neon"])
+@pytest.mark.parametrize("name", ["Arm dot product", pytest.param("Neon", marks=pytest.mark.slow)])
 def test_every_check_passes_on_an_emulated_arm(tmp_path, name):
     printed = emulated_python("-m", "tests.backends.cpu.levels", name, TRUENO_CACHE=tmp_path)
     assert re.search(r"^(\d{3}) of \1 cases passed", printed, re.MULTILINE), printed
