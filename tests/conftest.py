@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -38,6 +39,12 @@ def pytest_collection_modifyitems(config, items):
     if "platforms" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[item for item in items if _is_of_platforms(item)])
         items[:] = [item for item in items if not _is_of_platforms(item)]
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk all that the oracles' packages have made.
+    gc.collect()
+    gc.freeze()
 
 
 def _is_of_platforms(item):
