@@ -22,17 +22,14 @@ def assert_conforms(cases, device):
     return set(found["passed"])
 
 
-def test_all_on_numpy(host):
+def test_all_on_numpy_and_a_sample_on_each_backend(host):
+    """As one test, since ONNX takes longer to make the cases than a sample takes to run."""
     passed, (version, names) = assert_conforms(node_cases(), host), pinned()
     if version == onnx.__version__:
         assert passed == names, "run `python -m tests.onnx.node_cases --pin`"
-
-
-@pytest.mark.parametrize(("target", "step"), [("native", 29), ("vulkan", 17), ("cuda", 401)])
-def test_a_sample_on_each_backend(target, step):
-    if not targets.select(target):
-        pytest.skip(f"this machine has no {target}")
-    assert_conforms(node_cases()[::step], targets.shared_device(target))
+    steps = {"native": 29, "vulkan": 17, "cuda": 401}
+    for target in targets.select(*steps):
+        assert_conforms(node_cases()[:: steps[target]], targets.shared_device(target))
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ _SAMPLED_TESTS = (
     "test_a_window_reads_nothing_older",
     "test_chunks_and_single_tokens_continue_each_sequence",
     "test_conv_is_pytorchs",
+    "test_draws_pass_a_chi_square_test",
     "test_every_tile_that_can_be_chosen",
     "test_experts_in_exact_mode",
     "test_experts_take_the_norm_before_and_the_residual_after",
@@ -58,11 +59,14 @@ _SAMPLED_TESTS = (
     "test_weights_above_the_binding_limit_are_split",
 )
 
-#: Each takes ten seconds or more, and another variant of its test always runs.
+#: Each takes five seconds or more, and another variant of its test always runs.
 _LONG_VARIANTS = (
-    "test_a_long_prompt_is_fed_in_bounded_submits[cuda]",
+    "test_a_thousand_batches_leave_memory_flat[opengl]",
+    "test_a_thousand_batches_leave_memory_flat[vulkan-gpu-tiles]",
+    "test_an_encoders_tokenizer_keeps_its_ids[unigram]",
     "test_an_installed_trueno_knows_the_capital_of_france[wheel-wgpu-False]",
     "test_default_logits_stay_close_to_the_reference[vulkan-qwen3]",
+    "test_eight_at_once_give_the_tokens_of_each_alone[cuda-apart]",
     "test_eight_at_once_give_the_tokens_of_each_alone[vulkan-apart]",
     "test_eight_at_once_give_the_tokens_of_each_alone[vulkan-shared prefix]",
     "test_every_check_passes[SSE2]",
@@ -70,7 +74,7 @@ _LONG_VARIANTS = (
     "test_logits_match_transformers[vulkan-gemma2]",
     "test_logits_match_transformers[vulkan-gemma4_text, shared KV]",
     "test_logits_match_transformers[vulkan-gpt_oss]",
-    "test_real_models_meet_both_limits[native-smolwide-q4_k_m-None]",
+    "test_logits_match_transformers_across_the_cut[qwen4_exp_text-native-native]",
 )
 
 
@@ -97,7 +101,7 @@ def _repeats_other_kernels(item, parameters):
             # The target "vulkan-gpu-tiles" covers many tokens.
             return target == "vulkan" and parameters["tokens"] > 1
         case "test_each_request_gets_the_tokens_that_it_gets_alone":
-            return target == "vulkan"
+            return target in ("vulkan", "cpu")
         case "test_logits_match_transformers":
             is_on_a_gpu = target in ("vulkan", "cuda")
             return is_on_a_gpu and parameters.get("family") in _FAMILIES_WITH_NO_NEW_KERNEL

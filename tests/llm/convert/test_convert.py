@@ -175,6 +175,7 @@ def assert_as_good(ours, theirs):
     assert perplexity(ids, logits) < 1.02 * perplexity(ids, their_logits)
 
 
+@pytest.mark.slow
 def test_smollm2_is_as_good_as_from_llama_quantize(tmp_path):
     ours = convert(checkpoint(), tmp_path / "ours.gguf", "q4_k_m")
     assert_as_good(ours, real_model("smol-q4_k_m"))

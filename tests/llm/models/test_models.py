@@ -94,6 +94,7 @@ def test_greedy_decoding_follows_the_reference(exact_device, files):
     assert done.finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_a_long_prompt_is_fed_in_bounded_submits(gpu, files, rng):
     ids = rng.integers(0, 512, 2100).tolist()
     model = trueno.llm.load(files["llama"], gpu)

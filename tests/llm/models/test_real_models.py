@@ -48,7 +48,6 @@ def assert_close_by_default(target, name, count=None):
 @pytest.mark.parametrize(
     ("target", "name", "count"),
     [
-        ("vulkan", "smol-q4_k_m", 16),
         ("native", "smolwide-q4_k_m", None),
         *(pytest.param("vulkan", name, None, marks=slow) for name in FILES),
         pytest.param("cuda", "smolwide-q4_k_m", SIMULATED_TOKENS, marks=slow),

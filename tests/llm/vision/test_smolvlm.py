@@ -19,6 +19,7 @@ def lasting_cache(monkeypatch):
     monkeypatch.setenv("TRUENO_CACHE", str(CACHE / "trueno"))
 
 
+@pytest.mark.slow
 def test_it_reads_a_word_through_the_openai_client(tmp_path):
     content = [{"type": "image_url", "image_url": {"url": data_url(written("THUNDER"))}}]
     content.append({"type": "text", "text": QUESTION})
