@@ -73,6 +73,23 @@ def test_a_sort_keeps_only_what_is_read(gpu, normal):
     assert max(stored) < x.size / 6
 
 
+@pytest.mark.parametrize("kept", [700, 300])
+@pytest.mark.parametrize("name", targets.select("native", "vulkan"))
+def test_a_sort_whose_indices_are_not_read_is_still_stable(name, rng, kept):
+    x = rng.choice(np.float32([0.0, -0.0, np.nan, -np.inf, 1, -2, 0.0, -0.0]), (3, 700))
+    found, _ = compiled(targets.shared_device(name), lambda x, g: np.sort(x)[:, :kept], x)
+    expected = np.sort(x, stable=True)[:, :kept]
+    np.testing.assert_array_equal(found, expected)
+    assert np.array_equal(np.signbit(found[found == 0]), np.signbit(expected[expected == 0]))
+
+
+def test_a_product_of_two_long_vectors_is_shared_out(normal):
+    x = normal(2, 100_000)
+    found, program = compiled(targets.shared_device("native"), lambda x, g: x[0] @ x[1], x)
+    assert_close(found, oracles.wide(x[0]) @ x[1])
+    assert plan_of(program).launches[0].grid >= 16
+
+
 @pytest.mark.parametrize("kept", [np.s_[::-1], np.s_[4::-2], np.s_[-2:-6:-1]])
 def test_a_sort_that_is_read_backwards_keeps_all_that_is_read(normal, kept):
     x = normal(2, 9)

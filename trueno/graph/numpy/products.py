@@ -31,7 +31,9 @@ class TransposedWeights:
 
 def matmul(a: Any, b: Any) -> Tensor:
     a, b = alike((a, b))
-    if a.dtype == "f32" or is_packed(a.dtype) or is_packed(b.dtype):
+    # A product's kernels share out its rows and columns, and two vectors have none.
+    has_matrix = max(a.ndim, b.ndim) > 1
+    if (a.dtype == "f32" and has_matrix) or is_packed(a.dtype) or is_packed(b.dtype):
         return Matmul()(a, b)
     shape = Matmul().rule(Result(a.shape), Result(b.shape)).shape
     if a.dtype != "f64" or min(a.ndim, b.ndim) == 1 or not (a.size and b.size):

@@ -17,6 +17,8 @@ class TopK(Op):
 
     k: int = 1
     largest: bool = True
+    #: A pass sets this where nothing reads the indices, which may then be anything.
+    only_values: bool = False
 
     def rule(self, x: Spec) -> list[Result]:
         has_axes("x", x, 1)
@@ -25,6 +27,12 @@ class TopK(Op):
         return [Result(shape, common_dtype([x], ANY)), Result(shape, "i32")]
 
     def numpy(self, x: Array) -> tuple[Array, Array]:
+        if self.only_values and not self.largest:
+            values = np.sort(x)
+            # That sort is not stable, which shows only in the signs of zeros.
+            values[values == 0] = x[x == 0]
+            values = values[..., : self.k]
+            return values, np.broadcast_to(np.int32(0), values.shape)
         if self.largest:
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
         else:

@@ -1,4 +1,4 @@
-"""A sort of which only the first values are read keeps no others."""
+"""A sort makes only what is read of it: its first values, or no indices."""
 
 from dataclasses import replace
 
@@ -32,4 +32,11 @@ def _shorten(graph: Rewriter, node: TensorNode) -> None:
         graph.merge(reader, [], operation=Slice(kept.start, kept.stop, kept.step, last_axis))
 
 
-RULES = (_shorten,)
+def _drop_indices(graph: Rewriter, node: TensorNode) -> None:
+    if isinstance(node.operation, TopK):
+        (indices,) = node.further_results
+        if not graph.users[indices] and indices not in graph.outputs:
+            graph.merge(node, [], operation=replace(node.operation, only_values=True))
+
+
+RULES = (_shorten, _drop_indices)

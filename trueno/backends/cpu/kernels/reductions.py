@@ -19,7 +19,7 @@ from trueno.kernels.ir.kernel import Array
 #: The steps of a chunk, when they are the lanes. So few keep a float32 sum accurate.
 LONGEST_CHUNK = 4096
 #: When results are the lanes, each step is a stream from memory, and a processor follows this many.
-_STREAMS = 32
+_STREAMS = 16
 #: But up to this many steps, a second stage would cost more.
 _STEPS_WITHOUT_CHUNKS = 256
 

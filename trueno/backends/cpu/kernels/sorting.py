@@ -1,4 +1,7 @@
-"""Sorts along rows: by insertion where only the first few values are kept, and else by radix."""
+"""Sorts along rows: by insertion where only the first few values are kept, and else by radix.
+
+A few long rows of which only the values are wanted go to NumPy, whose sort works in vectors.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -9,6 +12,7 @@ from trueno.backends.cpu.llvm.code import Code, Routine
 from trueno.backends.cpu.llvm.printer import computed
 from trueno.backends.cpu.llvm.processor import Processor
 from trueno.backends.cpu.llvm.values import BITS, Pointer, Value, lowest
+from trueno.backends.cpu.reference import launch_meaning
 from trueno.graph.node import TensorNode
 from trueno.graph.op import Op
 from trueno.graph.ops.reductions import order_key
@@ -17,6 +21,8 @@ from trueno.kernels.lowering.part import Lower
 from trueno.runtime.buffer import Buffer
 
 _MOST_INSERTED = 128
+#: NumPy's one thread sorts values about as fast as this many threads do by radix.
+_THREADS_TO_MATCH_NUMPY = 5
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 
@@ -127,14 +133,19 @@ class SortingKernels(NativePart):
 
     def _lower(self, node: TensorNode, out: tuple[Buffer, Buffer], x: Buffer) -> None:
         op, columns = node.operation, x.shape[-1]
-        values, order = out
+        (values, order), rows = out, x.size // columns
         arguments: Arguments = {"x": x, "out": values, "order": order, "columns": columns}
         arguments["k"] = op.k
         kind = stored_kind(x)
         if op.k <= _MOST_INSERTED:
             kernel = _insertion_sort(self.processor, kind, op.largest)
+        elif (
+            op.only_values and not op.largest and min(rows, self.threads) < _THREADS_TO_MATCH_NUMPY
+        ):
+            launch_meaning(self.recorder, node, out, x)
+            return
         else:
             kernel = _radix_sort(self.processor, kind, op.largest)
             arguments["keys"] = self.scratch_of(kind, 2 * x.size)
             arguments["ids"] = self.scratch_of("i32", 2 * x.size)
-        self.launch(kernel, arguments, tasks=x.size // columns, task_values=columns)
+        self.launch(kernel, arguments, tasks=rows, task_values=columns)
