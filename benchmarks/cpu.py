@@ -38,8 +38,8 @@ SECTIONS = ("gemv", "models", "depth", "start", "networks", "jit")
 _PROMPT, _DECODED, _SEQUENCES = 256, 32, 8
 _DEPTH, _BATCH = 2000, 512
 _MATRIX, _ROTATION_BYTES = (8960, 1536), 2**29
-#: Long enough for a peer's threads to stop spinning.
-_PAUSE = 0.05
+#: Long enough for a peer's threads to stop spinning. OpenBLAS's go on for over 0.1 s.
+_PAUSE = 0.25
 
 Trial = Callable[[], float]
 rng = np.random.default_rng(0)

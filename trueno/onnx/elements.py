@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -73,10 +73,12 @@ def is_handle(x: object) -> bool:
     return isinstance(x, Value)
 
 
+@cache  # NumPy works out a type's name each time, and every run asks.
 def is_float(element: Element) -> bool:
     return "float" in element.name
 
 
+@cache
 def is_integer(element: Element) -> bool:
     return "int" in element.name
 
@@ -90,6 +92,7 @@ def bits_of(element: Element) -> int:
     return int(element.name.partition("int")[2])
 
 
+@cache
 def values_of(element: Element) -> range:
     """Of an integer type."""
     count = 2 ** bits_of(element)

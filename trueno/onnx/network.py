@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -157,7 +158,7 @@ def _as_declared(info: TensorInfo, value: Array | Buffer) -> Array | Buffer:
 
 def _checked(info: TensorInfo, data: object) -> Array | Buffer:
     if isinstance(data, Buffer):
-        taken = sorted({dtype_for(widened(info.dtype)), _own_type(info.dtype)})
+        taken = _buffer_types(info.dtype)
         if data.dtype not in taken:
             raise InvalidTypeError(
                 f"input {info} takes a Buffer of {' or '.join(taken)}, not {data!r}"
@@ -173,9 +174,12 @@ def _checked(info: TensorInfo, data: object) -> Array | Buffer:
     return data
 
 
-def _own_type(element: np.dtype[Any]) -> str:
+@cache
+def _buffer_types(element: np.dtype[Any]) -> list[str]:
+    """The type's own, and the one that every device has for it."""
     is_numpys = element.kind in "biuf" and element.type.__module__ == "numpy"
-    return stored_dtype_for(element if is_numpys else widened(element), DTYPES)
+    own = stored_dtype_for(element if is_numpys else widened(element), DTYPES)
+    return sorted({own, dtype_for(widened(element))})
 
 
 def _converted(info: TensorInfo, data: object) -> Array:

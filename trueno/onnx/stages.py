@@ -85,7 +85,8 @@ def _fitted(plan: Plan, name: str, data: Array | Buffer) -> HostTensor | Buffer:
 
 
 def _uploaded(device: Device, array: Array) -> Buffer:
-    return device.upload(array, dtype_for(array.dtype, types_on(device)))
+    dtype = dtype_for(array.dtype, types_on(device))
+    return executor_of(device).upload(host_tensor(array, dtype, copy=False))
 
 
 class Run:
