@@ -33,10 +33,10 @@ class Binary:
         return _OPCODE.findall(self._listing)
 
     def loop(self, opcode):
-        """The opcodes of the innermost loop that has both `opcode` and a barrier."""
+        """The opcodes of the innermost loop that has a barrier, and the most of `opcode`."""
         bodies = re.findall(r"(?=^(\.L_x_\d+):(.*)BRA[^\n]*\(\1\))", self._listing, re.M | re.S)
         loops = [_OPCODE.findall(body) for _, body in bodies if opcode in body and "BAR." in body]
-        return min(loops, key=len)
+        return min(loops, key=lambda loop: (-sum(x.startswith(opcode) for x in loop), len(loop)))
 
     @cached_property
     def _listing(self):
