@@ -18,7 +18,7 @@ from trueno.runtime.buffer import Buffer
 Bytes = NDArray[np.uint8]
 #: A backend's own object for an allocation. Dropping the last reference frees the memory.
 Handle = Any
-#: `Limits.cheap_rows` where the host's processor does the work.
+#: `Limits.cheap_rows` wherever the host's processor does the work.
 CHEAP_ROWS_ON_CPU = 8
 
 

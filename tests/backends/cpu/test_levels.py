@@ -40,11 +40,6 @@ def test_every_check_passes(processor):
     assert [str(outcome) for outcome in found if not outcome.passed] == []
 
 
-def test_further_rows_count_as_dearer_without_an_instruction_for_int8_products(native, processor):
-    has_one = processor.name in ("AVX-512 VNNI", "Arm dot product")
-    assert executor_of(native).limits.cheap_rows == (8 if has_one else 4)
-
-
 @pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("dtype", ["q4_0", "q5_0", "q8_0"])
 def test_the_largest_levels_do_not_saturate(native, dtype, byte):

@@ -236,7 +236,7 @@ def _scattered(g, x):
     [
         lambda g, x: np.cumsum(x, 0),
         lambda g, x: np.cumsum(x, 1),
-        lambda g, x: np.sort(x),
+        lambda g, x: np.argsort(x),
         lambda g, x: np.concatenate([x * n for n in range(70)]),
         _scattered,
     ],
@@ -249,6 +249,14 @@ def test_no_built_in_op_falls_back_to_numpy(build, normal):
     assert all(isinstance(launch.kernel, Routine) for launch in plan_of(program).launches)
     expected = targets.shared_device("cpu").compile(g).run_sync({"x": x}).outputs["y"]
     assert_close(program.run_sync({"x": x}).outputs["y"], expected)
+
+
+def test_a_long_row_of_which_only_the_values_are_wanted_is_sorted_by_numpy(normal):
+    g, x = trueno.ComputeGraph(), normal(600)
+    g.output("y", np.sort(g.input("x", x.shape)))
+    program = targets.shared_device("native").compile(g)
+    assert not any(isinstance(launch.kernel, Routine) for launch in plan_of(program).launches)
+    np.testing.assert_array_equal(program.run_sync({"x": x}).outputs["y"], np.sort(x))
 
 
 def test_code_is_kept_on_disk_and_made_again_if_damaged(tmp_path, monkeypatch, normal):

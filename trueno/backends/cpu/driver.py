@@ -145,9 +145,7 @@ class NativeDriver(NumpyDriver):
         #: The kernels of the maps that were lowered last, for `kernels/generated.py`.
         self.maps: dict[Hashable, Any] = {}
         rate = self.pool.threads * _PRODUCTS_PER_SECOND
-        # Without that instruction, a product stops waiting for memory at half as many rows.
-        cheap_rows = self.limits.cheap_rows // (1 if processor.has_int8_dot else 2)
-        self.limits = replace(self.limits, products_per_second=rate, cheap_rows=cheap_rows)
+        self.limits = replace(self.limits, products_per_second=rate)
 
     def allocate(self, nbytes: int, zeroed: bool) -> Bytes:
         return aligned(nbytes)

@@ -30,10 +30,6 @@ class Processor:
         return "avx" in self.features
 
     @property
-    def has_int8_dot(self) -> bool:
-        return "avx512vnni" in self.features or "dotprod" in self.features
-
-    @property
     def accumulators(self) -> int:
         """The vectors of sums that leave enough registers for the operands."""
         return self.registers * 3 // 4
