@@ -38,11 +38,11 @@ class Formulas:
 
         They may be the sizes of other formulas, which then take over the conditions.
         """
-        values, conditions = [*free, *self._values[len(free) :]], self._conditions
+        values = [*free, *self._values[len(free) :]]
         # In order, so that a division comes after the condition that its divisor is not 0.
         for number, function, a, b in self._steps:
-            value = values[number] = function(values[a], values[b])
-            if number in conditions and value != self._values[number]:
+            values[number] = function(values[a], values[b])
+            if number in self._conditions and values[number] != self._values[number]:
                 return None
         return values
 

@@ -85,8 +85,7 @@ def _fitted(plan: Plan, name: str, data: Array | Buffer) -> HostTensor | Buffer:
 
 
 def _uploaded(device: Device, array: Array) -> Buffer:
-    dtype = dtype_for(array.dtype, types_on(device))
-    return executor_of(device).upload(host_tensor(array, dtype, copy=False))
+    return device.upload(array, dtype_for(array.dtype, types_on(device)))
 
 
 class Run:

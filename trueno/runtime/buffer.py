@@ -1,7 +1,7 @@
 """`Buffer`: a tensor that stays on a device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from numpy.typing import DTypeLike, NDArray
@@ -98,6 +98,11 @@ class Buffer(Resident):
 
 def pieces_of(buffer: Buffer) -> list[Memory]:
     return buffer._pieces
+
+
+def unallocated(buffers: Iterable[Buffer]) -> list[Memory]:
+    """Those of their pieces that have no allocation yet."""
+    return [x for buffer in buffers for x in pieces_of(buffer) if x.allocation is None]
 
 
 def memory_of(buffer: Buffer) -> Memory:

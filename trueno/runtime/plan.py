@@ -19,12 +19,12 @@ from trueno.graph.passes.steps import Steps, results_of
 from trueno.graph.rules import out_of_range
 from trueno.quant.formats import is_packed
 from trueno.quant.tensor import HostTensor
-from trueno.runtime.buffer import Buffer, memory_of, pieces_of
+from trueno.runtime.buffer import Buffer, memory_of, unallocated
 from trueno.runtime.dispatch import RecordingDispatch, recording
 from trueno.runtime.driver import Copy
 from trueno.runtime.element_types import check_types
 from trueno.runtime.executor import executor_of
-from trueno.runtime.memory import Memory, ScratchPool, room_to_grow
+from trueno.runtime.memory import ScratchPool, room_to_grow
 from trueno.runtime.pipelines import PipelineCache
 from trueno.runtime.profile import Profile
 from trueno.runtime.stand_ins import StandIns
@@ -228,9 +228,6 @@ class Plan:
         return Profile.of(driver.info, self.launches, list(map(min, zip(*runs, strict=True))))
 
     def allocate(self, pool: ScratchPool | None, holds_values: bool) -> None:
-        def unallocated(buffers: Collection[Buffer]) -> list[Memory]:
-            return [x for buffer in buffers for x in pieces_of(buffer) if x.allocation is None]
-
         kept = dict.fromkeys(
             unallocated([*self.inputs.values(), *self.outputs.values(), *self.faults])
         )

@@ -6,7 +6,7 @@ segment's submit, and is fed to the next. A value that is needed later on the sa
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -22,11 +22,11 @@ from trueno.graph.passes.cut import Segment, cut
 from trueno.graph.passes.memory import share_memory
 from trueno.quant.formats import element_type
 from trueno.quant.tensor import HostTensor
-from trueno.runtime.buffer import Buffer, pieces_of
+from trueno.runtime.buffer import Buffer, unallocated
 from trueno.runtime.carried import Carried
 from trueno.runtime.device import Device
 from trueno.runtime.executor import executor_of
-from trueno.runtime.memory import Memory, ScratchPool
+from trueno.runtime.memory import ScratchPool
 from trueno.runtime.plan import GraphExecResult, Plan
 
 #: Waits for a segment's run. It may be called again.
@@ -221,8 +221,8 @@ class SplitPlan:
             uses += [launch.buffers.values() for launch in stage.plan.launches]
             uses.append(stage.plan.outputs.values())
             kept += stage.plan.faults
-        apart = dict.fromkeys(_unallocated(kept))
-        groups = share_memory([*map(_unallocated, uses)], lambda memory: memory.nbytes, apart)
+        apart = dict.fromkeys(unallocated(kept))
+        groups = share_memory([*map(unallocated, uses)], lambda memory: memory.nbytes, apart)
         temporaries = [group for group in groups if group[0] not in apart]
         pool.lend(temporaries)
         executor_of(device).allocate([x for x in groups if x[0].allocation is None], zeroed=())
@@ -237,10 +237,6 @@ def _on_host(data: HostTensor | Buffer) -> Any:
 
 def _copy(source: Buffer, target: Buffer) -> None:
     executor_of(target.device).fill(target, source.read_sync())
-
-
-def _unallocated(buffers: Iterable[Buffer]) -> list[Memory]:
-    return [x for buffer in buffers for x in pieces_of(buffer) if x.allocation is None]
 
 
 def _wait_for_all(outcomes: Sequence[_Outcome]) -> None:
